@@ -1,0 +1,52 @@
+"""What a backend provides, and which one a call's arrays belong to."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from numbakit import cpu
+from numbakit.ops.lookups import LookupPlan
+
+Array = Any  # a backend's own array: it has NumPy's shape, strides, dtype and basic indexing
+
+
+class Backend(Protocol):
+    """A device's memory and kernels. The operations check and plan; a backend only runs."""
+
+    def as_array(self, value: Any, name: str, /) -> Array:
+        """The argument `name`, for reading."""
+
+    def as_writable(self, value: Any, name: str, /) -> Array:
+        """The argument `name`, for writing in place."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
+        """A new C-contiguous array."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
+        """A new C-contiguous array of zeros."""
+
+    def may_overlap(self, a: Array, b: Array, /) -> bool:
+        """False only if the arrays share no memory."""
+
+    def find_bad_index(self, plan: LookupPlan, indices: Array, /) -> int | None:
+        """The flat position of the first index that the plan's mode refuses."""
+
+    def indexed_copy(self, plan: LookupPlan, table: Array, indices: Array, rows: Array, /) -> int | None:
+        """Copy rows out of the table. Stops at a bad index, and returns the first one's position."""
+
+    def indexed_add(
+        self, plan: LookupPlan, table: Array, indices: Array, rows: Array, copies: int = 1, /
+    ) -> int | None:
+        """Add rows into the table, or into `copies` stacked tables that share the lookups out."""
+
+    def gemm(self, a: Array, b: Array, alpha: float, beta: float, out: Array, /) -> None:
+        """`out = alpha * a @ b + beta * out`. With `beta = 0`, `out` is not read."""
+
+
+def backend_of(*arrays: Any) -> Backend:
+    """The backend that holds a call's data."""
+    for array in arrays:
+        if type(array) is not np.ndarray and hasattr(array, "__cuda_array_interface__"):
+            kind = type(array).__name__
+            raise TypeError(f"numbakit runs on the CPU only, and this {kind} is on a GPU")
+    return cpu

@@ -1,0 +1,19 @@
+"""The CPU backend. `backend.Backend` says what the names below do."""
+
+from numpy import empty, zeros
+
+from numbakit.cpu.arrays import as_array, as_writable, may_overlap
+from numbakit.cpu.blas import gemm
+from numbakit.cpu.gather import find_bad_index, indexed_add, indexed_copy
+
+__all__ = [
+    "as_array",
+    "as_writable",
+    "empty",
+    "find_bad_index",
+    "gemm",
+    "indexed_add",
+    "indexed_copy",
+    "may_overlap",
+    "zeros",
+]

@@ -1,0 +1,80 @@
+"""`tanh` and `sigmoid` for vectors, within 3 ulp. NaN is kept, and no input overflows."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import overload
+from numpy.polynomial import Chebyshev, Polynomial
+
+from numbakit.activations import sigmoid, tanh
+from numbakit.cpu.jit import HELPER_OPTIONS
+from numbakit.cpu.llvm.vector import Vector, bits_shifted_left
+
+_LN2 = math.log(2)
+# ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+_TANH_IS_ONE = 20.0
+
+
+def _split_exp(x: Any) -> tuple[Any, Any]:
+    """A power of two and a small number, with exp(x) = power * (1 + small).
+
+    The power's exponent must fit the dtype, or be one too large, which gives infinity.
+    """
+    raise NotImplementedError("for compiled code only")
+
+
+def _float_info(x: Vector) -> np.finfo:
+    return np.finfo(x.dtype.name)
+
+
+def _series(terms: int) -> tuple[float, ...]:
+    """(exp(r) - 1 - r) / r**2 on |r| <= ln(2) / 2, nearly minimax, from the highest power down."""
+    taylor = Polynomial([1 / math.factorial(n + 2) for n in range(18)])
+    best = taylor.convert(kind=Chebyshev, domain=[-_LN2 / 2, _LN2 / 2]).truncate(terms)
+    return tuple(map(float, best.convert(kind=Polynomial).coef[::-1]))
+
+
+@overload(_split_exp, jit_options=HELPER_OPTIONS)
+def _split_exp_vector(x: Any) -> Any:
+    info = _float_info(x)
+    mantissa_bits = int(info.nmant)
+    # Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+    rounder = 1.5 * 2.0**mantissa_bits + (info.maxexp - 1)
+    series = _series(5 if info.bits == 32 else 11)
+    highest, second, lower = series[0], series[1], series[2:]
+
+    def split(x: Any) -> tuple[Any, Any]:
+        biased = x * (1 / _LN2) + rounder
+        exponent = biased - rounder
+        r = (x - exponent * _LN2_HIGH) - exponent * _LN2_LOW
+        total = r * highest + second
+        for coefficient in lower:
+            total = total * r + coefficient
+        return bits_shifted_left(biased, mantissa_bits), (r * r) * total + r
+
+    return split
+
+
+@overload(tanh, jit_options=HELPER_OPTIONS)
+def _tanh_vector(x: Any) -> Any:
+    def from_expm1(x: Any) -> Any:
+        power, small = _split_exp(min(math.copysign(x + x, 1.0), 2 * _TANH_IS_ONE))
+        expm1 = power * small + (power - 1.0)  # keeps its relative accuracy near 0
+        return math.copysign(expm1 / (expm1 + 2.0), x)
+
+    return from_expm1 if isinstance(x, Vector) else None
+
+
+@overload(sigmoid, jit_options=HELPER_OPTIONS)
+def _sigmoid_vector(x: Any) -> Any:
+    if not isinstance(x, Vector):
+        return None
+    exp_is_infinite = _float_info(x).maxexp * _LN2  # a result that would be subnormal becomes 0
+
+    def from_exp(x: Any) -> Any:
+        power, small = _split_exp(min(max(0.0 - x, -2 * _TANH_IS_ONE), exp_is_infinite))
+        return 1.0 / (power * (small + 1.0) + 1.0)
+
+    return from_exp

@@ -1,0 +1,134 @@
+"""How CPU code is compiled: the one place for JIT options.
+
+A *helper* is compiled into each of its callers. A *routine* is compiled once, on first use, and
+called by address: Numba would otherwise optimise a callee again in every caller above it, which
+multiplies the time to compile.
+"""
+
+import functools
+import os
+import re
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import binding
+from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.extending import register_jitable, typeof_impl
+
+from numbakit import indexmath
+from numbakit.cpu.cache import KernelCache
+from numbakit.cpu.llvm.frame import Frame
+from numbakit.cpu.llvm.pointer import Pointer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels never raise and never allocate. There is no fastmath, which would assume away NaN.
+OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
+HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cfunc_wrapper": True}
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would inherit a lock that nobody releases.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def helper(function: Function) -> Function:
+    """Let compiled code call `function`, which stays plain Python."""
+    register_jitable(**HELPER_OPTIONS)(function)
+    return function
+
+
+def once(build: Function) -> Function:
+    """Like `functools.cache`, but threads that miss together still build only one result."""
+    return typing.cast(Function, functools.cache(global_compiler_lock(functools.cache(build))))
+
+
+class Routine:
+    """A compiled C function. Compiled code calls it as it would any function."""
+
+    def __init__(self, name: str, function: Callable[..., Any], dtype: np.dtype | None) -> None:
+        *args, result = (_numba_type(hint, dtype) for hint in _hints(function).values())
+        # Variants of one closure need names of their own, or their cached symbols could collide.
+        function.__name__ = function.__qualname__ = name
+        self.compiled = CFunc(function, (tuple(args), result), {}, OPTIONS)
+        self.compiled._cache = KernelCache(name)
+        self.compiled.compile()
+        self.address: int = self.compiled.address
+        self.symbol = f"numbakit.{name}"
+        self.numba_type = types.ExternalFunction(self.symbol, result(*args))
+        binding.add_symbol(self.symbol, self.address)
+
+    if typing.TYPE_CHECKING:
+
+        def __call__(self, *args: Any) -> Any: ...
+
+
+@typeof_impl.register(Routine)
+def _typeof_routine(routine: Routine, context: Any) -> Any:
+    return routine.numba_type
+
+
+def routine(specialise: Callable[..., Callable[..., Any]]) -> Callable[..., Routine]:
+    """Turn a function that makes a closure into one that gives the closure compiled.
+
+    The closure's annotations are its signature. The arguments of `specialise` name the variant;
+    if the first is a dtype, it is what `Items` point to.
+    """
+
+    @once
+    @functools.wraps(specialise)
+    def build(*variant: Any) -> Routine:
+        name = re.sub(r"\W", "_", "_".join(map(str, (specialise.__name__, *variant))))
+        dtype = variant[0] if variant and isinstance(variant[0], np.dtype) else None
+        return Routine(name, specialise(*variant), dtype)
+
+    return build
+
+
+def entry_point(function: Callable[..., Any], signature: Any, **options: bool) -> Any:
+    """Compile `function` for Python to call, with no dispatch on the types of its arguments."""
+    # What njit builds, without its switch for NUMBA_DISABLE_JIT: these functions cannot run as Python.
+    options |= {"nopython": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    dispatcher = CPUDispatcher(function, locals={}, targetoptions=options)
+    dispatcher._cache = KernelCache(function.__name__)
+    _dispatchers.append(dispatcher)
+    return dispatcher.compile(signature)
+
+
+_dispatchers: list[Any] = []  # a dispatcher owns the code of its entry point
+
+
+def _hints(annotated: Any) -> dict[str, Any]:
+    return typing.get_type_hints(annotated, include_extras=True)
+
+
+def _numba_type(hint: Any, dtype: np.dtype | None) -> Any:
+    plain = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.void}
+    if hint in plain:
+        return plain[hint]
+    if hint == indexmath.Axes:
+        return Pointer(types.int64)
+    if typing.get_origin(hint) is Annotated:
+        (element,) = hint.__metadata__
+        return Pointer(numba.from_dtype(dtype) if isinstance(element, str) else element)
+    fields = {field: _numba_type(inner, dtype) for field, inner in _hints(hint).items()}
+    return Frame(f"{hint.__module__}.{hint.__name__}, {dtype}", fields)
+
+
+for _function in (
+    indexmath.resolve_index,
+    indexmath.locate,
+    indexmath.inner_strides,
+    indexmath.ceil_div,
+    indexmath.share,
+):
+    helper(_function)

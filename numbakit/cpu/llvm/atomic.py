@@ -1,0 +1,69 @@
+"""Atomic operations on int64 counters, and two ways to wait."""
+
+import sys
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from numbakit.cpu.llvm.pointer import call_llvm
+
+
+@intrinsic
+def load_acquire(typer: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(args[0], "acquire", align=8)
+
+    return types.int64(counter), emit
+
+
+@intrinsic
+def store_release(typer: Any, counter: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[1], args[0], "release", align=8)
+
+    return types.void(counter, types.int64), emit
+
+
+@intrinsic
+def compare_and_swap(typer: Any, counter: Any, expected: Any, value: Any) -> Any:
+    """Store `value` if the counter holds `expected`, and say whether it did."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
+
+    return types.boolean(counter, types.int64, types.int64), emit
+
+
+@intrinsic
+def lower_to(typer: Any, counter: Any, value: Any) -> Any:
+    """Store `value` if it is less than the counter's."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.atomic_rmw("min", *args, "monotonic")
+
+    return types.void(counter, types.int64), emit
+
+
+@intrinsic
+def pause(typer: Any) -> Any:
+    """Tell the core that this is a spin loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if binding.get_process_triple().startswith("x86_64"):
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+@intrinsic
+def yield_core(typer: Any) -> Any:
+    """Let the operating system run another thread."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+        call_llvm(builder, name, cgutils.int32_t)
+
+    return types.void(), emit

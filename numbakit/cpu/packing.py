@@ -1,0 +1,103 @@
+"""Laying weights out as the panels of `product`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from numbakit.cpu import threads
+from numbakit.cpu.jit import routine
+from numbakit.cpu.llvm.pointer import Items
+from numbakit.cpu.llvm.vector import Vector, load_each, store_each, transpose
+from numbakit.cpu.memory import aligned_empty
+from numbakit.cpu.product import panel_width
+from numbakit.cpu.target import lanes
+from numbakit.indexmath import ceil_div, share
+
+_BYTE_NS = 0.1
+_ROWS_AT_ONCE = 16  # few enough for the hardware's prefetcher to follow each
+
+
+class _Job(NamedTuple):
+    source: Items
+    packed: Items
+    depth: int
+    columns: int
+    gates: int
+
+
+def pack(matrix: np.ndarray) -> np.ndarray:
+    """A contiguous (depth, columns) matrix, packed."""
+    (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
+    packed = aligned_empty((ceil_div(columns, width), depth, width), matrix.dtype)
+    job = _Job(matrix, packed, depth, columns, 1)
+    threads.run(plain_packer(matrix.dtype), job, threads.parts_for(packed.nbytes * _BYTE_NS))
+    return packed
+
+
+def pack_gates(weight: np.ndarray, gates: int) -> np.ndarray:
+    """The transpose of a contiguous (gates * H, depth) matrix, packed.
+
+    The columns are reordered: all gates of the first vector of units, then of the next, and so on.
+    A range of units is then a range of panels.
+    """
+    hidden, depth, width = len(weight) // gates, weight.shape[1], panel_width(weight.dtype)
+    packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
+    job = _Job(weight, packed, depth, hidden, gates)
+    threads.run(gate_packer(weight.dtype), job, threads.parts_for(packed.nbytes * _BYTE_NS))
+    return packed
+
+
+@routine
+def pack_block(dtype: np.dtype) -> Callable[..., None]:
+    """Pack a (depth, columns) block whose rows lie `stride` apart."""
+    width = panel_width(dtype)
+    panel_row = Vector(numba.from_dtype(dtype), width).times(1)
+
+    def copy(source: Items, stride: int, depth: int, columns: int, packed: Items) -> None:
+        for first in range(0, depth, _ROWS_AT_ONCE):
+            for column in range(0, columns, width):
+                for k in range(first, min(first + _ROWS_AT_ONCE, depth)):
+                    values = load_each(panel_row, source + (k * stride + column), 0, columns - column)
+                    store_each(packed + (column * depth + k * width), 0, values, width)
+
+    return copy
+
+
+@routine
+def plain_packer(dtype: np.dtype) -> Callable[..., int]:
+    width, copy = panel_width(dtype), pack_block(dtype)
+
+    def pack_part(job: _Job, part: int, parts: int) -> int:
+        start, stop = share(job.columns, width, part, parts)
+        copy(job.source + start, job.columns, job.depth, stop - start, job.packed + start * job.depth)
+        return threads.DONE
+
+    return pack_part
+
+
+@routine
+def gate_packer(dtype: np.dtype) -> Callable[..., int]:
+    side, width = lanes(dtype), panel_width(dtype)
+    square = Vector(numba.from_dtype(dtype), side).times(side)
+
+    def pack_part(job: _Job, part: int, parts: int) -> int:
+        hidden, depth = job.columns, job.depth
+        first, last = share(ceil_div(hidden, width) * job.gates * 2, 2, part, parts)
+        for half in range(first, last):  # half a panel is one gate of one vector of units
+            unit = half // job.gates * side
+            source = job.source + (half % job.gates * hidden + unit) * depth
+            packed = job.packed + (half // 2 * depth * width + half % 2 * side)
+            k = 0
+            while k + side <= depth and unit + side <= hidden:
+                values = transpose(load_each(square, source + k, depth, side))
+                store_each(packed + k * width, width, values, side)
+                k += side
+            while k < depth:
+                for lane in range(side):
+                    packed[k * width + lane] = source[lane * depth + k] if unit + lane < hidden else 0
+                k += 1
+        return threads.DONE
+
+    return pack_part

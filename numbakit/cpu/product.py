@@ -1,0 +1,158 @@
+"""The packed product: `out = start + a @ b`, with `b` laid out once for the registers.
+
+A packed matrix is a row of *panels*. Each holds two vectors' worth of columns, as a contiguous
+(depth, panel width) block, padded with zeros. A *tile* keeps the sums for a few rows of `a` and a
+few panels in registers.
+
+Every element is summed in the same order whatever tile it falls in, so the bits do not depend on
+how threads share out the rows and columns.
+"""
+
+from collections.abc import Callable
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.cpu.jit import routine
+from numbakit.cpu.llvm.frame import address_table, call
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, address_of, prefetch
+from numbakit.cpu.llvm.vector import (
+    Vector,
+    add_each,
+    add_outer,
+    join,
+    load_each,
+    store_each,
+    zeros,
+)
+from numbakit.cpu.target import lanes, vector_unit
+from numbakit.indexmath import ceil_div
+
+TILE_ROWS = 6
+_SPANS = (1, 2, 4)  # panels in a tile; a single row needs four to hide the latency of its FMAs
+_DEPTH_BLOCK = 256  # this much of a panel stays in L1 for all rows, and float32 sums stay short
+_A_BLOCK_BYTES = 192 << 10  # this much of `a` stays in L2 for all panels
+_PREFETCH_BYTES = 512
+
+
+def panel_width(dtype: np.dtype) -> int:
+    return 2 * lanes(dtype)
+
+
+def product_work(rows: int, weights: int, dtype: np.dtype) -> float:
+    """Roughly the nanoseconds to multiply `rows` rows by a matrix of `weights` elements."""
+    return max(rows, 3) * weights / (6 * lanes(dtype))  # loading the weights costs about three rows
+
+
+def widest_span(rows: int) -> int:
+    """The most panels whose sums, one row of `b` and one value of `a` fit the registers."""
+    row_of_b = 1 if rows > 1 else 0  # with a single use, it is read straight from memory
+    return max(s for s in _SPANS if 2 * s * (rows + row_of_b) + 1 <= vector_unit().registers)
+
+
+@routine
+def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
+    """The micro-kernel, for `rows` rows and `span` panels. Only a lone panel may be partly used."""
+    element, width = numba.from_dtype(dtype), panel_width(dtype)
+    panel_rows, sums = Vector(element, width).times(span), Vector(element, width * span).times(rows)
+    ahead, line = _PREFETCH_BYTES // dtype.itemsize, CACHE_LINE // dtype.itemsize
+    prefetches = span * rows > 4
+
+    def multiply(
+        columns: int,
+        depth: int,
+        a: Items,
+        a_row: int,
+        a_step: int,
+        b: Items,
+        b_panel: int,
+        start: Items,
+        start_row: int,
+        out: Items,
+        out_row: int,
+    ) -> None:
+        total = zeros(sums)
+        while depth > 0:
+            total = add_outer(total, a, a_row, join(load_each(panel_rows, b, b_panel, width)))
+            a, b, depth = a + a_step, b + width, depth - 1
+        used = columns if span == 1 else width * span
+        if address_of(start):
+            total = add_each(total, load_each(sums, start, start_row, used))
+        store_each(out, out_row, total, used)
+
+    return multiply
+
+
+@routine
+def product(dtype: np.dtype) -> Callable[..., None]:
+    """`out[r, c] = start[r, c] + sum(a[r * a_row + k * a_step] * b[k, c] for k in range(depth))`.
+
+    `start` may be null for zeros, or `out` itself. With `backwards` the last panels come first:
+    a caller that alternates finds those still in cache.
+    """
+    width, a_block = panel_width(dtype), _A_BLOCK_BYTES // dtype.itemsize
+    spans = tuple(widest_span(rows) for rows in range(1, TILE_ROWS + 1))
+    tiles = address_table(
+        [
+            tile(dtype, rows, min(span, widest)).symbol
+            for rows, widest in enumerate(spans, 1)
+            for span in _SPANS
+        ]
+    )
+
+    def multiply(
+        rows: int,
+        columns: int,
+        depth: int,
+        a: Items,
+        a_row: int,
+        a_step: int,
+        b: Items,
+        start: Items,
+        start_row: int,
+        out: Items,
+        out_row: int,
+        backwards: bool,
+    ) -> None:
+        block_rows = max(a_block // depth // TILE_ROWS, 4) * TILE_ROWS
+        for first_row in range(0, rows, block_rows):
+            # Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+            count = min(block_rows, rows - first_row)
+            tile_count = ceil_div(count, TILE_ROWS)
+            height = ceil_div(count, tile_count)
+            short_tiles = tile_count * height - count
+            widest = spans[height - 1]
+            groups = ceil_div(columns, widest * width)
+            for group in range(groups):
+                column = (groups - 1 - group if backwards else group) * widest * width
+                last_column = min(column + widest * width, columns)
+                while column < last_column:
+                    span = widest
+                    while span > 1 and column + span * width > last_column:
+                        span //= 2
+                    for k in range(0, depth, _DEPTH_BLOCK):
+                        panels = b + (column * depth + k * width), depth * width
+                        row = first_row
+                        for n in range(tile_count):
+                            tall = height - (n < short_tiles)
+                            result = out + (row * out_row + column), out_row
+                            so_far = result
+                            if k == 0:
+                                offset = row * start_row + column if address_of(start) else 0
+                                so_far = start + offset, start_row
+                            call(
+                                tiles((tall - 1) * len(_SPANS) + span // 2),
+                                columns - column,
+                                min(_DEPTH_BLOCK, depth - k),
+                                a + (row * a_row + k * a_step),
+                                a_row,
+                                a_step,
+                                *panels,
+                                *so_far,
+                                *result,
+                            )
+                            row += tall
+                    column += span * width
+
+    return multiply

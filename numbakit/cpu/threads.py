@@ -1,0 +1,103 @@
+"""Running a kernel, on one thread or on Numba's pool.
+
+A *kernel* is a routine `(job, part, parts) -> status` that does one part of a job. It has two
+forms: a serial one that releases the GIL, and a `parallel=True` one. Both call the same machine
+code, so they give the same bits.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import prange, types
+from numba.np.ufunc import parallel
+
+from numbakit.cpu.jit import Routine, entry_point, once
+from numbakit.cpu.llvm.atomic import lower_to
+from numbakit.cpu.llvm.frame import ANY_FRAME, call
+from numbakit.cpu.llvm.pointer import address_of, pointer_to, stack
+
+DONE = sys.maxsize  # the status of a part that met no fault; the least status is the job's
+
+# Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
+GRAIN = 10_000
+
+_LAUNCH = types.int64(types.int64, ANY_FRAME, types.int64)
+
+
+def parts_for(work: float) -> int:
+    """How many threads `work` deserves."""
+    if work < 2 * GRAIN or _pool_is_lost:
+        return 1
+    return min(int(work // GRAIN), numba.get_num_threads())
+
+
+def run(kernel: Routine, job: tuple[Any, ...], parts: int) -> int:
+    """Run every part of a job, and return the least status."""
+    # The workqueue layer aborts when two threads enter it, and the others would only take turns.
+    if parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
+        return _serial_form()(kernel.address, job, parts)
+    try:
+        return _parallel_form()(kernel.address, job, parts)
+    finally:
+        _pool.release()
+
+
+@once
+def _serial_form() -> Any:
+    def run_serial(kernel: int, job: Any, parts: int) -> int:
+        least = DONE
+        for part in range(parts):
+            status = call(kernel, job, part, parts)
+            least = status if status < least else least
+        return least
+
+    return entry_point(run_serial, _LAUNCH, nogil=True)
+
+
+@once
+def _parallel_form() -> Any:
+    def run_parallel(kernel: int, job: Any, parts: int) -> int:
+        least = stack(types.int64, 1)
+        least[0] = DONE
+        job_address, least_address = address_of(job), address_of(least)  # prange shares numbers
+        for part in prange(parts):  # releases the GIL
+            status = call(kernel, job_address, part, parts)
+            lower_to(pointer_to(types.int64, least_address), status)
+        return least[0]
+
+    return entry_point(run_parallel, _LAUNCH, parallel=True)
+
+
+def _pool_may_be_running() -> bool:
+    """Whether Numba has started threads, or another library (PyTorch) may have in GNU OpenMP."""
+    try:
+        return parallel._is_initialized or bool(ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD))
+    except OSError:
+        return False
+
+
+def _is_forked_child() -> bool:
+    """Whether this process was forked before the import, when no hook of ours could notice."""
+    forked_without_exec = 0x40  # Linux's PF_FORKNOEXEC
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & forked_without_exec)
+
+
+def _after_fork() -> None:
+    global _pool_is_lost
+    _pool_is_lost = _pool_may_be_running()
+
+
+_pool = threading.Lock()
+# A fork copies a pool without its threads. GNU OpenMP then hangs or kills a child that enters it.
+_pool_is_lost = _is_forked_child() and _pool_may_be_running()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

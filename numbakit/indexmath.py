@@ -1,0 +1,75 @@
+"""The index arithmetic of every kernel, as plain Python that each backend compiles.
+
+Kernels walk *axes*: a flat table with a row of four integers per axis, outermost first. A row
+holds the axis's size, then its stride in bytes in each of up to three arrays. Rank is therefore
+data, and one compiled kernel serves every rank.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Axes: TypeAlias = NDArray[np.int64]
+AXIS_FIELDS = 4
+
+MODES = ("raise", "strict", "fill", "clip", "wrap")
+RAISE, STRICT, FILL, CLIP, WRAP = range(len(MODES))
+
+NO_ROW = -1
+
+
+def resolve_index(index: int, size: int, mode: int) -> int:
+    """The row in [0, size) that `index` names under `mode`, or NO_ROW."""
+    row = index + size if index < 0 and mode == RAISE else index
+    if 0 <= row < size:
+        return row
+    if mode == CLIP and size > 0:
+        return 0 if index < 0 else size - 1
+    if mode == WRAP and size > 0:
+        return index % size
+    return NO_ROW
+
+
+def locate(axes: Axes, rank: int, position: int) -> tuple[int, int, int, int]:
+    """Find element number `position`, counted in C order. Needs rank >= 1 and no empty axis.
+
+    Returns how many elements remain on the innermost axis, this one included, and the
+    element's offset in each of the three arrays.
+    """
+    first = second = third = remaining = 0
+    at = (rank - 1) * AXIS_FIELDS
+    while at >= 0:
+        size, step = axes[at], position
+        if position < size:  # always so on the outermost axis, and cheaper than dividing
+            position = 0
+        else:
+            position //= size
+            step -= position * size
+        if remaining == 0:
+            remaining = size - step
+        first += step * axes[at + 1]
+        second += step * axes[at + 2]
+        third += step * axes[at + 3]
+        at -= AXIS_FIELDS
+    return remaining, first, second, third
+
+
+def inner_strides(axes: Axes, rank: int) -> tuple[int, int, int]:
+    """The innermost axis's stride in each of the three arrays."""
+    at = (rank - 1) * AXIS_FIELDS
+    return axes[at + 1], axes[at + 2], axes[at + 3]
+
+
+def ceil_div(count: int, size: int) -> int:
+    """How many groups of `size` hold `count` things."""
+    return (count + size - 1) // size
+
+
+def share(count: int, grain: int, part: int, parts: int) -> tuple[int, int]:
+    """The bounds of one of `parts` nearly equal ranges of [0, count), cut at multiples of `grain`."""
+    grains = (count + grain - 1) // grain
+    each, extra = grains // parts, grains % parts  # `grains * part` could overflow
+    start = (each * part + extra * part // parts) * grain
+    stop = (each * (part + 1) + extra * (part + 1) // parts) * grain
+    return (start if start < count else count), (stop if stop < count else count)

@@ -1,0 +1,77 @@
+"""Turning users' arguments into checked integers, shapes and arrays."""
+
+import contextlib
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from numbakit.backend import Array, Backend
+
+
+def as_int(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def as_real(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    return float(value)
+
+
+def as_shape(value: Any, name: str) -> tuple[int, ...]:
+    sizes = value if np.iterable(value) else (value,)
+    shape = tuple(as_int(size, f"each size in {name}") for size in sizes)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name} = {shape} has a negative size")
+    return shape
+
+
+def as_indices(backend: Backend, value: Any) -> Array:
+    indices = backend.as_array(value, "indices")
+    if indices.dtype.kind in "iu":
+        return indices
+    if indices.size == 0 and not hasattr(value, "dtype"):  # NumPy takes [] for floats
+        return indices.astype(np.intp)
+    raise TypeError(f"indices must be integers of at most 64 bits, not {indices.dtype}")
+
+
+def as_out(backend: Backend, out: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    array = backend.as_writable(out, "out")
+    if array.shape != shape:
+        raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
+    if array.dtype != dtype:
+        raise TypeError(f"out has dtype {array.dtype}, but the result has dtype {dtype}")
+    return array
+
+
+def as_values(
+    backend: Backend, value: Any, name: str, shape: tuple[int, ...], target: Array
+) -> Array:
+    """`value`, ready to be written to `target`: cast, broadcast, and in other memory."""
+    given = values = backend.as_array(value, name)
+    dtype = target.dtype
+    if given.dtype != dtype or backend.may_overlap(given, target):
+        values = backend.empty(given.shape, dtype)
+        # A Python number has no dtype of its own, so 1 fits a uint8 target.
+        source = value if isinstance(value, int | float | complex) else given
+        try:
+            np.copyto(values, source, casting="same_kind" if given.size else "unsafe")
+        except TypeError:
+            raise TypeError(f"{name} of dtype {given.dtype} cannot be cast to {dtype}") from None
+        except OverflowError:
+            raise ValueError(f"{name} = {value} does not fit {dtype}") from None
+    if values.shape == shape:
+        return values
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0, ...]
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(f"{name} of shape {given.shape} does not broadcast to {shape}") from None

@@ -1,0 +1,49 @@
+"""Building the axis tables of `indexmath`, in Python that Numba can compile too."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from numbakit.indexmath import AXIS_FIELDS, Axes
+
+Axis: TypeAlias = tuple[int, int, int, int]  # a size, and a byte stride in each of three arrays
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise np.exceptions.AxisError(axis, rank)
+    return axis + rank if axis < 0 else axis
+
+
+def c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
+    """The byte strides of a C-contiguous array."""
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return strides
+
+
+def merge_axes(axes: list[Axis]) -> list[Axis]:
+    """The same walk with the fewest axes, and at least one."""
+    merged = [(1, 0, 0, 0)]
+    for size, first, second, third in axes:
+        outer = merged[-1]
+        if size == 1:
+            continue
+        if outer[0] == 1 or outer[1:] == (size * first, size * second, size * third):
+            merged[-1] = (outer[0] * size, first, second, third)
+        else:
+            merged.append((size, first, second, third))
+    return merged
+
+
+def count_elements(axes: list[Axis]) -> int:
+    count = 1
+    for axis in axes:
+        count *= axis[0]
+    return count
+
+
+def axis_table(axes: list[Axis]) -> Axes:
+    return np.array(axes, np.int64).reshape(len(axes) * AXIS_FIELDS)

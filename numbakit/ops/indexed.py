@@ -1,0 +1,173 @@
+"""Copying and adding indexed rows: cached plans, and the route that each dtype takes."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbakit.backend import Array, Backend
+from numbakit.cpu.gather import write_offsets
+from numbakit.indexmath import RAISE, STRICT
+from numbakit.ops import lookups
+from numbakit.ops.arguments import as_int
+from numbakit.ops.lookups import LookupPlan
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """Which elements of a table go with which of the rows (see `lookups`), whatever the layout."""
+
+    table_shape: Shape
+    index_shape: Shape
+    rows_shape: Shape
+    axis: int
+    batch: int
+    mode: int
+
+
+def pairing(table_shape: Shape, index_shape: Shape, axis: Any, batch_dims: Any, mode: Any) -> Pairing:
+    axis = None if axis is None else as_int(axis, "axis")
+    return _pairing(table_shape, index_shape, axis, as_int(batch_dims, "batch_dims"), str(mode))
+
+
+@functools.lru_cache(maxsize=1024)
+def _pairing(
+    table_shape: Shape, index_shape: Shape, axis: int | None, batch_dims: int, mode: str
+) -> Pairing:
+    axis, batch = lookups.check_axes(table_shape, index_shape, axis, batch_dims)
+    rows_shape = tuple(lookups.rows_shape(table_shape, index_shape, axis, batch))
+    return Pairing(table_shape, index_shape, rows_shape, axis, batch, lookups.mode_number(mode))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(pairs: Pairing, table: Shape, indices: Shape, rows: Shape, itemsize: int) -> LookupPlan:
+    """The plan for arrays with these strides."""
+    arrays = pairs.table_shape, table, pairs.index_shape, indices, rows
+    return lookups.plan_lookups(*arrays, itemsize, pairs.axis, pairs.batch, pairs.mode)
+
+
+def _index_error(pairs: Pairing, indices: Array, position: int) -> IndexError:
+    where = tuple(map(int, np.unravel_index(position, indices.shape)))
+    name = f"indices{list(where)}" if where else "indices"
+    size = pairs.table_shape[pairs.axis]
+    lowest = -size if pairs.mode == RAISE else 0
+    return IndexError(f"{name} = {indices[where]} is not in [{lowest}, {size})")
+
+
+def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
+    """Find a bad index before anything is written to an array that the caller holds."""
+    if pairs.mode in (RAISE, STRICT) or pairs.table_shape[pairs.axis] == 0:
+        nowhere = (0,) * len(pairs.table_shape), indices.strides, (0,) * len(pairs.rows_shape)
+        bad = backend.find_bad_index(_plan(pairs, *nowhere, 1), indices)
+        if bad is not None:
+            raise _index_error(pairs, indices, bad)
+
+
+def check_summable(dtype: np.dtype, name: str) -> None:
+    if dtype.kind not in "iufc" and dtype.name != "bfloat16":
+        raise TypeError(f"{name} must hold integers, floats or complex numbers, not {dtype}")
+
+
+def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
+    """Fill `rows` from `table`, and return them."""
+    dtype = table.dtype
+    if dtype.hasobject or not dtype.itemsize:
+        by_row, by_lookup, found, key = _for_numpy(pairs, table, indices, rows)
+        by_lookup[~found] = np.zeros((), dtype)
+        by_lookup[found] = by_row[key]
+        return rows
+    plan = _plan(pairs, table.strides, indices.strides, rows.strides, dtype.itemsize)
+    bad = backend.indexed_copy(plan, table, indices, rows)
+    if bad is not None:
+        raise _index_error(pairs, indices, bad)
+    return rows
+
+
+def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
+    """Add `rows` into `table`, and return it."""
+    dtype = table.dtype
+    if dtype.type in (np.longdouble, np.clongdouble):
+        by_row, by_lookup, found, key = _for_numpy(pairs, table, indices, rows)
+        np.add.at(by_row, key, by_lookup[found])
+    elif dtype.itemsize == 2 and dtype.kind not in "iu":
+        _add_as(np.dtype(np.float32), backend, pairs, table, indices, rows)
+    elif not dtype.isnative:
+        _add_as(dtype.newbyteorder("="), backend, pairs, table, indices, rows)
+    elif (copies := _copies_for(pairs, table.nbytes)) > 1:
+        sums = -backend.zeros((copies, *table.shape), dtype)  # adding -0.0 changes no bit
+        _add(backend, pairs, sums, indices, rows, copies)
+        into_first = pairing((1, *table.shape), (copies,), 0, 0, "raise")
+        _add(backend, into_first, table[None], np.zeros(copies, indices.dtype), sums)
+    else:
+        _add(backend, pairs, table, indices, rows)
+    return table
+
+
+def _add(
+    backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array, copies: int = 1
+) -> None:
+    table_strides = table.strides[copies > 1 :]
+    plan = _plan(pairs, table_strides, indices.strides, rows.strides, table.itemsize)
+    bad = backend.indexed_add(plan, table, indices, rows, copies)
+    if bad is not None:
+        raise _index_error(pairs, indices, bad)
+
+
+def _copies_for(pairs: Pairing, table_bytes: int) -> int:
+    """How many tables to sum in, when there are many updates for each row of a small one.
+
+    Threads can then share the updates out, and float sums stay short. The number depends on the
+    shapes alone, and so do the bits of the result.
+    """
+    updates = math.prod(pairs.index_shape)
+    if updates < 4096 or not table_bytes or pairs.batch or len(pairs.table_shape) >= 32:
+        return 1
+    worthwhile = updates // max(16 * pairs.table_shape[pairs.axis], 2048)
+    copies = min(worthwhile, (4 << 20) // table_bytes, 64)
+    return 1 << max(copies.bit_length() - 1, 0)
+
+
+def _add_as(
+    dtype: np.dtype, backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array
+) -> None:
+    """Sum in another dtype, converting no more rows of the table than there are lookups."""
+    touched: Any = ...
+    if indices.size < table.shape[pairs.axis]:
+        named = _row_numbers(pairs, indices)
+        distinct = np.unique(named[named >= 0])
+        indices = np.where(named >= 0, np.searchsorted(distinct, named), -1)
+        touched = (slice(None),) * pairs.axis + (distinct,)
+    sums = table[touched].astype(dtype)
+    if touched is not ...:
+        pairs = pairing(sums.shape, indices.shape, pairs.axis, pairs.batch, "fill")
+    add_rows(backend, pairs, sums, indices, rows.astype(dtype))
+    with np.errstate(over="ignore"):  # as silent as the sums of other dtypes
+        table[touched] = sums
+
+
+def _row_numbers(pairs: Pairing, indices: np.ndarray) -> np.ndarray:
+    """The row that each index names, negative if none: its offset in a table of single bytes."""
+    numbers = np.empty(indices.shape, np.int64)
+    table = (pairs.table_shape[pairs.axis],), (1,)
+    arrays = *table, indices.shape, indices.strides, numbers.strides
+    bad = write_offsets(lookups.plan_lookups(*arrays, 8, 0, 0, pairs.mode), indices, numbers)
+    if bad is not None:
+        raise _index_error(pairs, indices, bad)
+    return numbers
+
+
+def _for_numpy(
+    pairs: Pairing, table: np.ndarray, indices: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
+    """Views, a mask and a key for NumPy's indexing: `by_lookup[found]` pairs with `by_row[key]`."""
+    numbers = _row_numbers(pairs, indices)
+    found = numbers >= 0
+    axis, batch, added = pairs.axis, pairs.batch, indices.ndim - pairs.batch
+    by_row = np.moveaxis(table, axis, batch)
+    by_lookup = np.moveaxis(rows, range(axis, axis + added), range(batch, batch + added))
+    batch_key = np.nonzero(found)[:batch] if batch else ()
+    return by_row, by_lookup, found, (*batch_key, numbers[found])
