@@ -1,0 +1,49 @@
+import itertools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from asv_bench.benchmarks.workloads import Call
+
+VERSION = tf.__version__
+
+
+def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
+    params, along = tf.constant(table), tf.constant(axis)
+    fresh = itertools.cycle([tf.constant(draw) for draw in draws])
+    return lambda: tf.raw_ops.GatherV2(params=params, indices=next(fresh), axis=along)
+
+
+def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
+    rows, at, count = tf.constant(grad), tf.constant(indices), tf.constant(shape[0])
+    return lambda: tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=at, num_segments=count)
+
+
+def _block_inputs(weights: dict[str, np.ndarray], x: np.ndarray) -> dict[str, Any]:
+    w_ih, w_hh, b_ih, b_hh = weights.values()
+    state, peephole = tf.zeros((x.shape[1], w_hh.shape[1])), tf.zeros(w_hh.shape[1])
+    return {
+        "seq_len_max": tf.constant(len(x), tf.int64),
+        "x": tf.constant(x),
+        "w": tf.constant(np.hstack([w_ih, w_hh]).T),
+        "b": tf.constant(b_ih + b_hh),
+        "use_peephole": False,
+        **dict.fromkeys(["cs_prev", "h_prev"], state),
+        **dict.fromkeys(["wci", "wcf", "wco"], peephole),
+    }
+
+
+def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
+    inputs = _block_inputs(weights, x)
+    return lambda: tf.raw_ops.BlockLSTMV2(**inputs).h
+
+
+def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
+    inputs, seeds = _block_inputs(weights, x), {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)}
+
+    def call() -> Any:
+        outputs = tf.raw_ops.BlockLSTMV2(**inputs)._asdict()
+        return tf.raw_ops.BlockLSTMGradV2(**inputs, **outputs, **seeds).x_grad
+
+    return call
