@@ -33,8 +33,9 @@ def fma_peak() -> float:
         for thread in numba.prange(len(memory)):
             at = pointer_to(numba.float32, memory[thread].ctypes.data)
             totals, factor = load_each(sums, at, width, width), load(vector, at)
+            scalars = (at, at, at, at, at, at, at, at, at, at, at, at)
             for _ in range(rounds):
-                totals = add_outer(totals, at, 0, factor)
+                totals = add_outer(totals, scalars, 0, factor)
             store_each(at, width, totals, width)
 
     memory = np.zeros((numba.get_num_threads(), chains * width), np.float32)

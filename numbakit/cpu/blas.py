@@ -52,7 +52,7 @@ def gemm(a: np.ndarray, b: np.ndarray, alpha: float, beta: float, out: np.ndarra
         gemm(b.T, a.T, alpha, beta, out.T)
     else:
         job = _Job(_blas_address(a.dtype), m, n, k, alpha, beta, _readable(a), _readable(b), result)
-        threads.run(blas_call(a.dtype), job, 1)  # BLAS has threads of its own
+        threads.run(blas_call(a.dtype), job)  # BLAS has threads of its own
 
 
 def _gemm_in_halves(

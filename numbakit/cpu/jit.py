@@ -121,7 +121,7 @@ def _numba_type(hint: Any, dtype: np.dtype | None) -> Any:
         (element,) = hint.__metadata__
         return Pointer(numba.from_dtype(dtype) if isinstance(element, str) else element)
     fields = {field: _numba_type(inner, dtype) for field, inner in _hints(hint).items()}
-    return Frame(f"{hint.__module__}.{hint.__name__}, {dtype}", fields)
+    return Frame(hint.__name__, fields)
 
 
 for _function in (

@@ -9,48 +9,47 @@ import numpy as np
 from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, pointer_to, prefetch, stack
-from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, zeros
-from numbakit.cpu.memory import aligned_empty
-from numbakit.cpu.packing import pack_block
-from numbakit.cpu.product import TILE_ROWS, panel_width, product, product_work
-from numbakit.indexmath import ceil_div, share
+from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, transpose, zeros
+from numbakit.cpu.memory import Allocate
+from numbakit.cpu.packing import pack
+from numbakit.cpu.product import DEPTH_BLOCK, product, product_work
+from numbakit.cpu.target import lanes
+from numbakit.indexmath import ceil_div
 
-# A block of the inputs, packed, stays in L2 while every strip of the gradient passes over it.
-_BLOCK_DEPTH, _BLOCK_ROW_BYTES = 256, 1024
-_STRIP = 8  # TILE_ROWS columns of the gradient, rounded up to a vector
+_BAND = 48  # rows of a result that make one part: whole tiles, and whole vectors on every target
 
 
 class _Job(NamedTuple):
     rows: int
     outputs: int
     inputs: int
-    d_out: Items  # (rows, outputs); a strip may read into the padding of each row
+    d_out: Items  # (rows, outputs), with a cache line to spare after each row
     d_out_row: int
-    operand: Items  # the packed weight, or the inputs
+    packed: Items  # the weight, or the inputs
     result: Items
     d_bias: Items = 0
-    blocks: Items = 0
 
 
 def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) -> np.ndarray:
     """`d_out @ weight`."""
-    (rows, outputs), dtype = d_out.shape, d_out.dtype
+    (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
     result = np.empty((rows, inputs), dtype)
-    job = _Job(rows, outputs, inputs, d_out, d_out.strides[0] // dtype.itemsize, packed_weight, result)
-    parts = threads.parts_for(product_work(rows, outputs * inputs, dtype))
-    threads.run(input_gradient_kernel(dtype), job, parts)
+    job = _Job(rows, outputs, inputs, d_out, stride, packed_weight, result)
+    workers = threads.workers_for(product_work(rows, outputs * inputs, dtype))
+    threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(rows, _BAND))
     return result
 
 
-def weight_gradient(d_out: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def weight_gradient(
+    d_out: np.ndarray, inputs: np.ndarray, allocate: Allocate
+) -> tuple[np.ndarray, np.ndarray]:
     """`d_out.T @ inputs` and `d_out.sum(0)`, for at least one row."""
-    (rows, outputs), columns, dtype = d_out.shape, inputs.shape[1], d_out.dtype
-    d_weight, d_bias = np.empty((outputs, columns), dtype), np.empty(outputs, dtype)
-    parts = threads.parts_for(product_work(rows, d_weight.size, dtype))
-    blocks = aligned_empty((parts, _BLOCK_DEPTH, _BLOCK_ROW_BYTES // dtype.itemsize), dtype)
-    stride = d_out.strides[0] // dtype.itemsize
-    job = _Job(rows, outputs, columns, d_out, stride, inputs, d_weight, d_bias, blocks)
-    threads.run(weight_gradient_kernel(dtype), job, parts)
+    (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
+    d_weight, d_bias = np.empty((outputs, inputs.shape[1]), dtype), np.zeros(outputs, dtype)
+    packed = pack(inputs, allocate)
+    job = _Job(rows, outputs, inputs.shape[1], d_out, stride, packed, d_weight, d_bias)
+    workers = threads.workers_for(product_work(rows, d_weight.size, dtype))
+    threads.run(weight_gradient_kernel(dtype), job, workers, ceil_div(outputs, _BAND))
     return d_weight, d_bias
 
 
@@ -58,12 +57,12 @@ def weight_gradient(d_out: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, 
 def input_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
     multiply, element = product(dtype), numba.from_dtype(dtype)
 
-    def run(job: _Job, part: int, parts: int) -> int:
-        row, last_row = share(job.rows, TILE_ROWS, part, parts)
+    def run(job: _Job, band: int, bands: int) -> int:
+        row = band * _BAND
         multiply(
-            last_row - row, job.inputs, job.outputs,
-            job.d_out + row * job.d_out_row, job.d_out_row, 1,
-            job.operand,
+            min(_BAND, job.rows - row), job.inputs, job.outputs,
+            job.d_out + row * job.d_out_row, job.d_out_row,
+            job.packed, job.outputs,
             pointer_to(element, 0), 0,
             job.result + row * job.inputs, job.inputs,
             False,
@@ -75,38 +74,40 @@ def input_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
 
 @routine
 def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
-    multiply, pack, element = product(dtype), pack_block(dtype), numba.from_dtype(dtype)
-    block_columns, ahead = _BLOCK_ROW_BYTES // dtype.itemsize, CACHE_LINE // dtype.itemsize + _STRIP
-    strip_row, strip_size = Vector(element, _STRIP).times(1), _BLOCK_DEPTH * _STRIP
+    multiply, element, side = product(dtype), numba.from_dtype(dtype), lanes(dtype)
+    square, one = Vector(element, side).times(side), Vector(element, side).times(1)
+    line = CACHE_LINE // dtype.itemsize
+    turned_row = DEPTH_BLOCK + line
+    turned_size = _BAND * turned_row
 
-    def run(job: _Job, part: int, parts: int) -> int:
-        block, strip = job.blocks + part * _BLOCK_DEPTH * block_columns, stack(element, strip_size)
-        first_output, last_output = share(job.outputs, TILE_ROWS, part, parts)
-        for column in range(0, job.inputs, block_columns):
-            columns = min(block_columns, job.inputs - column)
-            for row in range(0, job.rows, _BLOCK_DEPTH):
-                depth = min(_BLOCK_DEPTH, job.rows - row)
-                pack(job.operand + (row * job.inputs + column), job.inputs, depth, columns, block)
-                for output in range(first_output, last_output, TILE_ROWS):
-                    count = min(TILE_ROWS, last_output - output)
-                    source, total = job.d_out + (row * job.d_out_row + output), zeros(strip_row)
-                    for k in range(depth):
-                        values = load_each(strip_row, source + k * job.d_out_row, 0, _STRIP)
-                        prefetch(source + (k * job.d_out_row + ahead))
-                        store_each(strip + k * _STRIP, 0, values, _STRIP)
-                        total = add_each(total, values)
-                    if column == 0:
-                        so_far = load_each(strip_row, job.d_bias + output, 0, count if row else 0)
-                        store_each(job.d_bias + output, 0, add_each(total, so_far), count)
-                    out = job.result + (output * job.inputs + column)
-                    multiply(
-                        count, columns, depth,
-                        strip, 1, _STRIP,
-                        block,
-                        out if row else pointer_to(element, 0), job.inputs,
-                        out, job.inputs,
-                        False,
-                    )  # fmt: skip
+    def run(job: _Job, band: int, bands: int) -> int:
+        first, stride = band * _BAND, job.d_out_row
+        outputs = min(_BAND, job.outputs - first)
+        turned, out = stack(element, turned_size), job.result + first * job.inputs
+        for row in range(0, job.rows, DEPTH_BLOCK):
+            depth, block = min(DEPTH_BLOCK, job.rows - row), job.d_out + (row * stride + first)
+            for output in range(0, outputs, side):
+                source, target, total = block + output, turned + output * turned_row, zeros(one)
+                for k in range(depth):
+                    total = add_each(total, load_each(one, source + k * stride, 0, side))
+                    if output % line == 0:
+                        prefetch(source + (k + DEPTH_BLOCK) * stride)
+                bias, count = job.d_bias + (first + output), outputs - output
+                store_each(bias, 0, add_each(total, load_each(one, bias, 0, count)), count)
+                for k in range(0, depth - side + 1, side):
+                    values = transpose(load_each(square, source + k * stride, stride, side))
+                    store_each(target + k, turned_row, values, side)
+                for k in range(depth // side * side, depth):
+                    for lane in range(side):
+                        target[lane * turned_row + k] = source[k * stride + lane]
+            multiply(
+                outputs, job.inputs, depth,
+                turned, turned_row,
+                job.packed + row * 2 * side, job.rows,
+                out if row else pointer_to(element, 0), job.inputs,
+                out, job.inputs,
+                False,
+            )  # fmt: skip
         return threads.DONE
 
     return run

@@ -1,6 +1,9 @@
-"""Arrays that start on a cache line, so that no vector straddles two and no two threads share one."""
+"""Working memory. It starts on a cache line, so that no vector straddles two."""
 
+import contextlib
 import math
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,54 @@ from numbakit.cpu.llvm.frame import Frame
 from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.indexmath import ceil_div
 
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+_RECYCLED_BYTES = range(128 << 10, 64 << 20)  # malloc itself reuses less; more is too much to hoard
+_SPARE_BLOCKS = 8
+
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, _distance_to_line()((memory,)))
+    return _aligned(shape, dtype, np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype, block: np.ndarray) -> np.ndarray:
+    return np.ndarray(shape, dtype, block, _distance_to_line()((block,)))
+
+
+def no_spares() -> deque[np.ndarray]:
+    return deque(maxlen=_SPARE_BLOCKS)
+
+
+class Arena:
+    """Lends arrays until it dies, then leaves their memory in `spares` for the next arena.
+
+    A training step asks for the same sizes as the last one, and faulting in fresh pages would take
+    a tenth of its time. Threads may share `spares`: a deque's pops and appends are atomic.
+    """
+
+    def __init__(self, spares: deque[np.ndarray]) -> None:
+        self.spares = spares
+        self._lent: list[np.ndarray] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize + CACHE_LINE
+        if size not in _RECYCLED_BYTES:
+            return aligned_empty(shape, dtype)
+        block = self._spare(size)
+        self._lent.append(block)
+        return _aligned(shape, dtype, block)
+
+    def _spare(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.spares)):
+                block = self.spares.popleft()
+                if size <= len(block) < 2 * size:
+                    return block
+                self.spares.append(block)
+        return np.empty(size, np.uint8)
+
+    def __del__(self) -> None:
+        self.spares.extend(self._lent)
 
 
 @once

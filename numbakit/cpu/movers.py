@@ -1,7 +1,8 @@
 """The inner loops of gather and scatter-add: what happens to each row that a lookup finds.
 
-A mover handles `count` lookups. Each has `pieces` pieces of `width` contiguous bytes, which lie
-`table_step` apart in the table and `rows_step` apart in the rows.
+A mover handles `count` rows of `width` bytes: row n lies at `table + base + table_at[n]` and at
+`rows + rows_at[n]`. Meanwhile it prefetches row `n + ahead`, counted from `next_base` in the table:
+its first `table_head` bytes there, and `rows_head` bytes in the rows.
 """
 
 import functools
@@ -17,8 +18,6 @@ from numbakit.cpu.llvm.vector import Vector, load, store
 from numbakit.cpu.lookups import MISSING
 from numbakit.cpu.target import lanes
 
-_LINES_AHEAD = 48  # cache lines requested before they are needed
-_HEAD = 8 * CACHE_LINE  # of each row is prefetched; the hardware's prefetcher takes over from there
 _MEMCPY_WIDTH = 2048
 _BYTE = np.dtype(np.uint8)
 
@@ -46,7 +45,8 @@ def _prefetch_row(row: Bytes, head: int) -> None:
     while at < head:
         prefetch(row + at)
         at += CACHE_LINE
-    prefetch(row + (head - 1))
+    if head:
+        prefetch(row + (head - 1))
 
 
 @helper
@@ -70,51 +70,51 @@ def mover(dtype: np.dtype, unit: int, action: str) -> Callable[..., None]:
     is_one_line = not (copies_twice or copies_loop or adds_loop) and unit <= 8
 
     def move(
+        count: int,
+        width: int,
         table: Bytes,
+        base: int,
         table_at: Ints,
-        table_step: int,
         rows: Bytes,
         rows_at: Ints,
-        rows_step: int,
-        count: int,
-        pieces: int,
-        width: int,
+        next_base: int,
+        ahead: int,
+        table_head: int,
+        rows_head: int,
     ) -> None:
-        head = width if width < _HEAD else _HEAD
-        ahead = _LINES_AHEAD // (1 + head // CACHE_LINE)
-        n = -ahead if ahead < count else -count
-        ahead = -n
+        n = 0
+        while n < ahead:
+            table_at[count + n], rows_at[count + n] = table_at[count - 1], rows_at[count - 1]
+            _prefetch_row(table + (base + table_at[n]), table_head)
+            n += 1
+        n = 0
         while n < count:
-            if n + ahead < count:
-                if is_one_line:
-                    prefetch(table + table_at[n + ahead])
-                else:
-                    _prefetch_row(table + table_at[n + ahead], head)
-                if adds_loop:
-                    _prefetch_row(rows + rows_at[n + ahead], head)
-            if n >= 0:
-                offset, row, left = table_at[n], rows + rows_at[n], pieces
-                found = table + offset
-                while left > 0:
-                    if writes_offset:
-                        store(row, offset)
-                    elif offset == MISSING:
-                        if not adds:
-                            zero_items(row, unit if copies_once else width)
-                    elif adds_loop:
-                        at = _add_run(wide, wide_bytes, found, row, 0, width)
-                        at = _add_run(narrow, 16, found, row, at, width)
-                        _add_run(word, unit, found, row, at, width)
-                    elif adds:
-                        store(found, load(word, found) + load(word, row))
-                    elif copies_once:
-                        store(row, load(word, found))
-                    elif copies_twice:
-                        store(row, load(word, found))
-                        store(row + (width - unit), load(word, found + (width - unit)))
-                    else:
-                        _copy_wide(word, row, found, width)
-                    found, row, left = found + table_step, row + rows_step, left - 1
+            if is_one_line:
+                prefetch(table + (next_base + table_at[n + ahead]))
+            else:
+                _prefetch_row(table + (next_base + table_at[n + ahead]), table_head)
+            if adds:
+                _prefetch_row(rows + rows_at[n + ahead], rows_head if adds_loop else 0)
+            offset, row = base + table_at[n], rows + rows_at[n]
+            found = table + offset
+            if writes_offset:
+                store(row, offset)
+            elif offset < MISSING // 2:
+                if not adds:
+                    zero_items(row, unit if copies_once else width)
+            elif adds_loop:
+                at = _add_run(wide, wide_bytes, found, row, 0, width)
+                at = _add_run(narrow, 16, found, row, at, width)
+                _add_run(word, unit, found, row, at, width)
+            elif adds:
+                store(found, load(word, found) + load(word, row))
+            elif copies_once:
+                store(row, load(word, found))
+            elif copies_twice:
+                store(row, load(word, found))
+                store(row + (width - unit), load(word, found + (width - unit)))
+            else:
+                _copy_wide(word, row, found, width)
             n += 1
 
     return move

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numbakit.cpu import linear_grad, recurrence, threads
-from numbakit.cpu.memory import aligned_empty, padded_row
+from numbakit.cpu.memory import Allocate, aligned_empty, padded_row
 from numbakit.cpu.packing import pack, pack_gates
 from numbakit.cpu.pointwise import Layout, natural_layout, saved_width
 from numbakit.cpu.product import panel_width, product_work
@@ -14,7 +14,7 @@ from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Weights
 from numbakit.rnn.gates import Cell
 
-_CHUNK_ROWS = 48  # rows of x per input product: enough to repay reading the weights, few enough for L2
+_CHUNK_ROWS = 64  # rows of x per input product: enough to repay reading the weights, few enough for L2
 _GATE_NS = 0.5
 
 
@@ -37,55 +37,56 @@ class PackedEngine:
             self._for_backward = pack(self.weights.weight_ih), pack(self.weights.weight_hh)
         return self._for_backward
 
-    def _work(self, steps: int, batch: int) -> float:
-        """Roughly the nanoseconds of the recurrence, in either direction."""
+    def _step_work(self, batch: int) -> float:
+        """Roughly the nanoseconds of a step without its input product, in either direction."""
         weight = self.weights.weight_hh
-        return steps * (product_work(batch, weight.size, weight.dtype) + batch * len(weight) * _GATE_NS)
+        return product_work(batch, weight.size, weight.dtype) + batch * len(weight) * _GATE_NS
 
     def forward(
         self, x: np.ndarray, state: np.ndarray, y: np.ndarray, saved: np.ndarray | None
     ) -> None:
         cell, dtype, (steps, batch, inputs), hidden = self.cell, y.dtype, x.shape, y.shape[2]
-        work = self._work(steps, batch)
-        work += product_work(steps * batch, self.weights.weight_ih.size, dtype)
-        teams = form_teams(steps, batch, hidden, self.weights.weight_hh, work)
-        parts, width = teams.count * teams.members, panel_width(dtype)
+        input_work = product_work(steps * batch, self.weights.weight_ih.size, dtype)
+        work = self._step_work(batch) + input_work / steps
+        teams = form_teams(steps, batch, self.weights.weight_hh, work)
+        shares, width = teams.members * teams.shares_each, panel_width(dtype)
 
-        team_rows = ceil_div(batch, teams.count)
+        team_rows = ceil_div(batch, teams.teams)
         rows = ceil_div(team_rows, ceil_div(team_rows, _CHUNK_ROWS))
         chunk = min(_CHUNK_ROWS // rows, steps)
         input_row = padded_row(inputs, dtype)
-        gates_row = padded_row(ceil_div(hidden, width * teams.members) * width * cell.gates, dtype)
+        gates_row = padded_row(ceil_div(hidden, width * shares) * width * cell.gates, dtype)
         share_size = rows * (chunk * (input_row + gates_row) + gates_row)
         job = recurrence.Forward(
             Layout(batch, hidden, gates_row, lanes(dtype), cell.gates, saved_width(cell, dtype, hidden)),
             teams,
             self._forward_weights(),
-            Workspace(aligned_empty((parts, share_size), dtype), share_size, rows, chunk, input_row),
+            Workspace(aligned_empty((teams.teams * shares, share_size), dtype), share_size, rows, chunk, input_row),
             steps,
             inputs,
             x,
-            *x.strides[:2],
+            x.strides[0] // dtype.itemsize,
+            x.strides[1] // dtype.itemsize,
             state[0].copy(),
             state,
             y,
             0 if saved is None else saved,
         )
-        threads.run(recurrence.forward_kernel(dtype, cell), job, parts)
+        threads.run(recurrence.forward_kernel(dtype, cell), job, teams.workers)
 
     def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray
+        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
         cell, dtype, (steps, batch, hidden) = self.cell, dy.dtype, dy.shape
-        teams = form_teams(steps, batch, hidden, self.weights.weight_hh, self._work(steps, batch))
+        teams = form_teams(steps, batch, self.weights.weight_hh, self._step_work(batch))
         columns = cell.gates * hidden
         gates_row = padded_row(columns, dtype)
         shape = 1 if cell.sums_products else 2, steps * batch, gates_row
-        d_gates = aligned_empty(shape, dtype)[..., :columns]
+        d_gates = allocate(shape, dtype)[..., :columns]
         at = natural_layout(cell, dtype, batch, hidden, gates_row)
         weight = self._backward_weights()[1]
         job = recurrence.Backward(at, teams, steps, weight, saved, dy, d_state, d_gates[0], d_gates[-1])
-        threads.run(recurrence.backward_kernel(dtype, cell), job, teams.count * teams.members)
+        threads.run(recurrence.backward_kernel(dtype, cell), job, teams.workers)
         return d_gates[0], d_gates[-1]
 
     def input_gradient(self, d_gates: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.pointer import Items
 from numbakit.cpu.llvm.vector import Vector, load_each, store_each, transpose
-from numbakit.cpu.memory import aligned_empty
+from numbakit.cpu.memory import Allocate, aligned_empty
 from numbakit.cpu.product import panel_width
 from numbakit.cpu.target import lanes
 from numbakit.indexmath import ceil_div, share
@@ -27,12 +27,12 @@ class _Job(NamedTuple):
     gates: int
 
 
-def pack(matrix: np.ndarray) -> np.ndarray:
+def pack(matrix: np.ndarray, allocate: Allocate = aligned_empty) -> np.ndarray:
     """A contiguous (depth, columns) matrix, packed."""
     (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
-    packed = aligned_empty((ceil_div(columns, width), depth, width), matrix.dtype)
+    packed = allocate((ceil_div(columns, width), depth, width), matrix.dtype)
     job = _Job(matrix, packed, depth, columns, 1)
-    threads.run(plain_packer(matrix.dtype), job, threads.parts_for(packed.nbytes * _BYTE_NS))
+    threads.run(plain_packer(matrix.dtype), job, threads.workers_for(packed.nbytes * _BYTE_NS))
     return packed
 
 
@@ -45,33 +45,23 @@ def pack_gates(weight: np.ndarray, gates: int) -> np.ndarray:
     hidden, depth, width = len(weight) // gates, weight.shape[1], panel_width(weight.dtype)
     packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
     job = _Job(weight, packed, depth, hidden, gates)
-    threads.run(gate_packer(weight.dtype), job, threads.parts_for(packed.nbytes * _BYTE_NS))
+    threads.run(gate_packer(weight.dtype), job, threads.workers_for(packed.nbytes * _BYTE_NS))
     return packed
 
 
 @routine
-def pack_block(dtype: np.dtype) -> Callable[..., None]:
-    """Pack a (depth, columns) block whose rows lie `stride` apart."""
+def plain_packer(dtype: np.dtype) -> Callable[..., int]:
     width = panel_width(dtype)
     panel_row = Vector(numba.from_dtype(dtype), width).times(1)
 
-    def copy(source: Items, stride: int, depth: int, columns: int, packed: Items) -> None:
-        for first in range(0, depth, _ROWS_AT_ONCE):
-            for column in range(0, columns, width):
-                for k in range(first, min(first + _ROWS_AT_ONCE, depth)):
-                    values = load_each(panel_row, source + (k * stride + column), 0, columns - column)
-                    store_each(packed + (column * depth + k * width), 0, values, width)
-
-    return copy
-
-
-@routine
-def plain_packer(dtype: np.dtype) -> Callable[..., int]:
-    width, copy = panel_width(dtype), pack_block(dtype)
-
     def pack_part(job: _Job, part: int, parts: int) -> int:
-        start, stop = share(job.columns, width, part, parts)
-        copy(job.source + start, job.columns, job.depth, stop - start, job.packed + start * job.depth)
+        start, stop = share(job.depth, _ROWS_AT_ONCE, part, parts)
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            for column in range(0, job.columns, width):
+                source, packed = job.source + column, job.packed + column * job.depth
+                for k in range(first, min(first + _ROWS_AT_ONCE, stop)):
+                    values = load_each(panel_row, source + k * job.columns, 0, job.columns - column)
+                    store_each(packed + k * width, 0, values, width)
         return threads.DONE
 
     return pack_part

@@ -151,4 +151,4 @@ def run_step(
     """
     at = natural_layout(cell, y.dtype, *y.shape, from_input.shape[1])
     job = _WholeStep(at, from_input, from_hidden, state, y, 0 if saved is None else saved)
-    threads.run(whole_step(y.dtype, cell, is_forward), job, 1)
+    threads.run(whole_step(y.dtype, cell, is_forward), job)

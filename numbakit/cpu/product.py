@@ -16,7 +16,7 @@ from numba import types
 
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.frame import address_table, call
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, address_of, prefetch
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, address_of, prefetch, row_starts
 from numbakit.cpu.llvm.vector import (
     Vector,
     add_each,
@@ -31,9 +31,9 @@ from numbakit.indexmath import ceil_div
 
 TILE_ROWS = 6
 _SPANS = (1, 2, 4)  # panels in a tile; a single row needs four to hide the latency of its FMAs
-_DEPTH_BLOCK = 256  # this much of a panel stays in L1 for all rows, and float32 sums stay short
+DEPTH_BLOCK = 256  # this much of a panel stays in L1 for all rows, and float32 sums stay short
 _A_BLOCK_BYTES = 192 << 10  # this much of `a` stays in L2 for all panels
-_PREFETCH_BYTES = 512
+_UNROLL = 4
 
 
 def panel_width(dtype: np.dtype) -> int:
@@ -56,26 +56,36 @@ def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
     """The micro-kernel, for `rows` rows and `span` panels. Only a lone panel may be partly used."""
     element, width = numba.from_dtype(dtype), panel_width(dtype)
     panel_rows, sums = Vector(element, width).times(span), Vector(element, width * span).times(rows)
-    ahead, line = _PREFETCH_BYTES // dtype.itemsize, CACHE_LINE // dtype.itemsize
-    prefetches = span * rows > 4
+    prefetches = rows > 2
 
     def multiply(
         columns: int,
         depth: int,
         a: Items,
         a_row: int,
-        a_step: int,
         b: Items,
         b_panel: int,
         start: Items,
         start_row: int,
         out: Items,
         out_row: int,
+        ahead: Items,
+        ahead_step: int,
     ) -> None:
-        total = zeros(sums)
-        while depth > 0:
-            total = add_outer(total, a, a_row, join(load_each(panel_rows, b, b_panel, width)))
-            a, b, depth = a + a_step, b + width, depth - 1
+        total, a_rows, k = zeros(sums), row_starts(a, a_row, rows), 0
+        for row in range(rows):
+            prefetch(out + row * out_row)
+        while k + _UNROLL <= depth:
+            for n in range(_UNROLL):
+                b_row = join(load_each(panel_rows, b + n * width, b_panel, width))
+                total = add_outer(total, a_rows, k + n, b_row)
+                if prefetches and n % 2 == 0:
+                    prefetch(ahead)
+                    ahead += ahead_step
+            b, k = b + _UNROLL * width, k + _UNROLL
+        for n in range((depth - k) & (_UNROLL - 1)):
+            b_row = join(load_each(panel_rows, b + n * width, b_panel, width))
+            total = add_outer(total, a_rows, k + n, b_row)
         used = columns if span == 1 else width * span
         if address_of(start):
             total = add_each(total, load_each(sums, start, start_row, used))
@@ -86,12 +96,13 @@ def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
 
 @routine
 def product(dtype: np.dtype) -> Callable[..., None]:
-    """`out[r, c] = start[r, c] + sum(a[r * a_row + k * a_step] * b[k, c] for k in range(depth))`.
+    """`out[r, c] = start[r, c] + sum(a[r * a_row + k] * b[k, c] for k in range(depth))`.
 
-    `start` may be null for zeros, or `out` itself. With `backwards` the last panels come first:
-    a caller that alternates finds those still in cache.
+    `b` was packed with `b_depth` rows. `start` may be null for zeros, or `out` itself. With
+    `backwards` the last panels come first: a caller that alternates finds those still in cache.
     """
     width, a_block = panel_width(dtype), _A_BLOCK_BYTES // dtype.itemsize
+    line = CACHE_LINE // dtype.itemsize
     spans = tuple(widest_span(rows) for rows in range(1, TILE_ROWS + 1))
     tiles = address_table(
         [
@@ -107,52 +118,55 @@ def product(dtype: np.dtype) -> Callable[..., None]:
         depth: int,
         a: Items,
         a_row: int,
-        a_step: int,
         b: Items,
+        b_depth: int,
         start: Items,
         start_row: int,
         out: Items,
         out_row: int,
         backwards: bool,
     ) -> None:
-        block_rows = max(a_block // depth // TILE_ROWS, 4) * TILE_ROWS
-        for first_row in range(0, rows, block_rows):
+        block_rows = max(a_block // depth // TILE_ROWS, 6) * TILE_ROWS
+        first_row = 0
+        while first_row < rows:
             # Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
             count = min(block_rows, rows - first_row)
             tile_count = ceil_div(count, TILE_ROWS)
             height = ceil_div(count, tile_count)
-            short_tiles = tile_count * height - count
-            widest = spans[height - 1]
-            groups = ceil_div(columns, widest * width)
-            for group in range(groups):
-                column = (groups - 1 - group if backwards else group) * widest * width
-                last_column = min(column + widest * width, columns)
+            short_tiles, widest = tile_count * height - count, spans[height - 1]
+            group_width = widest * width
+            # The tiles fetch the next group of panels at an even pace while they work on this one.
+            ahead_step = min(ceil_div(2 * group_width, tile_count), line)
+            column = (columns - 1) // group_width * group_width if backwards else 0
+            while 0 <= column < columns:
+                next_column = column - group_width if backwards else column + group_width
+                ahead, last_column = b + next_column * b_depth, min(column + group_width, columns)
                 while column < last_column:
                     span = widest
                     while span > 1 and column + span * width > last_column:
                         span //= 2
-                    for k in range(0, depth, _DEPTH_BLOCK):
-                        panels = b + (column * depth + k * width), depth * width
-                        row = first_row
-                        for n in range(tile_count):
+                    k = 0
+                    while k < depth:
+                        deep, row, n = min(DEPTH_BLOCK, depth - k), first_row, 0
+                        while n < tile_count:
                             tall = height - (n < short_tiles)
-                            result = out + (row * out_row + column), out_row
-                            so_far = result
+                            result = so_far = out + (row * out_row + column), out_row
                             if k == 0:
                                 offset = row * start_row + column if address_of(start) else 0
                                 so_far = start + offset, start_row
                             call(
                                 tiles((tall - 1) * len(_SPANS) + span // 2),
-                                columns - column,
-                                min(_DEPTH_BLOCK, depth - k),
-                                a + (row * a_row + k * a_step),
-                                a_row,
-                                a_step,
-                                *panels,
-                                *so_far,
-                                *result,
-                            )
-                            row += tall
+                                columns - column, deep,
+                                a + (row * a_row + k), a_row,
+                                b + (column * b_depth + k * width), b_depth * width,
+                                so_far[0], so_far[1],
+                                result[0], result[1],
+                                ahead, ahead_step,
+                            )  # fmt: skip
+                            ahead, row, n = ahead + deep // 2 * ahead_step, row + tall, n + 1
+                        k += deep
                     column += span * width
+                column = next_column
+            first_row += count
 
     return multiply

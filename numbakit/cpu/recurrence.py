@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from numbakit.cpu.jit import routine
-from numbakit.cpu.llvm.pointer import Bytes, Items, address_of, copy_items, pointer_to
+from numbakit.cpu.llvm.pointer import Items, address_of, copy_items
 from numbakit.cpu.pointwise import Layout, cell_backward, cell_forward
 from numbakit.cpu.product import panel_width, product
-from numbakit.cpu.teams import NO_SHARE, SHARE_WORDS, Teams, next_share
+from numbakit.cpu.teams import NO_SHARE, Teams, next_share
 from numbakit.cpu.threads import DONE
 from numbakit.indexmath import share
 from numbakit.rnn.gates import Cell
@@ -40,7 +39,7 @@ class Forward(NamedTuple):
     space: Workspace
     steps: int
     inputs: int
-    x: Bytes  # (T, B, I), with contiguous rows
+    x: Items  # (T, B, I), with contiguous rows
     x_step: int
     x_row: int
     first_hidden: Items  # (B, H)
@@ -64,34 +63,36 @@ class Backward(NamedTuple):
 @routine
 def forward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
     multiply, apply_gates, claim = product(dtype), cell_forward(dtype, cell), next_share()
-    element, width, gates, saved_count = numba.from_dtype(dtype), panel_width(dtype), cell.gates, cell.saved
+    width, gates, saved_count = panel_width(dtype), cell.gates, cell.saved
 
-    def run(job: Forward, part: int, parts: int) -> int:
-        at, weights, space, members = job.at, job.weights, job.space, job.teams.members
-        team, member = part // members, part % members
-        board = job.teams.board + team * members * SHARE_WORDS
-        team_start, team_stop = share(at.batch, 1, team, job.teams.count)
+    def run(job: Forward, worker: int, workers: int) -> int:
+        at, weights, space = job.at, job.weights, job.space
+        team, shares = worker // job.teams.members, job.teams.members * job.teams.shares_each
+        team_start, team_stop = share(at.batch, 1, team, job.teams.teams)
         meeting = 0
         for row in range(team_start, team_stop, space.rows):
             rows = min(space.rows, team_stop - row)
             for t in range(job.steps):
-                mine = claim(board, member, members, meeting, NO_SHARE)
+                mine = claim(job.teams, worker, meeting, NO_SHARE)
                 while mine != NO_SHARE:
-                    unit, last_unit = share(at.hidden, width, mine, members)
+                    unit, last_unit = share(at.hidden, width, mine, shares)
                     column = unit * gates
                     columns = (last_unit - unit + width - 1) // width * width * gates
-                    chunk_inputs = space.memory + (team * members + mine) * space.share_size
+                    chunk_inputs = space.memory + (team * shares + mine) * space.share_size
                     from_hidden = chunk_inputs + space.chunk * space.rows * space.input_row
                     from_input = from_hidden + space.rows * at.gates_row
                     if t % space.chunk == 0:
                         count = min(space.chunk, job.steps - t) * rows
-                        for n in range(count):
-                            x = job.x + ((t + n // rows) * job.x_step + (row + n % rows) * job.x_row)
-                            copy_items(chunk_inputs + n * space.input_row, pointer_to(element, x), job.inputs)
+                        x, x_row = job.x + (t * job.x_step + row * job.x_row), job.x_row
+                        if count > rows and job.x_step != rows * x_row:  # not evenly spaced
+                            for n in range(count):
+                                source = x + (n // rows * job.x_step + n % rows * x_row)
+                                copy_items(chunk_inputs + n * space.input_row, source, job.inputs)
+                            x, x_row = chunk_inputs, space.input_row
                         multiply(
                             count, columns, job.inputs,
-                            chunk_inputs, space.input_row, 1,
-                            weights.input + column * job.inputs,
+                            x, x_row,
+                            weights.input + column * job.inputs, job.inputs,
                             weights.input_bias + column, 0,
                             from_input, at.gates_row,
                             False,
@@ -100,8 +101,8 @@ def forward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
                     before = job.y + (now - at.batch) * at.hidden if t else job.first_hidden + row * at.hidden
                     multiply(
                         rows, columns, at.hidden,
-                        before, at.hidden, 1,
-                        weights.hidden + column * at.hidden,
+                        before, at.hidden,
+                        weights.hidden + column * at.hidden, at.hidden,
                         weights.hidden_bias + column, 0,
                         from_hidden, at.gates_row,
                         t % 2,
@@ -115,7 +116,7 @@ def forward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
                         job.y + (now * at.hidden + unit),
                         job.saved + saved,
                     )  # fmt: skip
-                    mine = claim(board, member, members, meeting, mine)
+                    mine = claim(job.teams, worker, meeting, mine)
                 meeting += 1
         return DONE
 
@@ -127,25 +128,24 @@ def backward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
     multiply, apply_gates, claim = product(dtype), cell_backward(dtype, cell), next_share()
     width, gates, saved_count = panel_width(dtype), cell.gates, cell.saved
 
-    def run(job: Backward, part: int, parts: int) -> int:
-        at, members = job.at, job.teams.members
-        team, member = part // members, part % members
-        board = job.teams.board + team * members * SHARE_WORDS
-        row, last_row = share(at.batch, 1, team, job.teams.count)
+    def run(job: Backward, worker: int, workers: int) -> int:
+        at = job.at
+        team, shares = worker // job.teams.members, job.teams.members * job.teams.shares_each
+        row, last_row = share(at.batch, 1, team, job.teams.teams)
         rows, depth = last_row - row, gates * at.hidden
         # Between meetings: finish step t + 1 with the product that needs all its units, begin step t.
         for meeting in range(job.steps + 1):
             t = job.steps - 1 - meeting
             now = t * at.batch + row
-            mine = claim(board, member, members, meeting, NO_SHARE)
+            mine = claim(job.teams, worker, meeting, NO_SHARE)
             while mine != NO_SHARE:
-                unit, last_unit = share(at.hidden, width, mine, members)
+                unit, last_unit = share(at.hidden, width, mine, shares)
                 d_state = job.d_state + (row * at.hidden + unit)
                 if meeting > 0:
                     multiply(
                         rows, last_unit - unit, depth,
-                        job.d_from_hidden + (now + at.batch) * at.gates_row, at.gates_row, 1,
-                        job.weight + unit * depth,
+                        job.d_from_hidden + (now + at.batch) * at.gates_row, at.gates_row,
+                        job.weight + unit * depth, depth,
                         d_state, at.hidden,
                         d_state, at.hidden,
                         meeting % 2,
@@ -159,7 +159,7 @@ def backward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
                         job.dy + (now * at.hidden + unit),
                         job.saved + (now * at.saved_row + unit * saved_count),
                     )  # fmt: skip
-                mine = claim(board, member, members, meeting, mine)
+                mine = claim(job.teams, worker, meeting, mine)
         return DONE
 
     return run

@@ -4,8 +4,9 @@
 units, which keeps each one's weights in its own cache, and so must meet after every step.
 
 `prange` does not promise that its iterations run at the same time, so a plain barrier could wait
-for ever. Instead each step has one *share* of work per member, and a member that has done its own
-takes any share that nobody has begun. One thread alone finishes the job.
+for ever. Instead each step's units are cut into *shares*, a few for each member, and a member that
+has done its own takes any that nobody has begun. One thread alone finishes the job, and a faster
+core relieves a slower one.
 """
 
 from collections.abc import Callable
@@ -15,74 +16,87 @@ import numpy as np
 
 from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
-from numbakit.cpu.llvm.atomic import (
-    compare_and_swap,
-    load_acquire,
-    pause,
-    store_release,
-    yield_core,
-)
+from numbakit.cpu.llvm.atomic import compare_and_swap, increment, load_acquire, pause, yield_core
 from numbakit.cpu.llvm.pointer import Ints
 from numbakit.cpu.product import panel_width
 from numbakit.indexmath import ceil_div
 
 NO_SHARE = -1
 
-# A share has two counters, of the steps begun and the steps done, each on cache lines of its own.
-_DONE, SHARE_WORDS = 16, 32
+# A member has two counters, of its shares begun and done, each on cache lines of its own.
+_DONE, MEMBER_WORDS = 16, 32
 _SPINS_BEFORE_TAKING, _SPINS_BEFORE_YIELDING = 32, 256
 
-_MEMBER_STEP_BYTES = 32 << 10  # weights times rows: a smaller share costs less than meeting
+_MEETING_NS = 600  # a member needs this much work in a step to repay meeting
+_SHARE_NS, _MOST_SHARES = 15_000, 8
 _CACHED_WEIGHT_BYTES = 256 << 10
-_ROWS_TO_HIDE_WEIGHTS = 24  # with these, weights arrive from L3 as fast as they are used
 
 
 class Teams(NamedTuple):
-    count: int
+    teams: int
     members: int
-    board: Ints  # every share's counters
+    shares_each: int
+    board: Ints  # every member's counters
+
+    @property
+    def workers(self) -> int:
+        return self.teams * self.members
 
 
-def form_teams(steps: int, batch: int, hidden: int, weight: np.ndarray, work: float) -> Teams:
-    """Share out `work` nanoseconds of a recurrence whose every step multiplies by `weight`."""
-    parts = threads.parts_for(work)
-    rows_wanted = 4 if weight.nbytes <= _CACHED_WEIGHT_BYTES else _ROWS_TO_HIDE_WEIGHTS
-    most_members = ceil_div(hidden, panel_width(weight.dtype))
-    best = 1, 1
-    for count in range(1, min(parts, batch) + 1):
-        rows = batch // count
-        members = max(min(parts // count, most_members, rows * weight.nbytes // _MEMBER_STEP_BYTES), 1)
-        used, best_used = count * members, best[0] * best[1]
-        if used > best_used or (used == best_used and rows >= rows_wanted):
-            best = count, members
-    count, members = best
-    return Teams(count, members, np.zeros(count * members * SHARE_WORDS, np.int64))
+def form_teams(steps: int, batch: int, weight: np.ndarray, step_work: float) -> Teams:
+    """Share out a recurrence whose every step multiplies by `weight` (G * H, H)."""
+    workers = threads.workers_for(steps * step_work)
+    teams = members = shares_each = 1
+    if workers > 1:
+        panels = ceil_div(weight.shape[1], panel_width(weight.dtype))
+        # Rows alone are best while each core can keep all the weights, and has a tile's worth.
+        prefers_rows = weight.nbytes <= _CACHED_WEIGHT_BYTES
+        for count in range(1, min(workers, batch) + 1):
+            size = max(min(workers // count, panels, int(step_work / count / _MEETING_NS)), 1)
+            gain = count * size - teams * members
+            if gain > 0 or (gain == 0 and prefers_rows and batch // count >= 4):
+                teams, members = count, size
+        if members > 1:
+            worthwhile = int(step_work / (teams * members) / _SHARE_NS)
+            shares_each = max(min(worthwhile, panels // members, _MOST_SHARES), 1)
+    return Teams(teams, members, shares_each, np.zeros(teams * members * MEMBER_WORDS, np.int64))
 
 
 @routine
 def next_share() -> Callable[..., int]:
-    """Record the share just `finished`, if any, and claim another of this step.
+    """Record the share just `finished`, if any, and claim another of this step for `worker`.
 
-    Returns NO_SHARE once all the team's shares of the step are done.
+    Shares are numbered within the team. Returns NO_SHARE once all of this step's are done.
     """
 
-    def claim(board: Ints, member: int, members: int, step: int, finished: int) -> int:
+    def claim(teams: Teams, worker: int, step: int, finished: int) -> int:
+        members, each = teams.members, teams.shares_each
+        if members == 1:
+            return 0 if finished == NO_SHARE else NO_SHARE
+        me = worker % members
+        board, goal = teams.board + (worker - me) * MEMBER_WORDS, (step + 1) * each
         if finished != NO_SHARE:
-            store_release(board + (finished * SHARE_WORDS + _DONE), step + 1)
-        elif compare_and_swap(board + member * SHARE_WORDS, step, step + 1):
-            return member
+            increment(board + (finished // each * MEMBER_WORDS + _DONE))
         spins = 0
-        for other in range(members):
-            begun = board + other * SHARE_WORDS
-            while load_acquire(begun + _DONE) <= step:
-                spins += 1
-                is_free = spins > _SPINS_BEFORE_TAKING and load_acquire(begun) == step
-                if is_free and compare_and_swap(begun, step, step + 1):
-                    return other
-                if spins > _SPINS_BEFORE_YIELDING:
-                    yield_core()
-                else:
-                    pause()
-        return NO_SHARE
+        while True:
+            is_over, owner, seen = True, me, 0
+            while seen < members:
+                counters = board + owner * MEMBER_WORDS
+                if load_acquire(counters + _DONE) < goal:
+                    is_over = False
+                    if owner == me or spins > _SPINS_BEFORE_TAKING:
+                        begun = load_acquire(counters)
+                        if begun < goal and compare_and_swap(counters, begun, begun + 1):
+                            # Back and forth, so that the last weights read are still in cache.
+                            left = goal - 1 - begun
+                            return owner * each + (left if step % 2 else each - 1 - left)
+                owner, seen = owner + 1 if owner + 1 < members else 0, seen + 1
+            if is_over:
+                return NO_SHARE
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELDING:
+                yield_core()
+            else:
+                pause()
 
     return claim

@@ -16,8 +16,8 @@ import numba
 from numba import prange, types
 from numba.np.ufunc import parallel
 
-from numbakit.cpu.jit import Routine, entry_point, once
-from numbakit.cpu.llvm.atomic import lower_to
+from numbakit.cpu.jit import Routine, entry_point, helper, once
+from numbakit.cpu.llvm.atomic import increment, lower_to
 from numbakit.cpu.llvm.frame import ANY_FRAME, call
 from numbakit.cpu.llvm.pointer import address_of, pointer_to, stack
 
@@ -26,23 +26,27 @@ DONE = sys.maxsize  # the status of a part that met no fault; the least status i
 # Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
 GRAIN = 10_000
 
-_LAUNCH = types.int64(types.int64, ANY_FRAME, types.int64)
+_LAUNCH = types.int64, ANY_FRAME, types.int64
 
 
-def parts_for(work: float) -> int:
+def workers_for(work: float) -> int:
     """How many threads `work` deserves."""
     if work < 2 * GRAIN or _pool_is_lost:
         return 1
     return min(int(work // GRAIN), numba.get_num_threads())
 
 
-def run(kernel: Routine, job: tuple[Any, ...], parts: int) -> int:
-    """Run every part of a job, and return the least status."""
+def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0) -> int:
+    """Run every part of a job, by default one for each worker, and return the least status.
+
+    With more parts than workers, a faster core takes more of them.
+    """
+    parts = parts or workers
     # The workqueue layer aborts when two threads enter it, and the others would only take turns.
-    if parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
+    if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
         return _serial_form()(kernel.address, job, parts)
     try:
-        return _parallel_form()(kernel.address, job, parts)
+        return _parallel_form()(kernel.address, job, parts, workers)
     finally:
         _pool.release()
 
@@ -56,21 +60,29 @@ def _serial_form() -> Any:
             least = status if status < least else least
         return least
 
-    return entry_point(run_serial, _LAUNCH, nogil=True)
+    return entry_point(run_serial, types.int64(*_LAUNCH), nogil=True)
 
 
 @once
 def _parallel_form() -> Any:
-    def run_parallel(kernel: int, job: Any, parts: int) -> int:
-        least = stack(types.int64, 1)
-        least[0] = DONE
-        job_address, least_address = address_of(job), address_of(least)  # prange shares numbers
-        for part in prange(parts):  # releases the GIL
-            status = call(kernel, job_address, part, parts)
-            lower_to(pointer_to(types.int64, least_address), status)
-        return least[0]
+    def run_parallel(kernel: int, job: Any, parts: int, workers: int) -> int:
+        counters = stack(types.int64, 2)
+        counters[0], counters[1] = DONE, workers
+        job_address, counters_address = address_of(job), address_of(counters)  # prange wants numbers
+        for worker in prange(workers):  # releases the GIL
+            _work(kernel, job_address, types.int64(worker), parts, counters_address)
+        return counters[0]
 
-    return entry_point(run_parallel, _LAUNCH, parallel=True)
+    return entry_point(run_parallel, types.int64(*_LAUNCH, types.int64), parallel=True)
+
+
+@helper
+def _work(kernel: int, job: int, part: int, parts: int, counters: int) -> None:
+    least_status = pointer_to(types.int64, counters)
+    next_part = least_status + 1
+    while part < parts:
+        lower_to(least_status, call(kernel, job, part, parts))
+        part = increment(next_part)
 
 
 def _pool_may_be_running() -> bool:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from numbakit.cpu.memory import Allocate
 from numbakit.rnn.gates import Cell
 
 
@@ -17,7 +18,10 @@ class Weights(NamedTuple):
 
 
 class Engine(Protocol):
-    """Arrays have the weights' dtype, are not empty, and are contiguous unless noted."""
+    """Arrays have the weights' dtype, are not empty, and are contiguous unless noted.
+
+    `allocate` gives working memory that lasts until the backward pass ends.
+    """
 
     cell: Cell
     weights: Weights
@@ -31,7 +35,7 @@ class Engine(Protocol):
         """
 
     def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray
+        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
         """Take `d_state` back in place; return the gradients (T * B, G * H) of both products."""
 
@@ -39,6 +43,6 @@ class Engine(Protocol):
         """`d_gates @ weight_ih`, for the first result of `backward`."""
 
     def weight_gradient(
-        self, d_gates: np.ndarray, inputs: np.ndarray
+        self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
         """`d_gates.T @ inputs` and `d_gates.sum(0)`, for either result of `backward`."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from numbakit.cpu.memory import Arena, no_spares
 from numbakit.cpu.packed import PackedEngine
 from numbakit.rnn import arguments, sequence
 from numbakit.rnn.arguments import KEYS, as_layer_dtype, as_reals, as_size, unstack_state
@@ -52,7 +53,7 @@ class Layer:
         self._dtype = as_layer_dtype(dtype)
         if not isinstance(engine, str) or engine not in _ENGINES:
             raise ValueError(f"engine = {engine!r} is not one of {tuple(_ENGINES)}")
-        self._engine = engine
+        self._engine, self._spares = engine, no_spares()
         self._shapes = arguments.weight_shapes(self._cell, self._input_size, self._hidden_size)
 
     @classmethod
@@ -160,7 +161,7 @@ class Layer:
             weights, `x`, `state` or `y` do not affect it.
         """
         x, stacked = self._check_inputs(x, state)
-        y, tape = sequence.record(self._runner, x, stacked)
+        y, tape = sequence.record(self._runner, x, stacked, Arena(self._spares))
         shape, dtype, cell = y.shape, self._dtype, self._cell
 
         def pullback(dy: Any, dstate: State = None) -> tuple[np.ndarray, State, dict[str, np.ndarray]]:

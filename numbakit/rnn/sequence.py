@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numbakit.cpu.memory import aligned_empty
+from numbakit.cpu.memory import Arena, aligned_empty
 from numbakit.cpu.pointwise import saved_width
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Engine, Weights
@@ -17,7 +17,7 @@ def infer(engine: Engine, x: np.ndarray, state: np.ndarray) -> np.ndarray:
     y = aligned_empty((*x.shape[:2], state.shape[2]), state.dtype)
     if not y.size:
         return y
-    if x.dtype == y.dtype and x.strides[2] == y.itemsize:
+    if x.dtype == y.dtype and x.strides[2] == y.itemsize and x.flags.aligned:
         engine.forward(x, state, y, None)
         return y
     chunk = ceil_div(_CONVERTED_ITEMS, x[0].size)
@@ -34,15 +34,16 @@ class Tape:
     x: np.ndarray  # (T, B, I)
     hidden: np.ndarray  # (T + 1, B, H), from the initial state on
     saved: np.ndarray
+    arena: Arena  # keeps the arrays above
 
 
-def record(engine: Engine, x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, Tape]:
+def record(engine: Engine, x: np.ndarray, state: np.ndarray, arena: Arena) -> tuple[np.ndarray, Tape]:
     """As `infer`, and keep a tape."""
     (steps, batch, _), hidden_size, dtype = x.shape, state.shape[2], state.dtype
-    hidden = aligned_empty((steps + 1, batch, hidden_size), dtype)
-    saved = aligned_empty((steps, batch, saved_width(engine.cell, dtype, hidden_size)), dtype)
-    tape = Tape(engine, x.astype(dtype, order="C"), hidden, saved)
-    hidden[0] = state[0]
+    hidden = arena.allocate((steps + 1, batch, hidden_size), dtype)
+    saved = arena.allocate((steps, batch, saved_width(engine.cell, dtype, hidden_size)), dtype)
+    tape = Tape(engine, arena.allocate(x.shape, dtype), hidden, saved, arena)
+    tape.x[...], hidden[0] = x, state[0]
     if saved.size:
         engine.forward(tape.x, state, hidden[1:], saved)
     return hidden[1:].copy(), tape
@@ -53,9 +54,10 @@ def pull_back(tape: Tape, dy: np.ndarray, d_state: np.ndarray) -> tuple[np.ndarr
     engine, x, hidden = tape.engine, tape.x, tape.hidden
     if not dy.size:
         return np.zeros_like(x), Weights(*map(np.zeros_like, engine.weights))
-    d_from_input, d_from_hidden = engine.backward(tape.saved, dy, d_state)
+    allocate = Arena(tape.arena.spares).allocate
+    d_from_input, d_from_hidden = engine.backward(tape.saved, dy, d_state, allocate)
     rows = len(d_from_input)
-    d_weight_ih, d_bias_ih = engine.weight_gradient(d_from_input, x.reshape(rows, -1))
-    d_weight_hh, d_bias_hh = engine.weight_gradient(d_from_hidden, hidden[:-1].reshape(rows, -1))
+    d_weight_ih, d_bias_ih = engine.weight_gradient(d_from_input, x.reshape(rows, -1), allocate)
+    d_weight_hh, d_bias_hh = engine.weight_gradient(d_from_hidden, hidden[:-1].reshape(rows, -1), allocate)
     dx = engine.input_gradient(d_from_input).reshape(x.shape)
     return dx, Weights(d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from numbakit.cpu import gemm
+from numbakit.cpu.memory import Allocate
 from numbakit.cpu.pointwise import run_step
 from numbakit.rnn.engine import Weights
 from numbakit.rnn.gates import Cell
@@ -33,11 +34,11 @@ class BlasEngine:
             run_step(self.cell, from_input[t % chunk], from_hidden, state, y[t], keep, is_forward=True)
 
     def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray
+        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
         weight = self.weights.weight_hh
         shape = 1 if self.cell.sums_products else 2, *dy.shape[:2], len(weight)
-        d_gates = np.empty(shape, dy.dtype)
+        d_gates = allocate(shape, dy.dtype)
         d_from_input, d_from_hidden = d_gates[0], d_gates[-1]
         for t in reversed(range(len(dy))):
             d_products = d_from_input[t], d_from_hidden[t]
@@ -49,7 +50,7 @@ class BlasEngine:
         return _product(d_gates, self.weights.weight_ih)
 
     def weight_gradient(
-        self, d_gates: np.ndarray, inputs: np.ndarray
+        self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
         return _product(d_gates.T, inputs), d_gates.sum(0, np.float64).astype(d_gates.dtype)
 

@@ -20,14 +20,6 @@ def load_acquire(typer: Any, counter: Any) -> Any:
 
 
 @intrinsic
-def store_release(typer: Any, counter: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store_atomic(args[1], args[0], "release", align=8)
-
-    return types.void(counter, types.int64), emit
-
-
-@intrinsic
 def compare_and_swap(typer: Any, counter: Any, expected: Any, value: Any) -> Any:
     """Store `value` if the counter holds `expected`, and say whether it did."""
 
@@ -35,6 +27,16 @@ def compare_and_swap(typer: Any, counter: Any, expected: Any, value: Any) -> Any
         return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
 
     return types.boolean(counter, types.int64, types.int64), emit
+
+
+@intrinsic
+def increment(typer: Any, counter: Any) -> Any:
+    """Add one, and return what the counter held before."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
+
+    return types.int64(counter), emit
 
 
 @intrinsic

@@ -5,6 +5,7 @@ code reads the words back by name, as the fields of a NamedTuple. No array is ty
 the way, so a call costs a fraction of a microsecond, and one launcher serves every kernel.
 """
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ class Frame(types.Type):
             self.fields[field] = self.words, kind
             self.words += kind.words if isinstance(kind, Frame) else 1
         assert self.words <= MAX_WORDS
-        super().__init__(f"Frame({name})")
+        # Numba tells types apart by name, and names symbols after them.
+        super().__init__(f"{name}{zlib.crc32(repr(fields).encode()):x}")
 
 
 ANY_FRAME = Frame("any", {})

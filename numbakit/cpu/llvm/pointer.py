@@ -92,6 +92,23 @@ def address_of(typer: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda _, builder, __, args: builder.ptrtoint(*args, ir.IntType(64))
 
 
+@intrinsic(prefer_literal=True)
+def row_starts(typer: Any, pointer: Any, stride: Any, count: Any) -> Any:
+    """A constant number of pointers, `stride` apart, that each keep a register of their own.
+
+    If LLVM can see how they are related, it derives one from another inside the loop.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first, step, _ = args
+        rows = [builder.gep(first, [builder.mul(step, step.type(n))]) for n in range(count.literal_value)]
+        identity = ir.FunctionType(first.type, [first.type])
+        hidden = [builder.asm(identity, "", "=r,0", [row], side_effect=False) for row in rows]
+        return cgutils.pack_array(builder, hidden)
+
+    return types.UniTuple(pointer, count.literal_value)(pointer, types.int64, count), emit
+
+
 @intrinsic
 def prefetch(typer: Any, pointer: Any) -> Any:
     """Start fetching a cache line. Harmless at any address, inside an array or not."""

@@ -113,18 +113,18 @@ def add_each(typer: Any, these: Any, those: Any) -> Any:
 
 
 @intrinsic
-def add_outer(typer: Any, totals: Any, column: Any, stride: Any, row: Any) -> Any:
-    """`totals[r] + column[r * stride] * row` for each r: fused if the target can, and always alike."""
+def add_outer(typer: Any, totals: Any, factors: Any, k: Any, row: Any) -> Any:
+    """`totals[r] + factors[r][k] * row` for each r: fused if the target can, and always alike."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = []
         for r, total in enumerate(cgutils.unpack_tuple(builder, args[0])):
-            scalar = builder.load(_member(builder, args[1], args[2], r))
+            scalar = builder.load(builder.gep(builder.extract_value(args[1], r), [args[2]]))
             factor = _broadcast(builder, scalar, row.lanes)
             sums.append(_call(builder, "fmuladd", factor, args[3], total))
         return cgutils.pack_array(builder, sums)
 
-    return totals(totals, column, types.int64, row), emit
+    return totals(totals, factors, types.int64, row), emit
 
 
 @intrinsic
