@@ -19,7 +19,12 @@ def copy_bandwidth() -> float:
             target[n] = source[n]
 
     source, target = np.ones((2, 1 << 25))
-    return 2 * source.nbytes / min(timeit.repeat(lambda: copy(source, target), number=1, repeat=8)) / 1e9
+    return (
+        2
+        * source.nbytes
+        / min(timeit.repeat(lambda: copy(source, target), number=1, repeat=8))
+        / 1e9
+    )
 
 
 def fma_peak() -> float:
@@ -39,4 +44,10 @@ def fma_peak() -> float:
             store_each(at, width, totals, width)
 
     memory = np.zeros((numba.get_num_threads(), chains * width), np.float32)
-    return 2 * rounds * memory.size / min(timeit.repeat(lambda: spin(memory), number=1, repeat=30)) / 1e9
+    return (
+        2
+        * rounds
+        * memory.size
+        / min(timeit.repeat(lambda: spin(memory), number=1, repeat=30))
+        / 1e9
+    )

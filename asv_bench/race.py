@@ -1,6 +1,6 @@
 """Race numbakit against the installed peers: `python -m asv_bench.race [SUITE ...]`.
 
-Prints a Markdown table per suite. A ratio is the fastest peer's time over ours, so under 1 is a loss.
+Prints a Markdown table per suite. A ratio is the fastest peer's time over ours: under 1 is a loss.
 """
 
 import argparse
@@ -99,7 +99,9 @@ def main() -> None:
         parser.error(f"no suite is named {', '.join(unknown)}")
 
     rivals = peers.installed(args.peers)
-    print(", ".join([f"Numba {numba.__version__}", *(f"{n} {m.VERSION}" for n, m in rivals.items())]))
+    print(
+        ", ".join([f"Numba {numba.__version__}", *(f"{n} {m.VERSION}" for n, m in rivals.items())])
+    )
     print(
         f"{numba.get_num_threads()} threads, {vector_unit().name}: "
         f"copy {limits.copy_bandwidth():.0f} GB/s, FMA peak {limits.fma_peak():.0f} GFLOP/s"

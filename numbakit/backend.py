@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from numbakit import cpu
-from numbakit.ops.lookups import LookupPlan
+from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 Array = Any  # a backend's own array: it has NumPy's shape, strides, dtype and basic indexing
 
@@ -28,16 +28,23 @@ class Backend(Protocol):
     def may_overlap(self, a: Array, b: Array, /) -> bool:
         """False only if the arrays share no memory."""
 
-    def find_bad_index(self, plan: LookupPlan, indices: Array, /) -> int | None:
-        """The flat position of the first index that the plan's mode refuses."""
+    def index_check(
+        self, plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, /
+    ) -> IndexedKernel:
+        """The kernel that only reads the indices."""
 
-    def indexed_copy(self, plan: LookupPlan, table: Array, indices: Array, rows: Array, /) -> int | None:
-        """Copy rows out of the table. Stops at a bad index, and returns the first one's position."""
+    def indexed_copy(
+        self, plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, /
+    ) -> IndexedKernel:
+        """The kernel that copies rows out of the table."""
 
     def indexed_add(
-        self, plan: LookupPlan, table: Array, indices: Array, rows: Array, copies: int = 1, /
-    ) -> int | None:
-        """Add rows into the table, or into `copies` stacked tables that share the lookups out."""
+        self, plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, copies: int, /
+    ) -> IndexedKernel:
+        """The kernel that adds rows into the table, each element's terms in the indices' order.
+
+        If `copies` > 1, the table is a stack of that many, each for its own range of the lookups.
+        """
 
     def gemm(self, a: Array, b: Array, alpha: float, beta: float, out: Array, /) -> None:
         """`out = alpha * a @ b + beta * out`. With `beta = 0`, `out` is not read."""
@@ -46,7 +53,11 @@ class Backend(Protocol):
 def backend_of(*arrays: Any) -> Backend:
     """The backend that holds a call's data."""
     for array in arrays:
-        if type(array) is not np.ndarray and hasattr(array, "__cuda_array_interface__"):
+        if (
+            array is not None
+            and type(array) is not np.ndarray
+            and hasattr(array, "__cuda_array_interface__")
+        ):
             kind = type(array).__name__
             raise TypeError(f"numbakit runs on the CPU only, and this {kind} is on a GPU")
     return cpu

@@ -67,7 +67,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def share(count: int, grain: int, part: int, parts: int) -> tuple[int, int]:
-    """The bounds of one of `parts` nearly equal ranges of [0, count), cut at multiples of `grain`."""
+    """One of `parts` nearly equal ranges of [0, count), cut at multiples of `grain`."""
     grains = (count + grain - 1) // grain
     each, extra = grains // parts, grains % parts  # `grains * part` could overflow
     start = (each * part + extra * part // parts) * grain

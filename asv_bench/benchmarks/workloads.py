@@ -75,7 +75,11 @@ def gather_rows(count: int, width: int, ordered: bool = False) -> Workload:
     def data() -> tuple[Any, ...]:
         rows = len(_table()) // width
         draws = _draws(rows, count, count * max(4 * width, 64))
-        return _table()[: rows * width].reshape(rows, width), list(np.sort(draws) if ordered else draws), 0
+        return (
+            _table()[: rows * width].reshape(rows, width),
+            list(np.sort(draws) if ordered else draws),
+            0,
+        )
 
     name = f"gather {count} x {width}" + " sorted" * ordered
     return Workload(name, "gather", data, bytes=count * (8 * width + 8))
@@ -118,7 +122,13 @@ _LAYERS = [
     (50, 64, 256, 256),
     (50, 64, 512, 512),
 ]
-_ODD_LAYERS = [(137, 1, 40, 100), (61, 3, 300, 333), (83, 13, 57, 91), (29, 50, 200, 410), (20, 301, 24, 50)]
+_ODD_LAYERS = [
+    (137, 1, 40, 100),
+    (61, 3, 300, 333),
+    (83, 13, 57, 91),
+    (29, 50, 200, 410),
+    (20, 301, 24, 50),
+]
 
 SUITES: dict[str, list[Workload]] = {
     "gather": [

@@ -40,7 +40,10 @@ def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
 
 
 def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
-    inputs, seeds = _block_inputs(weights, x), {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)}
+    inputs, seeds = (
+        _block_inputs(weights, x),
+        {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)},
+    )
 
     def call() -> Any:
         outputs = tf.raw_ops.BlockLSTMV2(**inputs)._asdict()

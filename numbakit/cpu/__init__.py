@@ -4,14 +4,14 @@ from numpy import empty, zeros
 
 from numbakit.cpu.arrays import as_array, as_writable, may_overlap
 from numbakit.cpu.blas import gemm
-from numbakit.cpu.gather import find_bad_index, indexed_add, indexed_copy
+from numbakit.cpu.gather import index_check, indexed_add, indexed_copy
 
 __all__ = [
     "as_array",
     "as_writable",
     "empty",
-    "find_bad_index",
     "gemm",
+    "index_check",
     "indexed_add",
     "indexed_copy",
     "may_overlap",

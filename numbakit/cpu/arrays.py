@@ -30,7 +30,9 @@ def as_writable(value: Any, name: str) -> np.ndarray:
             array = np.asarray(value, copy=False)
         except (TypeError, ValueError):
             kind = type(value).__name__
-            raise TypeError(f"{name} is written in place, so it must be an array, not {kind}") from None
+            raise TypeError(
+                f"{name} is written in place, so it must be an array, not {kind}"
+            ) from None
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
     if not array.flags.forc and _overlaps_itself(array):

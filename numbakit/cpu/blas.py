@@ -97,7 +97,7 @@ def blas_call(dtype: np.dtype) -> Callable[..., int]:
     real = numba.from_dtype(dtype)
 
     def multiply(job: _Job, part: int, parts: int) -> int:
-        # Fortran takes everything by reference. A little-endian int64 also reads as a char or int32.
+        # Fortran takes arguments by reference. A little-endian int64 also reads as a char or int32.
         ints, reals = stack(types.int64, 8), stack(real, 2)
         ints[0], ints[1] = job.b.transpose, job.a.transpose
         ints[2], ints[3], ints[4] = job.n, job.m, job.k

@@ -1,64 +1,56 @@
-"""Running a `LookupPlan` on NumPy arrays. Each function returns a bad index's position, or None."""
+"""Binding a `LookupPlan` to the CPU's routines."""
 
 import numpy as np
 
 from numbakit.cpu import movers, threads
-from numbakit.cpu.lookups import Job, owner_range, reader, walker
+from numbakit.cpu.lookups import owner_range, reader, walker
 from numbakit.ops.axes import axis_table
-from numbakit.ops.lookups import LookupPlan
+from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 _NEAR_ROW_NS, _FAR_ROW_NS, _BYTE_NS = 2, 16, 0.1
-_FAR_BYTES = 4 << 20
+_FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
 
 
-def _workers_for(plan: LookupPlan) -> int:
+def _bind(
+    plan: LookupPlan, index_dtype: np.dtype, mover: int, owners: int = 0, copies: int = 1
+) -> IndexedKernel:
+    if not (mover and plan.sweeps):  # nothing moves, but the indices are still checked
+        one_point = axis_table([(1, 0, 0, 0)])
+        plan = plan._replace(sweep_axes=one_point, sweep_rank=1, sweeps=1, width=0)
+        mover = owners = 0
     row = _FAR_ROW_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_ROW_NS
-    return threads.workers_for(plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS))
+    work = plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS)
+    run, read = (
+        threads.runner(walker(), work, copies if copies > 1 else 0),
+        reader(index_dtype).address,
+    )
+
+    def kernel(table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> int | None:
+        copy_stride = table.strides[0] if copies > 1 else 0
+        # The fields of a `Job`, whose constructor would take a tenth of a small call's time.
+        status = run((plan, read, indices, mover, table, rows, owners, copy_stride))
+        return None if status == threads.DONE else status
+
+    return kernel
 
 
-def _walk(job: tuple, workers: int, parts: int = 0) -> int | None:
-    status = threads.run(walker(), job, workers, parts)
-    return None if status == threads.DONE else status
+def index_check(plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype) -> IndexedKernel:
+    return _bind(plan, index_dtype, 0)
 
 
-def find_bad_index(plan: LookupPlan, indices: np.ndarray) -> int | None:
-    only_lookups = plan._replace(sweep_axes=axis_table([(1, 0, 0, 0)]), sweep_rank=1, sweeps=1, width=1)
-    job = Job(only_lookups, reader(indices.dtype).address, indices)
-    return _walk(job, threads.workers_for(plan.lookups))
-
-
-def indexed_copy(
-    plan: LookupPlan, table: np.ndarray, indices: np.ndarray, rows: np.ndarray
-) -> int | None:
-    """Copy the rows that `indices` name out of `table`."""
-    if not plan.sweeps:
-        return find_bad_index(plan, indices)
-    read, copy = reader(indices.dtype).address, movers.copier(plan.width).address
-    job = plan, read, indices, copy, table, rows, 0, 0  # a `Job`, without its constructor's cost
-    return _walk(job, _workers_for(plan))
-
-
-def write_offsets(plan: LookupPlan, indices: np.ndarray, offsets: np.ndarray) -> int | None:
-    """Write where in the table each lookup leads, or `MISSING`."""
-    read, write = reader(indices.dtype).address, movers.offset_writer().address
-    return _walk(Job(plan, read, indices, write, 0, offsets), _workers_for(plan))
+def indexed_copy(plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype) -> IndexedKernel:
+    return _bind(plan, index_dtype, movers.copier(plan.width).address)
 
 
 def indexed_add(
-    plan: LookupPlan, table: np.ndarray, indices: np.ndarray, rows: np.ndarray, copies: int = 1
-) -> int | None:
-    """Add `rows` into `table`, each element's terms in the order of the indices.
-
-    With `copies`, the first axis of `table` holds that many tables, each for a range of lookups.
-    """
-    if not plan.sweeps:
-        return find_bad_index(plan, indices)
-    dtype = table.dtype
+    plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, copies: int
+) -> IndexedKernel:
     # Complex numbers add as pairs of reals, and signed integers as unsigned ones.
     kind, size = ("f", dtype.itemsize // 2) if dtype.kind == "c" else (dtype.kind, dtype.itemsize)
-    add = movers.adder(np.dtype(f"{kind.replace('i', 'u')}{size}"), plan.width).address
-    read = reader(indices.dtype).address
-    job = Job(plan, read, indices, add, table, rows, owner_range().address)
-    if copies > 1:
-        return _walk(job._replace(copy_stride=table.strides[0]), _workers_for(plan), copies)
-    return _walk(job, _workers_for(plan))
+    add = movers.adder(np.dtype(f"{kind.replace('i', 'u')}{size}"), plan.width)
+    return _bind(plan, index_dtype, add.address, owner_range().address, copies)
+
+
+def write_offsets(plan: LookupPlan, indices: np.ndarray, offsets: np.ndarray) -> int | None:
+    """Write where in the table each lookup leads, or `MISSING`. No table is read."""
+    return _bind(plan, indices.dtype, movers.offset_writer().address)(0, indices, offsets)

@@ -59,7 +59,7 @@ class Routine:
         *args, result = (_numba_type(hint, dtype) for hint in _hints(function).values())
         # Variants of one closure need names of their own, or their cached symbols could collide.
         function.__name__ = function.__qualname__ = name
-        self.compiled = CFunc(function, (tuple(args), result), {}, OPTIONS)
+        self.compiled: Any = CFunc(function, (tuple(args), result), {}, OPTIONS)
         self.compiled._cache = KernelCache(name)
         self.compiled.compile()
         self.address: int = self.compiled.address
@@ -94,9 +94,9 @@ def routine(specialise: Callable[..., Callable[..., Any]]) -> Callable[..., Rout
     return build
 
 
-def entry_point(function: Callable[..., Any], signature: Any, **options: bool) -> Any:
+def entry_point(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """Compile `function` for Python to call, with no dispatch on the types of its arguments."""
-    # What njit builds, without its switch for NUMBA_DISABLE_JIT: these functions cannot run as Python.
+    # What njit builds, without its switch for NUMBA_DISABLE_JIT: these cannot run as Python.
     options |= {"nopython": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     dispatcher = CPUDispatcher(function, locals={}, targetoptions=options)
     dispatcher._cache = KernelCache(function.__name__)

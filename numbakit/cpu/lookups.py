@@ -150,7 +150,13 @@ def walker() -> Callable[..., int]:
         lookups = stack(types.int64, room), stack(types.int64, room)
         sweep = stack(types.int64, room), stack(types.int64, room)
         while point < last_point:
-            points = _locate_sweep(plan, point, min(BLOCK, last_point - point), *sweep)
+            points = run = in_table = in_rows = 0
+            while points < BLOCK and point < last_point:
+                if run == 0:
+                    run, in_table, in_rows, _ = locate(plan.sweep_axes, plan.sweep_rank, point)
+                sweep[0][points], sweep[1][points] = in_table, in_rows
+                in_table, in_rows = in_table + table_step, in_rows + rows_step
+                points, point, run = points + 1, point + 1, run - 1
             block = first
             while block < last:
                 count = min(BLOCK, last - block)
@@ -175,22 +181,9 @@ def walker() -> Callable[..., int]:
                         0 if is_cached else head, head if shares_rows else 0,
                     )  # fmt: skip
                     n += 1
-            point += points
         return DONE
 
     return walk
-
-
-@helper
-def _locate_sweep(plan: LookupPlan, first: int, count: int, table_at: Ints, rows_at: Ints) -> int:
-    table_step, rows_step, _ = inner_strides(plan.sweep_axes, plan.sweep_rank)
-    n = run = in_table = in_rows = 0
-    while n < count:
-        if run == 0:
-            run, in_table, in_rows, _ = locate(plan.sweep_axes, plan.sweep_rank, first + n)
-        table_at[n], rows_at[n] = in_table, in_rows
-        n, run, in_table, in_rows = n + 1, run - 1, in_table + table_step, in_rows + rows_step
-    return count
 
 
 @helper

@@ -21,7 +21,9 @@ _SPARE_BLOCKS = 8
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return _aligned(shape, dtype, np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8))
+    return _aligned(
+        shape, dtype, np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    )
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype, block: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ A mover handles `count` rows of `width` bytes: row n lies at `table + base + tab
 its first `table_head` bytes there, and `rows_head` bytes in the rows.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,6 @@ _MEMCPY_WIDTH = 2048
 _BYTE = np.dtype(np.uint8)
 
 
-@functools.lru_cache(maxsize=256)
 def copier(width: int) -> Routine:
     """The mover that copies rows out of the table, with one or two moves if they are narrow."""
     unit = min(1 << max(width.bit_length() - 1, 0), CACHE_LINE)

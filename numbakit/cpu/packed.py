@@ -8,13 +8,14 @@ from numbakit.cpu.packing import pack, pack_gates
 from numbakit.cpu.pointwise import Layout, natural_layout, saved_width
 from numbakit.cpu.product import panel_width, product_work
 from numbakit.cpu.recurrence import PackedWeights, Workspace
-from numbakit.cpu.target import lanes
 from numbakit.cpu.teams import form_teams
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Weights
 from numbakit.rnn.gates import Cell
 
-_CHUNK_ROWS = 64  # rows of x per input product: enough to repay reading the weights, few enough for L2
+_CHUNK_ROWS = (
+    64  # rows of x per input product: enough to repay reading the weights, few enough for L2
+)
 _GATE_NS = 0.5
 
 
@@ -58,10 +59,16 @@ class PackedEngine:
         gates_row = padded_row(ceil_div(hidden, width * shares) * width * cell.gates, dtype)
         share_size = rows * (chunk * (input_row + gates_row) + gates_row)
         job = recurrence.Forward(
-            Layout(batch, hidden, gates_row, lanes(dtype), cell.gates, saved_width(cell, dtype, hidden)),
+            Layout(batch, hidden, gates_row, width, cell.gates, saved_width(cell, dtype, hidden)),
             teams,
             self._forward_weights(),
-            Workspace(aligned_empty((teams.teams * shares, share_size), dtype), share_size, rows, chunk, input_row),
+            Workspace(
+                aligned_empty((teams.teams * shares, share_size), dtype),
+                share_size,
+                rows,
+                chunk,
+                input_row,
+            ),
             steps,
             inputs,
             x,
@@ -85,7 +92,9 @@ class PackedEngine:
         d_gates = allocate(shape, dtype)[..., :columns]
         at = natural_layout(cell, dtype, batch, hidden, gates_row)
         weight = self._backward_weights()[1]
-        job = recurrence.Backward(at, teams, steps, weight, saved, dy, d_state, d_gates[0], d_gates[-1])
+        job = recurrence.Backward(
+            at, teams, steps, weight, saved, dy, d_state, d_gates[0], d_gates[-1]
+        )
         threads.run(recurrence.backward_kernel(dtype, cell), job, teams.workers)
         return d_gates[0], d_gates[-1]
 

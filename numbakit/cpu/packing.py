@@ -39,8 +39,8 @@ def pack(matrix: np.ndarray, allocate: Allocate = aligned_empty) -> np.ndarray:
 def pack_gates(weight: np.ndarray, gates: int) -> np.ndarray:
     """The transpose of a contiguous (gates * H, depth) matrix, packed.
 
-    The columns are reordered: all gates of the first vector of units, then of the next, and so on.
-    A range of units is then a range of panels.
+    The columns are reordered: a panel for each gate of the first units, then of the next, and so
+    on. A range of units is then a range of panels.
     """
     hidden, depth, width = len(weight) // gates, weight.shape[1], panel_width(weight.dtype)
     packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
@@ -75,10 +75,11 @@ def gate_packer(dtype: np.dtype) -> Callable[..., int]:
     def pack_part(job: _Job, part: int, parts: int) -> int:
         hidden, depth = job.columns, job.depth
         first, last = share(ceil_div(hidden, width) * job.gates * 2, 2, part, parts)
-        for half in range(first, last):  # half a panel is one gate of one vector of units
-            unit = half // job.gates * side
-            source = job.source + (half % job.gates * hidden + unit) * depth
-            packed = job.packed + (half // 2 * depth * width + half % 2 * side)
+        for half in range(first, last):
+            panel, column = half // 2, half % 2 * side
+            unit = panel // job.gates * width + column
+            source = job.source + (panel % job.gates * hidden + unit) * depth
+            packed = job.packed + (panel * depth * width + column)
             k = 0
             while k + side <= depth and unit + side <= hidden:
                 values = transpose(load_each(square, source + k, depth, side))
@@ -86,7 +87,9 @@ def gate_packer(dtype: np.dtype) -> Callable[..., int]:
                 k += side
             while k < depth:
                 for lane in range(side):
-                    packed[k * width + lane] = source[lane * depth + k] if unit + lane < hidden else 0
+                    packed[k * width + lane] = (
+                        source[lane * depth + k] if unit + lane < hidden else 0
+                    )
                 k += 1
         return threads.DONE
 

@@ -11,7 +11,7 @@ from numbakit.cpu import threads
 from numbakit.cpu.jit import helper, once, routine
 from numbakit.cpu.llvm.pointer import Items, address_of
 from numbakit.cpu.llvm.vector import Vector, load_each, store_each
-from numbakit.cpu.target import lanes
+from numbakit.cpu.product import panel_width
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.gates import Cell
 
@@ -19,8 +19,9 @@ from numbakit.rnn.gates import Cell
 class Layout(NamedTuple):
     """Where a step's values lie, in elements.
 
-    States are (S, B, H), and y and dy (B, H). Units come in groups of one vector: gate g of the
-    group that starts at unit u lies at `u * unit_stride + g * gate_stride` in its row.
+    States are (S, B, H), and y and dy (B, H). Units come in groups of a panel's width, two
+    registers whose long chains of operations overlap. Gate g of the group that starts at unit u
+    lies at `u * unit_stride + g * gate_stride` in its row.
     """
 
     batch: int
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
 
 def saved_width(cell: Cell, dtype: np.dtype, hidden: int) -> int:
     """How many elements a step saves for each batch row."""
-    return cell.saved * ceil_div(hidden, lanes(dtype)) * lanes(dtype)
+    return cell.saved * ceil_div(hidden, panel_width(dtype)) * panel_width(dtype)
 
 
 def natural_layout(cell: Cell, dtype: np.dtype, batch: int, hidden: int, gates_row: int) -> Layout:
@@ -47,7 +48,7 @@ _compilable = once(helper)
 @routine
 def cell_forward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
     """Advance `state` in place and write `y`, and `saved` unless it is null."""
-    width, saved_count, equations = lanes(dtype), cell.saved, _compilable(cell.forward)
+    width, saved_count, equations = panel_width(dtype), cell.saved, _compilable(cell.forward)
     vector = Vector(numba.from_dtype(dtype), width)
     gates, states = vector.times(cell.gates), vector.times(len(cell.states))
 
@@ -82,7 +83,7 @@ def cell_forward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
 @routine
 def cell_backward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
     """Take `d_state` one step back in place, and write the gradients of the two products."""
-    width, saved_count, equations = lanes(dtype), cell.saved, _compilable(cell.backward)
+    width, saved_count, equations = panel_width(dtype), cell.saved, _compilable(cell.backward)
     vector = Vector(numba.from_dtype(dtype), width)
     one, kept, states = (vector.times(n) for n in (1, cell.saved, len(cell.states)))
     has_two_gradients = not cell.sums_products
@@ -101,7 +102,9 @@ def cell_backward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
             for unit in range(0, units, width):
                 count, here = units - unit, row * at.hidden + unit
                 d_input_gates, d_hidden_gates, d_before = equations(
-                    load_each(kept, saved + (row * at.saved_row + unit * saved_count), width, width),
+                    load_each(
+                        kept, saved + (row * at.saved_row + unit * saved_count), width, width
+                    ),
                     load_each(one, dy + here, 0, count)[0],
                     load_each(states, d_state + here, at.batch * at.hidden, count),
                 )
@@ -149,6 +152,6 @@ def run_step(
 
     It is serial: it runs between BLAS calls, whose idle threads would fight ours for the cores.
     """
-    at = natural_layout(cell, y.dtype, *y.shape, from_input.shape[1])
+    at = natural_layout(cell, y.dtype, len(y), y.shape[1], from_input.shape[1])
     job = _WholeStep(at, from_input, from_hidden, state, y, 0 if saved is None else saved)
     threads.run(whole_step(y.dtype, cell, is_forward), job)

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import numba
 import numpy as np
-from numba import types
 
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.frame import address_table, call

@@ -98,7 +98,11 @@ def forward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
                             False,
                         )  # fmt: skip
                     now = t * at.batch + row
-                    before = job.y + (now - at.batch) * at.hidden if t else job.first_hidden + row * at.hidden
+                    before = (
+                        job.y + (now - at.batch) * at.hidden
+                        if t
+                        else job.first_hidden + row * at.hidden
+                    )
                     multiply(
                         rows, columns, at.hidden,
                         before, at.hidden,
@@ -133,7 +137,7 @@ def backward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
         team, shares = worker // job.teams.members, job.teams.members * job.teams.shares_each
         row, last_row = share(at.batch, 1, team, job.teams.teams)
         rows, depth = last_row - row, gates * at.hidden
-        # Between meetings: finish step t + 1 with the product that needs all its units, begin step t.
+        # Between meetings: end step t + 1 with the product that needs all its units, begin step t.
         for meeting in range(job.steps + 1):
             t = job.steps - 1 - meeting
             now = t * at.batch + row

@@ -6,9 +6,11 @@ code, so they give the same bits.
 """
 
 import ctypes
+import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import numba
 from numba import prange, types
 from numba.np.ufunc import parallel
 
-from numbakit.cpu.jit import Routine, entry_point, helper, once
+from numbakit.cpu.jit import Routine, entry_point, once
 from numbakit.cpu.llvm.atomic import increment, lower_to
 from numbakit.cpu.llvm.frame import ANY_FRAME, call
 from numbakit.cpu.llvm.pointer import address_of, pointer_to, stack
@@ -26,7 +28,7 @@ DONE = sys.maxsize  # the status of a part that met no fault; the least status i
 # Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
 GRAIN = 10_000
 
-_LAUNCH = types.int64, ANY_FRAME, types.int64
+_LAUNCH = types.int64, types.int64, ANY_FRAME
 
 
 def workers_for(work: float) -> int:
@@ -44,16 +46,23 @@ def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0)
     parts = parts or workers
     # The workqueue layer aborts when two threads enter it, and the others would only take turns.
     if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
-        return _serial_form()(kernel.address, job, parts)
+        return _serial_form()(kernel.address, parts, job)
     try:
-        return _parallel_form()(kernel.address, job, parts, workers)
+        return _parallel_form()(kernel.address, parts, job, workers)
     finally:
         _pool.release()
 
 
+def runner(kernel: Routine, work: float, parts: int = 0) -> Callable[[tuple[Any, ...]], int]:
+    """`run` for jobs of this much work, with no Python on the way to a small one."""
+    if work < 2 * GRAIN:
+        return functools.partial(_serial_form(), kernel.address, parts or 1)
+    return lambda job: run(kernel, job, workers_for(work), parts)
+
+
 @once
 def _serial_form() -> Any:
-    def run_serial(kernel: int, job: Any, parts: int) -> int:
+    def run_serial(kernel: int, parts: int, job: Any) -> int:
         least = DONE
         for part in range(parts):
             status = call(kernel, job, part, parts)
@@ -65,24 +74,21 @@ def _serial_form() -> Any:
 
 @once
 def _parallel_form() -> Any:
-    def run_parallel(kernel: int, job: Any, parts: int, workers: int) -> int:
+    def run_parallel(kernel: int, parts: int, job: Any, workers: int) -> int:
         counters = stack(types.int64, 2)
-        counters[0], counters[1] = DONE, workers
-        job_address, counters_address = address_of(job), address_of(counters)  # prange wants numbers
+        counters[0], counters[1] = DONE, workers  # the least status, and the next part to take
+        job_address, counters_address = (
+            address_of(job),
+            address_of(counters),
+        )  # prange wants numbers
         for worker in prange(workers):  # releases the GIL
-            _work(kernel, job_address, types.int64(worker), parts, counters_address)
+            least_status, part = pointer_to(types.int64, counters_address), types.int64(worker)
+            while part < parts:
+                lower_to(least_status, call(kernel, job_address, part, parts))
+                part = increment(least_status + 1)
         return counters[0]
 
     return entry_point(run_parallel, types.int64(*_LAUNCH, types.int64), parallel=True)
-
-
-@helper
-def _work(kernel: int, job: int, part: int, parts: int, counters: int) -> None:
-    least_status = pointer_to(types.int64, counters)
-    next_part = least_status + 1
-    while part < parts:
-        lower_to(least_status, call(kernel, job, part, parts))
-        part = increment(next_part)
 
 
 def _pool_may_be_running() -> bool:

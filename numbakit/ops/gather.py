@@ -51,7 +51,9 @@ def gather(
     table, indices = backend.as_array(params, "params"), as_indices(backend, indices)
     pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
     if out is None:
-        return copy_rows(backend, pairs, table, indices, backend.empty(pairs.rows_shape, table.dtype))
+        return copy_rows(
+            backend, pairs, table, indices, backend.empty(pairs.rows_shape, table.dtype)
+        )
     rows = as_out(backend, out, pairs.rows_shape, table.dtype)
     if backend.may_overlap(rows, table) or backend.may_overlap(rows, indices):
         rows[...] = copy_rows(backend, pairs, table, indices, backend.empty(rows.shape, rows.dtype))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from numbakit.cpu.gather import write_offsets
 from numbakit.indexmath import RAISE, STRICT
 from numbakit.ops import lookups
 from numbakit.ops.arguments import as_int
-from numbakit.ops.lookups import LookupPlan
+from numbakit.ops.lookups import IndexedKernel
 
 Shape = tuple[int, ...]
 
@@ -29,9 +30,14 @@ class Pairing:
     mode: int
 
 
-def pairing(table_shape: Shape, index_shape: Shape, axis: Any, batch_dims: Any, mode: Any) -> Pairing:
-    axis = None if axis is None else as_int(axis, "axis")
-    return _pairing(table_shape, index_shape, axis, as_int(batch_dims, "batch_dims"), str(mode))
+def pairing(
+    table_shape: Shape, index_shape: Shape, axis: Any, batch_dims: Any, mode: Any
+) -> Pairing:
+    if axis is not None:
+        axis = as_int(axis, "axis")
+    if type(batch_dims) is not int or type(mode) is not str:
+        batch_dims, mode = as_int(batch_dims, "batch_dims"), str(mode)
+    return _pairing(table_shape, index_shape, axis, batch_dims, mode)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,10 +50,20 @@ def _pairing(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(pairs: Pairing, table: Shape, indices: Shape, rows: Shape, itemsize: int) -> LookupPlan:
-    """The plan for arrays with these strides."""
-    arrays = pairs.table_shape, table, pairs.index_shape, indices, rows
-    return lookups.plan_lookups(*arrays, itemsize, pairs.axis, pairs.batch, pairs.mode)
+def _prepared(
+    prepare: Callable[..., IndexedKernel],
+    pairs: Pairing,
+    table_strides: Shape,
+    index_strides: Shape,
+    rows_strides: Shape,
+    dtype: np.dtype,
+    index_dtype: np.dtype,
+    *options: int,
+) -> IndexedKernel:
+    """A backend's kernel, planned for arrays of these layouts."""
+    arrays = pairs.table_shape, table_strides, pairs.index_shape, index_strides, rows_strides
+    plan = lookups.plan_lookups(*arrays, dtype.itemsize, pairs.axis, pairs.batch, pairs.mode)
+    return prepare(plan, dtype, index_dtype, *options)
 
 
 def _index_error(pairs: Pairing, indices: Array, position: int) -> IndexError:
@@ -62,7 +78,8 @@ def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
     """Find a bad index before anything is written to an array that the caller holds."""
     if pairs.mode in (RAISE, STRICT) or pairs.table_shape[pairs.axis] == 0:
         nowhere = (0,) * len(pairs.table_shape), indices.strides, (0,) * len(pairs.rows_shape)
-        bad = backend.find_bad_index(_plan(pairs, *nowhere, 1), indices)
+        check = _prepared(backend.index_check, pairs, *nowhere, indices.dtype, indices.dtype)
+        bad = check(indices, indices, indices)  # the table and the rows go unused
         if bad is not None:
             raise _index_error(pairs, indices, bad)
 
@@ -80,8 +97,16 @@ def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, ro
         by_lookup[~found] = np.zeros((), dtype)
         by_lookup[found] = by_row[key]
         return rows
-    plan = _plan(pairs, table.strides, indices.strides, rows.strides, dtype.itemsize)
-    bad = backend.indexed_copy(plan, table, indices, rows)
+    copy = _prepared(
+        backend.indexed_copy,
+        pairs,
+        table.strides,
+        indices.strides,
+        rows.strides,
+        dtype,
+        indices.dtype,
+    )
+    bad = copy(table, indices, rows)
     if bad is not None:
         raise _index_error(pairs, indices, bad)
     return rows
@@ -110,9 +135,9 @@ def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, row
 def _add(
     backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array, copies: int = 1
 ) -> None:
-    table_strides = table.strides[copies > 1 :]
-    plan = _plan(pairs, table_strides, indices.strides, rows.strides, table.itemsize)
-    bad = backend.indexed_add(plan, table, indices, rows, copies)
+    strides = table.strides[copies > 1 :], indices.strides, rows.strides
+    add = _prepared(backend.indexed_add, pairs, *strides, table.dtype, indices.dtype, copies)
+    bad = add(table, indices, rows)
     if bad is not None:
         raise _index_error(pairs, indices, bad)
 
@@ -154,7 +179,8 @@ def _row_numbers(pairs: Pairing, indices: np.ndarray) -> np.ndarray:
     numbers = np.empty(indices.shape, np.int64)
     table = (pairs.table_shape[pairs.axis],), (1,)
     arrays = *table, indices.shape, indices.strides, numbers.strides
-    bad = write_offsets(lookups.plan_lookups(*arrays, 8, 0, 0, pairs.mode), indices, numbers)
+    plan = lookups.plan_lookups(*arrays, numbers.itemsize, 0, 0, pairs.mode)
+    bad = write_offsets(plan, indices, numbers)
     if bad is not None:
         raise _index_error(pairs, indices, bad)
     return numbers

@@ -9,8 +9,8 @@ the indices and q after `axis`:
 Everything here is pure, and in Python that Numba can compile too.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from numbakit.errors import BadValueError
 from numbakit.indexmath import MODES, Axes
@@ -33,6 +33,10 @@ class LookupPlan(NamedTuple):
     size: int  # of the table's indexed axis
     stride: int
     mode: int
+
+
+# Runs a plan on (table, indices, rows). It returns the position of the first bad index, if any.
+IndexedKernel = Callable[[Any, Any, Any], int | None]
 
 
 def mode_number(mode: str) -> int:

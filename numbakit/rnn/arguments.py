@@ -47,7 +47,9 @@ def stack_state(
         return stacked
     parts = (state,) if len(cell.states) == 1 else state
     if not isinstance(parts, tuple | list) or len(parts) != len(cell.states):
-        given = type(state).__name__ + (f" of {len(state)}" if isinstance(state, tuple | list) else "")
+        given = type(state).__name__ + (
+            f" of {len(state)}" if isinstance(state, tuple | list) else ""
+        )
         raise TypeError(f"{name} must be a tuple ({', '.join(cell.states)}) or None, not {given}")
     for plane, letter, part in zip(stacked, cell.states, parts, strict=True):
         plane[...] = 0 if part is None else as_reals(part, f"{name}'s {letter}", (1, batch, hidden))
@@ -60,13 +62,17 @@ def unstack_state(stacked: np.ndarray) -> Any:
 
 def weight_shapes(cell: Cell, inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
     columns = cell.gates * hidden
-    return dict(zip(KEYS, [(columns, inputs), (columns, hidden), (columns,), (columns,)], strict=True))
+    return dict(
+        zip(KEYS, [(columns, inputs), (columns, hidden), (columns,), (columns,)], strict=True)
+    )
 
 
 def check_keys(weights: Any, expected: tuple[str, ...]) -> None:
     missing = [key for key in expected if key not in check_mapping(weights)]
     surplus = [key for key in weights if key not in expected]
-    faults = [f"{fault} {keys}" for fault, keys in (("lacks", missing), ("has surplus", surplus)) if keys]
+    faults = [
+        f"{fault} {keys}" for fault, keys in (("lacks", missing), ("has surplus", surplus)) if keys
+    ]
     if faults:
         raise ValueError(f"weights {' and '.join(faults)}")
 
@@ -85,7 +91,9 @@ def select_layer(weights: Any, prefix: str) -> dict[str, np.ndarray]:
     names = Weights._fields if f"{prefix}weight_ih" in inside else KEYS
     expected = tuple(prefix + name for name in names)
     if expected[0] not in inside:
-        others = sorted({str(key).partition("weight_ih")[0] for key in weights if "weight_ih" in str(key)})
+        others = sorted(
+            {str(key).partition("weight_ih")[0] for key in weights if "weight_ih" in str(key)}
+        )
         hint = f"; the prefixes that have one are {others}" if others else ""
         raise ValueError(f"weights has no {expected[0]!r} for prefix = {prefix!r}{hint}")
     check_keys(inside, expected)

@@ -1,4 +1,7 @@
-"""What runs one direction of one layer. T is steps, B batch, I inputs, H hidden, G gates, S states."""
+"""What runs one direction of one layer.
+
+Shapes: T steps, B batch, I inputs, H hidden, G gates, S states.
+"""
 
 from typing import NamedTuple, Protocol
 

@@ -43,7 +43,9 @@ class Layer:
             raise type(error)(f"rng = {rng!r} is not a seed or a generator: {error}") from None
         bound = 1 / math.sqrt(self._hidden_size)
         shapes = self._shapes.items()
-        self.load_state_dict({key: generator.uniform(-bound, bound, shape) for key, shape in shapes})
+        self.load_state_dict(
+            {key: generator.uniform(-bound, bound, shape) for key, shape in shapes}
+        )
 
     def _configure(
         self, input_size: int, hidden_size: int, *, dtype: DTypeLike, engine: str
@@ -164,7 +166,9 @@ class Layer:
         y, tape = sequence.record(self._runner, x, stacked, Arena(self._spares))
         shape, dtype, cell = y.shape, self._dtype, self._cell
 
-        def pullback(dy: Any, dstate: State = None) -> tuple[np.ndarray, State, dict[str, np.ndarray]]:
+        def pullback(
+            dy: Any, dstate: State = None
+        ) -> tuple[np.ndarray, State, dict[str, np.ndarray]]:
             dy = np.zeros(shape, dtype) if dy is None else as_reals(dy, "dy", shape)
             d_stacked = arguments.stack_state(cell, dstate, "dstate", shape[1], shape[2], dtype)
             dx, grads = sequence.pull_back(tape, np.ascontiguousarray(dy, dtype), d_stacked)

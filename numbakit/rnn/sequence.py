@@ -37,7 +37,9 @@ class Tape:
     arena: Arena  # keeps the arrays above
 
 
-def record(engine: Engine, x: np.ndarray, state: np.ndarray, arena: Arena) -> tuple[np.ndarray, Tape]:
+def record(
+    engine: Engine, x: np.ndarray, state: np.ndarray, arena: Arena
+) -> tuple[np.ndarray, Tape]:
     """As `infer`, and keep a tape."""
     (steps, batch, _), hidden_size, dtype = x.shape, state.shape[2], state.dtype
     hidden = arena.allocate((steps + 1, batch, hidden_size), dtype)
@@ -58,6 +60,8 @@ def pull_back(tape: Tape, dy: np.ndarray, d_state: np.ndarray) -> tuple[np.ndarr
     d_from_input, d_from_hidden = engine.backward(tape.saved, dy, d_state, allocate)
     rows = len(d_from_input)
     d_weight_ih, d_bias_ih = engine.weight_gradient(d_from_input, x.reshape(rows, -1), allocate)
-    d_weight_hh, d_bias_hh = engine.weight_gradient(d_from_hidden, hidden[:-1].reshape(rows, -1), allocate)
+    d_weight_hh, d_bias_hh = engine.weight_gradient(
+        d_from_hidden, hidden[:-1].reshape(rows, -1), allocate
+    )
     dx = engine.input_gradient(d_from_input).reshape(x.shape)
     return dx, Weights(d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh)

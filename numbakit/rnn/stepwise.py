@@ -31,7 +31,9 @@ class BlasEngine:
                 _linear(rows, weight_ih, bias_ih, from_input.reshape(-1, columns)[: len(rows)])
             _linear(state[0], weight_hh, bias_hh, from_hidden)
             keep = None if saved is None else saved[t]
-            run_step(self.cell, from_input[t % chunk], from_hidden, state, y[t], keep, is_forward=True)
+            run_step(
+                self.cell, from_input[t % chunk], from_hidden, state, y[t], keep, is_forward=True
+            )
 
     def backward(
         self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate

@@ -89,7 +89,9 @@ def pointer_to(typer: Any, dtype: Any, place: Any) -> Any:
 
 @intrinsic
 def address_of(typer: Any, pointer: Any) -> Any:
-    return types.int64(pointer), lambda _, builder, __, args: builder.ptrtoint(*args, ir.IntType(64))
+    return types.int64(pointer), lambda _, builder, __, args: builder.ptrtoint(
+        *args, ir.IntType(64)
+    )
 
 
 @intrinsic(prefer_literal=True)
@@ -101,7 +103,10 @@ def row_starts(typer: Any, pointer: Any, stride: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first, step, _ = args
-        rows = [builder.gep(first, [builder.mul(step, step.type(n))]) for n in range(count.literal_value)]
+        rows = [
+            builder.gep(first, [builder.mul(step, step.type(n))])
+            for n in range(count.literal_value)
+        ]
         identity = ir.FunctionType(first.type, [first.type])
         hidden = [builder.asm(identity, "", "=r,0", [row], side_effect=False) for row in rows]
         return cgutils.pack_array(builder, hidden)

@@ -154,7 +154,9 @@ def transpose(typer: Any, vectors: Any) -> Any:
             upper = order([n + lane - block if lane & block else lane for lane in range(n)])
             lower = order([n + lane if lane & block else lane + block for lane in range(n)])
             rows = [
-                builder.shuffle_vector(rows[r & ~block], rows[r | block], lower if r & block else upper)
+                builder.shuffle_vector(
+                    rows[r & ~block], rows[r | block], lower if r & block else upper
+                )
                 for r in range(n)
             ]
         return cgutils.pack_array(builder, rows)
@@ -188,7 +190,9 @@ def load_each(typer: Any, kind: Any, pointer: Any, stride: Any, count: Any) -> A
         slots = [cgutils.alloca_once(builder, vector) for _ in result]
         for mask in _branches_on_count(builder, args[3], vector.count):
             for n, slot in enumerate(slots):
-                builder.store(_load(builder, vector, _member(builder, *args[1:3], n), mask), slot)
+                builder.store(
+                    _load(builder, vector, _member(builder, args[1], args[2], n), mask), slot
+                )
         return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
 
     return result(kind, pointer, types.int64, types.int64), emit
@@ -201,7 +205,7 @@ def store_each(typer: Any, pointer: Any, stride: Any, vectors: Any, count: Any) 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for mask in _branches_on_count(builder, args[3], vectors.dtype.lanes):
             for n, vector in enumerate(cgutils.unpack_tuple(builder, args[2])):
-                _store(builder, _member(builder, *args[:2], n), vector, mask)
+                _store(builder, _member(builder, args[0], args[1], n), vector, mask)
 
     return types.void(pointer, types.int64, vectors, types.int64), emit
 
