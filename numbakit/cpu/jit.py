@@ -59,10 +59,11 @@ class Routine:
         *args, result = (_numba_type(hint, dtype) for hint in _hints(function).values())
         # Variants of one closure need names of their own, or their cached symbols could collide.
         function.__name__ = function.__qualname__ = name
-        self.compiled: Any = CFunc(function, (tuple(args), result), {}, OPTIONS)
-        self.compiled._cache = KernelCache(name)
-        self.compiled.compile()
-        self.address: int = self.compiled.address
+        compiled: Any = CFunc(function, (tuple(args), result), {}, OPTIONS)
+        compiled._cache = KernelCache(name)
+        compiled.compile()
+        self.compiled = compiled
+        self.address: int = compiled.address
         self.symbol = f"numbakit.{name}"
         self.numba_type = types.ExternalFunction(self.symbol, result(*args))
         binding.add_symbol(self.symbol, self.address)

@@ -46,9 +46,9 @@ def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0)
     parts = parts or workers
     # The workqueue layer aborts when two threads enter it, and the others would only take turns.
     if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
-        return _serial_form()(kernel.address, parts, job)
+        return serial_form()(kernel.address, parts, job)
     try:
-        return _parallel_form()(kernel.address, parts, job, workers)
+        return parallel_form()(kernel.address, parts, job, workers)
     finally:
         _pool.release()
 
@@ -56,12 +56,12 @@ def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0)
 def runner(kernel: Routine, work: float, parts: int = 0) -> Callable[[tuple[Any, ...]], int]:
     """`run` for jobs of this much work, with no Python on the way to a small one."""
     if work < 2 * GRAIN:
-        return functools.partial(_serial_form(), kernel.address, parts or 1)
+        return functools.partial(serial_form(), kernel.address, parts or 1)
     return lambda job: run(kernel, job, workers_for(work), parts)
 
 
 @once
-def _serial_form() -> Any:
+def serial_form() -> Any:
     def run_serial(kernel: int, parts: int, job: Any) -> int:
         least = DONE
         for part in range(parts):
@@ -73,7 +73,7 @@ def _serial_form() -> Any:
 
 
 @once
-def _parallel_form() -> Any:
+def parallel_form() -> Any:
     def run_parallel(kernel: int, parts: int, job: Any, workers: int) -> int:
         counters = stack(types.int64, 2)
         counters[0], counters[1] = DONE, workers  # the least status, and the next part to take

@@ -1,10 +1,12 @@
 """Building the axis tables of `indexmath`, in Python that Numba can compile too."""
 
+import sys
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from numbakit.errors import BadValueError
 from numbakit.indexmath import AXIS_FIELDS, Axes
 
 Axis: TypeAlias = tuple[int, int, int, int]  # a size, and a byte stride in each of three arrays
@@ -14,6 +16,15 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise np.exceptions.AxisError(axis, rank)
     return axis + rank if axis < 0 else axis
+
+
+def check_addressable(shape: Sequence[int], itemsize: int) -> None:
+    """Refuse a shape whose bytes could not be counted in 64 bits, even if an axis is empty."""
+    room = sys.maxsize // max(itemsize, 1)
+    for size in shape:
+        room //= max(size, 1)
+    if room == 0:
+        raise BadValueError("an array of shape {} is too large to address", list(shape))
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> list[int]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from numbakit.backend import Array, backend_of
 from numbakit.ops.arguments import as_indices, as_out, as_shape, as_values
+from numbakit.ops.axes import check_addressable
 from numbakit.ops.indexed import add_rows, check_indices, check_summable, copy_rows, pairing
 
 
@@ -108,6 +109,7 @@ def gather_grad(
             f"{pairs.rows_shape} from shape {shape}"
         )
     if out is None:
+        check_addressable(shape, rows.itemsize)
         return add_rows(backend, pairs, backend.zeros(shape, rows.dtype), indices, rows)
     table = as_out(backend, out, shape, rows.dtype)
     rows, indices = (x.copy() if backend.may_overlap(x, table) else x for x in (rows, indices))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
-from numbakit.ops.arguments import as_out, as_real
+from numbakit.ops.arguments import as_flag, as_out, as_real
 
 
 def gemm(
@@ -72,4 +72,4 @@ def _as_matrix(backend: Backend, value: Any, name: str, transpose: bool) -> Arra
         raise ValueError(f"{name} must be a matrix, but has shape {matrix.shape}")
     if not matrix.dtype.isnative:
         matrix = matrix.astype(matrix.dtype.type)
-    return matrix.T if transpose else matrix
+    return matrix.T if as_flag(transpose, f"trans_{name}") else matrix

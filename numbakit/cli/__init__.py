@@ -1,0 +1,42 @@
+"""The command line: `python -m numbakit demo`, `info` or `warmup`."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from numbakit.cli import demo, info, warmup
+
+
+def step_count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of steps")
+    return int(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m numbakit")
+    commands = parser.add_subparsers(dest="command", required=True)
+    trainer = commands.add_parser("demo", help="train a character-level language model")
+    trainer.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's help topics)"
+    )
+    trainer.add_argument(
+        "--steps", type=step_count, default=1500, help="updates to make (default: %(default)s)"
+    )
+    commands.add_parser("info", help="show versions, vector width, threads, BLAS and CUDA")
+    commands.add_parser("warmup", help="compile the usual kernels into the cache")
+    args = parser.parse_args(arguments)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sample may hold any character
+    try:
+        if args.command == "demo":
+            demo.run(args.text, args.steps)
+        elif args.command == "info":
+            info.run()
+        else:
+            warmup.run()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,30 @@
+"""`info`: what numbakit runs on, for bug reports and benchmarks."""
+
+import platform
+from importlib.metadata import version
+
+import numba
+import scipy
+from llvmlite import binding
+
+import numbakit
+from numbakit.cpu import cache
+from numbakit.cpu.target import vector_unit
+
+
+def run() -> None:
+    unit, threads = vector_unit(), numba.get_num_threads()  # the latter picks the threading layer
+    blas = scipy.show_config("dicts")["Build Dependencies"]["blas"]
+    facts = {
+        "numbakit": numbakit.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **{name: version(name) for name in ("NumPy", "SciPy", "Numba", "llvmlite")},
+        "CPU": numba.config.CPU_NAME or binding.get_host_cpu_name(),
+        "Vector width": f"{8 * unit.register_bytes} bits ({unit.name})",
+        "Threading layer": f"{numba.threading_layer()}, {threads} thread{'s' * (threads > 1)}",
+        "BLAS": f"{blas['name']} {blas.get('version', '')}",
+        "CUDA": "not used: numbakit runs on the CPU only",
+        "Kernel cache": cache.directory(),
+    }
+    for name, fact in facts.items():
+        print(f"{name:<17}{fact}")
