@@ -1,0 +1,91 @@
+import re
+
+import numpy as np
+import pytest
+
+from numbakit.cli import demo, main
+from numbakit.cli.language_model import LanguageModel
+from numbakit.cpu import cache
+from tests.processes import finish, start
+from tests.reference_rnn import slope
+
+TEXT = "Le cœur a ses raisons, évidemment.\n" * 60
+
+
+def held_out_loss(output):
+    return float(re.search(r"Held-out loss: ([\d.]+)", output)[1])
+
+
+def test_the_demo_learns_the_help_topics():
+    output = finish(start("-m", "numbakit", "demo"))
+    assert held_out_loss(output) < 1.40
+    assert re.search(r"[\d,]+ characters per second", output)
+    assert len(output.partition("Sample:")[2].split()) > 20
+
+
+def test_the_demo_learns_a_file_by_heart(tmp_path, capsys):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    main(["demo", "--text", str(tmp_path / "text"), "--steps", "60"])
+    output = capsys.readouterr().out
+    assert held_out_loss(output) < 0.1
+    assert "Le cœur a ses raisons" in output
+
+
+def test_the_gradients_of_the_language_model(rng):
+    model = LanguageModel(7, 3, 5, rng)
+    weights = {key: rng.normal(size=w.shape).astype("f4") for key, w in model.weights.items()}
+    batch = rng.integers(7, size=(2, 6, 4))
+
+    def evaluate():
+        model.load(weights)
+        return model.loss_and_gradients(*batch)
+
+    for key, gradient in evaluate()[1].items():
+        length = np.linalg.norm(gradient)
+        measured = slope(lambda: evaluate()[0], weights[key], gradient / length, step=1e-2)
+        assert measured == pytest.approx(length, rel=1e-2)
+
+
+def test_text_as_windows_and_macos_save_it(tmp_path):
+    saved = TEXT.replace("\n", "\r\n").replace("é", "e\N{COMBINING ACUTE ACCENT}")
+    (tmp_path / "text").write_bytes(saved.encode("utf-8-sig"))
+    assert demo.read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "too short: 0 characters"),
+        (TEXT.encode("cp1252"), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (("plain " * 500).encode("utf-16-le"), "not UTF-8"),
+    ],
+    ids=["missing", "empty", "cp1252", "utf-16", "utf-16 with no mark"],
+)
+def test_a_bad_file_gets_one_line(tmp_path, content, cause):
+    path = tmp_path / "book.txt"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=rf"^error: .*book\.txt.*{cause}.*$"):
+        main(["demo", "--text", str(path)])
+
+
+def test_info(capsys):
+    main(["info"])
+    output = capsys.readouterr().out
+    for fact in (rf"NumPy +{np.__version__}", r"\d+ bits", "Threading layer", "BLAS", "CUDA"):
+        assert re.search(fact, output)
+
+
+def test_after_warmup_the_usual_calls_compile_nothing(capsys):
+    main(["warmup"])
+    assert str(cache.directory()) in capsys.readouterr().out
+    code = """
+from numba.core.event import install_recorder
+from tests.workload import digest
+with install_recorder("numba:run_pass") as passes:
+    digest()
+print(len(passes.buffer))
+"""
+    assert finish(start("-c", code)) == "0"

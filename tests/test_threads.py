@@ -1,0 +1,98 @@
+"""The same bits from many threads, after a fork, on every threading layer and with few cores."""
+
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from tests.processes import run_python
+from tests.workload import digest
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return digest()
+
+
+@pytest.fixture(params=["workqueue", "omp", "tbb"])
+def layer(request):
+    """The environment that selects a threading layer."""
+    environment = {"NUMBA_THREADING_LAYER": request.param, "NUMBA_NUM_THREADS": 4}
+    if request.param == "tbb":
+        if not os.environ.get("NUMBAKIT_REQUIRE_PEERS") and not any(
+            metadata.distributions(name="tbb")
+        ):
+            pytest.skip("TBB is not installed")
+        environment["LD_LIBRARY_PATH"] = Path(sys.prefix, "lib")
+    elif request.param == "omp":
+        pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
+    return environment
+
+
+def test_many_python_threads(layer, expected):
+    code = """
+        import numba
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.workload import digest
+        with ThreadPoolExecutor(6) as pool:
+            print(*set(pool.map(lambda _: digest(), range(18))), numba.threading_layer())
+    """
+    assert run_python(code, **layer).split() == [expected, layer["NUMBA_THREADING_LAYER"]]
+
+
+@needs_fork
+def test_after_fork(layer, expected):
+    code = """
+        import multiprocessing
+        from tests.workload import digest
+        first = digest()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            children = [pool.apply_async(digest).get(60) for _ in range(3)]
+        print(*{first, *children, digest()})
+    """
+    assert run_python(code, **layer, PYTHONWARNINGS="ignore::DeprecationWarning") == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a forked process so")
+def test_imported_after_a_fork_from_a_running_pool(expected):
+    code = """
+        import os, numba, numpy as np
+        numba.njit(parallel=True)(lambda x: x + 1)(np.ones(10_000))
+        if os.fork() == 0:
+            from tests.workload import digest
+            print(digest(), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    assert run_python(code, PYTHONWARNINGS="ignore::DeprecationWarning") == expected
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_any_thread_count_on_one_core(threads, expected):
+    code = """
+        import os
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        from tests.workload import digest
+        print(digest())
+    """
+    assert run_python(code, NUMBA_NUM_THREADS=threads) == expected
+
+
+def test_one_layer_shared_by_threads():
+    code = """
+        import numpy as np, numbakit as nk
+        from concurrent.futures import ThreadPoolExecutor
+        layer = nk.LSTM(40, 100, rng=0)
+        inputs = np.random.default_rng(0).random((24, 40, 20, 40), np.float32)
+        def step(x):
+            (y, _), pullback = layer.vjp(x)
+            return layer(x)[0].tobytes() + pullback(y)[2]["weight_hh_l0"].tobytes()
+        with ThreadPoolExecutor(6) as pool:
+            print(list(pool.map(step, inputs)) == list(map(step, inputs)))
+    """
+    assert run_python(code) == "True"

@@ -1,0 +1,19 @@
+"""A job large enough for every parallel kernel, for tests that start other processes."""
+
+import hashlib
+
+import numpy as np
+
+import numbakit as nk
+
+
+def digest():
+    rng = np.random.default_rng(0)
+    table, indices = rng.random((5000, 40), np.float32), rng.integers(5000, size=(30, 400))
+    rows = nk.gather(table, indices)
+    results = [rows, *(nk.gather_grad(rows, indices % n, (n, 40)) for n in (7, 5000))]
+    for batch, hidden in ((1, 300), (50, 40), (9, 200)):
+        (y, _), pullback = nk.LSTM(40, hidden, rng=0).vjp(rows[:, :batch])
+        dx, _, grads = pullback(y)
+        results += [y, dx, *grads.values()]
+    return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
