@@ -22,6 +22,9 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
         """A new C-contiguous array."""
 
+    def aligned_empty(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
+        """Working memory, placed where kernels are fastest."""
+
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
         """A new C-contiguous array of zeros."""
 

@@ -71,17 +71,17 @@ def _draws(size: int, count: int, bytes_per_draw: int) -> np.ndarray:
     return np.random.default_rng(1).integers(size, size=(sets, count))
 
 
-def gather_rows(count: int, width: int, ordered: bool = False) -> Workload:
+def gather_rows(count: int, width: int, ordered: bool = False, rows: int = 0) -> Workload:
     def data() -> tuple[Any, ...]:
-        rows = len(_table()) // width
-        draws = _draws(rows, count, count * max(4 * width, 64))
+        size = rows or len(_table()) // width
+        draws = _draws(size, count, count * max(4 * width, 64))
         return (
-            _table()[: rows * width].reshape(rows, width),
+            _table()[: size * width].reshape(size, width),
             list(np.sort(draws) if ordered else draws),
             0,
         )
 
-    name = f"gather {count} x {width}" + " sorted" * ordered
+    name = f"gather {count} x {width}" + " sorted" * ordered + f" of {rows}" * bool(rows)
     return Workload(name, "gather", data, bytes=count * (8 * width + 8))
 
 
@@ -156,6 +156,9 @@ SUITES: dict[str, list[Workload]] = {
         gather_rows(5003, 37),
         gather_rows(1234, 300),
         gather_rows(70001, 7),
+        gather_rows(3001, 50, rows=2503),
+        gather_rows(9001, 96, rows=20011),
+        gather_rows(100003, 1, rows=150001),
         gather_columns(3, 300001, 11),
         gather_columns(2500, 777, 1999),
         gather_grad(30011, 50, 9973),

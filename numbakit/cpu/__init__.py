@@ -5,8 +5,10 @@ from numpy import empty, zeros
 from numbakit.cpu.arrays import as_array, as_writable, may_overlap
 from numbakit.cpu.blas import gemm
 from numbakit.cpu.gather import index_check, indexed_add, indexed_copy
+from numbakit.cpu.memory import aligned_empty
 
 __all__ = [
+    "aligned_empty",
     "as_array",
     "as_writable",
     "empty",

@@ -2,33 +2,61 @@
 
 import numpy as np
 
-from numbakit.cpu import movers, threads
-from numbakit.cpu.lookups import owner_range, reader, walker
+from numbakit.cpu import lookups, movers, threads
+from numbakit.cpu.llvm.pointer import CACHE_LINE
+from numbakit.cpu.lookups import BLOCK, LINES_AHEAD, SHORT_LOOP, Route
+from numbakit.indexmath import inner_strides
 from numbakit.ops.axes import axis_table
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 _NEAR_ROW_NS, _FAR_ROW_NS, _BYTE_NS = 2, 16, 0.1
 _FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
+_CACHED_BYTES = 1 << 20  # a table this small is not worth prefetching
+_ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a row
+_WIDE_SHARE = 1024  # bytes of one row that are worth a thread
+
+
+def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
+    table_step, rows_step, _ = map(abs, map(int, inner_strides(plan.sweep_axes, plan.sweep_rank)))
+    few_lookups = plan.lookups < SHORT_LOOP
+    close_sweep = table_step < abs(plan.stride) and plan.sweeps >= SHORT_LOOP
+
+    # Share out whichever of these keeps the threads off each other's cache lines.
+    if copies > 1:
+        split = lookups.BY_LOOKUPS
+    elif plan.sweeps >= 4 * workers and (few_lookups or rows_step >= 4 * CACHE_LINE):
+        split = lookups.BY_SWEEP
+    elif plan.width >= _WIDE_SHARE * workers and (adds or plan.lookups < 4 * workers):
+        split = lookups.BY_BYTES
+    else:
+        split = lookups.BY_TABLE_ROWS if adds else lookups.BY_LOOKUPS
+
+    is_cached = plan.size * abs(plan.stride) <= _CACHED_BYTES and plan.sweeps == 1
+    is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
+    if is_cached or is_streamed:
+        return Route(split, few_lookups or close_sweep, BLOCK // 4, 0, 0)
+    head = min(plan.width // (workers if split == lookups.BY_BYTES else 1), _ROW_HEAD)
+    ahead = LINES_AHEAD // (1 + head // CACHE_LINE) + 1
+    return Route(split, few_lookups or close_sweep, BLOCK, ahead, head)
 
 
 def _bind(
-    plan: LookupPlan, index_dtype: np.dtype, mover: int, owners: int = 0, copies: int = 1
+    plan: LookupPlan, index_dtype: np.dtype, mover: int, adds: bool = False, copies: int = 1
 ) -> IndexedKernel:
     if not (mover and plan.sweeps):  # nothing moves, but the indices are still checked
         one_point = axis_table([(1, 0, 0, 0)])
         plan = plan._replace(sweep_axes=one_point, sweep_rank=1, sweeps=1, width=0)
-        mover = owners = 0
+        mover, adds = 0, False
     row = _FAR_ROW_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_ROW_NS
-    work = plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS)
-    run, read = (
-        threads.runner(walker(), work, copies if copies > 1 else 0),
-        reader(index_dtype).address,
-    )
+    workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS))
+    route, read = _route(plan, workers, adds, copies), lookups.reader(index_dtype).address
+    owners = lookups.owner_filter().address if route.split == lookups.BY_TABLE_ROWS else 0
+    run = threads.runner(lookups.walker(), workers, copies if copies > 1 else 0)
 
     def kernel(table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> int | None:
         copy_stride = table.strides[0] if copies > 1 else 0
         # The fields of a `Job`, whose constructor would take a tenth of a small call's time.
-        status = run((plan, read, indices, mover, table, rows, owners, copy_stride))
+        status = run((plan, route, read, indices, mover, table, rows, owners, copy_stride))
         return None if status == threads.DONE else status
 
     return kernel
@@ -48,7 +76,7 @@ def indexed_add(
     # Complex numbers add as pairs of reals, and signed integers as unsigned ones.
     kind, size = ("f", dtype.itemsize // 2) if dtype.kind == "c" else (dtype.kind, dtype.itemsize)
     add = movers.adder(np.dtype(f"{kind.replace('i', 'u')}{size}"), plan.width)
-    return _bind(plan, index_dtype, add.address, owner_range().address, copies)
+    return _bind(plan, index_dtype, add.address, True, copies)
 
 
 def write_offsets(plan: LookupPlan, indices: np.ndarray, offsets: np.ndarray) -> int | None:

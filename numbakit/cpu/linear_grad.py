@@ -35,7 +35,7 @@ def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) ->
     (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
     result = np.empty((rows, inputs), dtype)
     job = _Job(rows, outputs, inputs, d_out, stride, packed_weight, result)
-    workers = threads.workers_for(product_work(rows, outputs * inputs, dtype))
+    workers = threads.most_workers(product_work(rows, outputs * inputs, dtype))
     threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(rows, _BAND))
     return result
 
@@ -48,7 +48,7 @@ def weight_gradient(
     d_weight, d_bias = np.empty((outputs, inputs.shape[1]), dtype), np.zeros(outputs, dtype)
     packed = pack(inputs, allocate)
     job = _Job(rows, outputs, inputs.shape[1], d_out, stride, packed, d_weight, d_bias)
-    workers = threads.workers_for(product_work(rows, d_weight.size, dtype))
+    workers = threads.most_workers(product_work(rows, d_weight.size, dtype))
     threads.run(weight_gradient_kernel(dtype), job, workers, ceil_div(outputs, _BAND))
     return d_weight, d_bias
 

@@ -1,8 +1,8 @@
 """The inner loops of gather and scatter-add: what happens to each row that a lookup finds.
 
 A mover handles `count` rows of `width` bytes: row n lies at `table + base + table_at[n]` and at
-`rows + rows_at[n]`. Meanwhile it prefetches row `n + ahead`, counted from `next_base` in the table:
-its first `table_head` bytes there, and `rows_head` bytes in the rows.
+`rows + rows_at[n]`. Meanwhile it prefetches the first `head` bytes of row `n + ahead`, counted from
+`next_base` in the table. A row longer than `head` also prefetches that far ahead within itself.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba import types
 
 from numbakit.cpu.jit import Routine, helper, routine
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, copy_items, prefetch, zero_items
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, prefetch_far, zero_items
 from numbakit.cpu.llvm.vector import Vector, load, store
-from numbakit.cpu.lookups import MISSING
-from numbakit.cpu.target import lanes
+from numbakit.cpu.lookups import GROUP, MISSING
 
-_MEMCPY_WIDTH = 2048
+_STREAM_LEAD = 32 * CACHE_LINE
 _BYTE = np.dtype(np.uint8)
 
 
@@ -40,11 +40,9 @@ def offset_writer() -> Routine:
 @helper
 def _prefetch_row(row: Bytes, head: int) -> None:
     at = 0
-    while at < head:
-        prefetch(row + at)
+    while head and at < head + CACHE_LINE - 1:
+        prefetch_far(row + (at if at < head else head - 1))
         at += CACHE_LINE
-    if head:
-        prefetch(row + (head - 1))
 
 
 @helper
@@ -56,16 +54,23 @@ def _add_run(kind: Any, size: int, target: Bytes, source: Bytes, at: int, width:
     return at
 
 
+@helper
+def _prefetch_next(row: Bytes, next_row: Bytes, lead: int, width: int) -> None:
+    prefetch_far(row + lead if lead < width else next_row + (lead - width))
+
+
 @routine
 def mover(dtype: np.dtype, unit: int, action: str) -> Callable[..., None]:
     element = numba.from_dtype(dtype)
-    word = Vector(element, unit // dtype.itemsize)
-    wide, narrow = Vector(element, lanes(dtype)), Vector(element, 16 // dtype.itemsize)
-    wide_bytes = lanes(dtype) * dtype.itemsize
-    copies_once, copies_twice, copies_loop = (action == name for name in ("once", "twice", "loop"))
-    adds, adds_loop = action.startswith("add"), action == "add_loop"
-    writes_offset = action == "offset"
-    is_one_line = not (copies_twice or copies_loop or adds_loop) and unit <= 8
+    word, narrow, line = (
+        Vector(element, size // dtype.itemsize) for size in (unit, 16, CACHE_LINE)
+    )
+    adds, loops = action.startswith("add"), action.endswith("loop")
+    copies_twice, writes_offset = action == "twice", action == "offset"
+    # Where speculative store bypass is off, as on many cloud hosts, a load waits for the addresses
+    # of all earlier stores. Reading the offsets in groups breaks that chain.
+    group = 1 if loops else GROUP
+    offsets = types.UniTuple(types.int64, group)
 
     def move(
         count: int,
@@ -77,54 +82,62 @@ def mover(dtype: np.dtype, unit: int, action: str) -> Callable[..., None]:
         rows_at: Ints,
         next_base: int,
         ahead: int,
-        table_head: int,
-        rows_head: int,
+        head: int,
     ) -> None:
         n = 0
-        while n < ahead:
-            table_at[count + n], rows_at[count + n] = table_at[count - 1], rows_at[count - 1]
-            _prefetch_row(table + (base + table_at[n]), table_head)
+        while n < ahead + group:  # padding that is harmless to move
+            table_at[count + n] = MISSING if adds and n < group - 1 else table_at[count - 1]
+            rows_at[count + n] = rows_at[count - 1]
+            _prefetch_row(table + (base + table_at[n]), head if n < ahead else 0)
             n += 1
         n = 0
         while n < count:
-            if is_one_line:
-                prefetch(table + (next_base + table_at[n + ahead]))
-            else:
-                _prefetch_row(table + (next_base + table_at[n + ahead]), table_head)
-            if adds:
-                _prefetch_row(rows + rows_at[n + ahead], rows_head if adds_loop else 0)
-            offset, row = base + table_at[n], rows + rows_at[n]
-            found = table + offset
-            if writes_offset:
-                store(row, offset)
-            elif offset < MISSING // 2:
-                if not adds:
-                    zero_items(row, unit if copies_once else width)
-            elif adds_loop:
-                at = _add_run(wide, wide_bytes, found, row, 0, width)
-                at = _add_run(narrow, 16, found, row, at, width)
-                _add_run(word, unit, found, row, at, width)
-            elif adds:
-                store(found, load(word, found) + load(word, row))
-            elif copies_once:
-                store(row, load(word, found))
-            elif copies_twice:
-                store(row, load(word, found))
-                store(row + (width - unit), load(word, found + (width - unit)))
-            else:
-                _copy_wide(word, row, found, width)
-            n += 1
+            in_table, in_rows = load(offsets, table_at + n), load(offsets, rows_at + n)
+            upcoming = load(offsets, table_at + (n + ahead))
+            if adds and not loops:
+                prefetch_far(rows + (in_rows[0] + _STREAM_LEAD))
+            for k in range(group):
+                offset, row = base + in_table[k], rows + in_rows[k]
+                found, next_found = table + offset, table + (next_base + upcoming[k])
+                if head and not loops:
+                    prefetch_far(next_found)
+                    if copies_twice and unit == CACHE_LINE:
+                        prefetch_far(next_found + CACHE_LINE)
+                    if copies_twice or unit > 8:
+                        prefetch_far(next_found + (head - 1))
+                if writes_offset:
+                    store(row, offset)
+                elif offset < MISSING // 2:
+                    if not adds:
+                        zero_items(row, width if loops or copies_twice else unit)
+                elif loops:
+                    at, last, next_row = 0, width - CACHE_LINE, rows + rows_at[n + ahead]
+                    while at < last + adds:
+                        if head:
+                            _prefetch_next(found, next_found, at + head, width)
+                            if adds:
+                                _prefetch_next(row, next_row, at + head, width)
+                        if adds:
+                            store(found + at, load(line, found + at) + load(line, row + at))
+                        else:
+                            store(row + at, load(line, found + at))
+                        at += CACHE_LINE
+                    if head:
+                        prefetch_far(next_found + (at if at < head else 0))
+                        prefetch_far(next_found + (head - 1))
+                        if adds:
+                            prefetch_far(next_row + (head - 1))
+                    if adds:
+                        at = _add_run(narrow, 16, found, row, at, width)
+                        _add_run(word, unit, found, row, at, width)
+                    else:
+                        store(row + last, load(line, found + last))
+                elif adds:
+                    store(found, load(word, found) + load(word, row))
+                else:
+                    store(row, load(word, found))
+                    if copies_twice:
+                        store(row + (width - unit), load(word, found + (width - unit)))
+            n += group
 
     return move
-
-
-@helper
-def _copy_wide(line: Any, target: Bytes, source: Bytes, width: int) -> None:
-    if width >= _MEMCPY_WIDTH:
-        copy_items(target, source, width)
-        return
-    at, last = 0, width - CACHE_LINE
-    while at < last:
-        store(target + at, load(line, source + at))
-        at += CACHE_LINE
-    store(target + last, load(line, source + last))

@@ -79,7 +79,7 @@ class PackedEngine:
             y,
             0 if saved is None else saved,
         )
-        threads.run(recurrence.forward_kernel(dtype, cell), job, teams.workers)
+        threads.run(recurrence.forward_kernel(dtype, cell), job, teams.workers, teams.workers)
 
     def backward(
         self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
@@ -95,7 +95,7 @@ class PackedEngine:
         job = recurrence.Backward(
             at, teams, steps, weight, saved, dy, d_state, d_gates[0], d_gates[-1]
         )
-        threads.run(recurrence.backward_kernel(dtype, cell), job, teams.workers)
+        threads.run(recurrence.backward_kernel(dtype, cell), job, teams.workers, teams.workers)
         return d_gates[0], d_gates[-1]
 
     def input_gradient(self, d_gates: np.ndarray) -> np.ndarray:

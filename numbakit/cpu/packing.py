@@ -32,7 +32,7 @@ def pack(matrix: np.ndarray, allocate: Allocate = aligned_empty) -> np.ndarray:
     (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
     packed = allocate((ceil_div(columns, width), depth, width), matrix.dtype)
     job = _Job(matrix, packed, depth, columns, 1)
-    threads.run(plain_packer(matrix.dtype), job, threads.workers_for(packed.nbytes * _BYTE_NS))
+    threads.run(plain_packer(matrix.dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
     return packed
 
 
@@ -45,7 +45,7 @@ def pack_gates(weight: np.ndarray, gates: int) -> np.ndarray:
     hidden, depth, width = len(weight) // gates, weight.shape[1], panel_width(weight.dtype)
     packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
     job = _Job(weight, packed, depth, hidden, gates)
-    threads.run(gate_packer(weight.dtype), job, threads.workers_for(packed.nbytes * _BYTE_NS))
+    threads.run(gate_packer(weight.dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
     return packed
 
 

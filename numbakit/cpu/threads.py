@@ -28,11 +28,18 @@ DONE = sys.maxsize  # the status of a part that met no fault; the least status i
 # Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
 GRAIN = 10_000
 
+# What `numba.get_num_threads` calls, by a name that cached code can link to.
+_allowed_threads = types.ExternalFunction("get_num_threads", types.intp())
 _LAUNCH = types.int64, types.int64, ANY_FRAME
 
 
+def most_workers(work: float) -> int:
+    """How many threads `work` deserves, whatever limit `numba.set_num_threads` has set."""
+    return max(min(int(work // GRAIN), numba.config.NUMBA_NUM_THREADS), 1)
+
+
 def workers_for(work: float) -> int:
-    """How many threads `work` deserves."""
+    """How many threads `work` would get now."""
     if work < 2 * GRAIN or _pool_is_lost:
         return 1
     return min(int(work // GRAIN), numba.get_num_threads())
@@ -43,21 +50,20 @@ def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0)
 
     With more parts than workers, a faster core takes more of them.
     """
-    parts = parts or workers
     # The workqueue layer aborts when two threads enter it, and the others would only take turns.
-    if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(blocking=False):
-        return serial_form()(kernel.address, parts, job)
+    if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(False):
+        return serial_form()(kernel.address, parts or 1, job)
     try:
         return parallel_form()(kernel.address, parts, job, workers)
     finally:
         _pool.release()
 
 
-def runner(kernel: Routine, work: float, parts: int = 0) -> Callable[[tuple[Any, ...]], int]:
-    """`run` for jobs of this much work, with no Python on the way to a small one."""
-    if work < 2 * GRAIN:
+def runner(kernel: Routine, workers: int, parts: int = 0) -> Callable[[tuple[Any, ...]], int]:
+    """`run` for many jobs, with no Python on the way to a serial one."""
+    if workers == 1:
         return functools.partial(serial_form(), kernel.address, parts or 1)
-    return lambda job: run(kernel, job, workers_for(work), parts)
+    return lambda job: run(kernel, job, workers, parts)
 
 
 @once
@@ -75,6 +81,8 @@ def serial_form() -> Any:
 @once
 def parallel_form() -> Any:
     def run_parallel(kernel: int, parts: int, job: Any, workers: int) -> int:
+        workers = min(workers, _allowed_threads())
+        parts = parts if parts else workers
         counters = stack(types.int64, 2)
         counters[0], counters[1] = DONE, workers  # the least status, and the next part to take
         job_address, counters_address = (

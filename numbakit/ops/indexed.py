@@ -123,7 +123,8 @@ def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, row
     elif not dtype.isnative:
         _add_as(dtype.newbyteorder("="), backend, pairs, table, indices, rows)
     elif (copies := _copies_for(pairs, table.nbytes)) > 1:
-        sums = -backend.zeros((copies, *table.shape), dtype)  # adding -0.0 changes no bit
+        sums = backend.aligned_empty((copies, *table.shape), dtype)
+        sums[...] = -np.zeros((), dtype)  # adding -0.0 changes no bit
         _add(backend, pairs, sums, indices, rows, copies)
         into_first = pairing((1, *table.shape), (copies,), 0, 0, "raise")
         _add(backend, into_first, table[None], np.zeros(copies, indices.dtype), sums)
@@ -148,10 +149,11 @@ def _copies_for(pairs: Pairing, table_bytes: int) -> int:
     Threads can then share the updates out, and float sums stay short. The number depends on the
     shapes alone, and so do the bits of the result.
     """
-    updates = math.prod(pairs.index_shape)
-    if updates < 4096 or not table_bytes or pairs.batch or len(pairs.table_shape) >= 32:
+    if not table_bytes or pairs.batch or len(pairs.table_shape) >= 32:
         return 1
-    worthwhile = updates // max(16 * pairs.table_shape[pairs.axis], 2048)
+    size = pairs.table_shape[pairs.axis]
+    row_cost = max(table_bytes // size, 16)  # in bytes, with a floor for reading the index
+    worthwhile = math.prod(pairs.index_shape) // max(16 * size, (256 << 10) // row_cost)
     copies = min(worthwhile, (4 << 20) // table_bytes, 64)
     return 1 << max(copies.bit_length() - 1, 0)
 

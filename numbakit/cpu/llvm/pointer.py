@@ -114,16 +114,22 @@ def row_starts(typer: Any, pointer: Any, stride: Any, count: Any) -> Any:
     return types.UniTuple(pointer, count.literal_value)(pointer, types.int64, count), emit
 
 
-@intrinsic
-def prefetch(typer: Any, pointer: Any) -> Any:
-    """Start fetching a cache line. Harmless at any address, inside an array or not."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def fetch(typer: Any, pointer: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            read, level, data = (cgutils.int32_t(flag) for flag in (0, locality, 1))
+            at = builder.bitcast(args[0], cgutils.voidptr_t)
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), at, read, level, data)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        read, every_level, data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
-        at = builder.bitcast(args[0], cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), at, read, every_level, data)
+        return types.void(pointer), emit
 
-    return types.void(pointer), emit
+    return fetch
+
+
+# Each starts fetching a cache line, and is harmless at any address. `prefetch_far` stops short of
+# L1, whose few miss buffers would limit how many lines are on their way from memory.
+prefetch, prefetch_far = _prefetcher(3), _prefetcher(1)
 
 
 @intrinsic
