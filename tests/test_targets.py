@@ -9,7 +9,8 @@ import pytest
 from llvmlite import binding
 from numba.core.caching import NullCache
 
-from numbakit.cpu import jit, product, target
+from numbakit.cpu import jit, target
+from numbakit.cpu.rnn import product
 from tests.processes import finish, run_python, start
 
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")

@@ -4,7 +4,7 @@ from numpy import empty, zeros
 
 from numbakit.cpu.arrays import as_array, as_writable, may_overlap
 from numbakit.cpu.blas import gemm
-from numbakit.cpu.gather import index_check, indexed_add, indexed_copy
+from numbakit.cpu.indexed.binding import index_check, indexed_add, indexed_copy
 from numbakit.cpu.memory import aligned_empty
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend
-from numbakit.cpu.gather import write_offsets
+from numbakit.cpu.indexed.binding import write_offsets
 from numbakit.indexmath import RAISE, STRICT
 from numbakit.ops import lookups
 from numbakit.ops.arguments import as_int

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from numbakit.cpu.memory import Arena, no_spares
-from numbakit.cpu.packed import PackedEngine
+from numbakit.cpu.rnn.packed import PackedEngine
 from numbakit.rnn import arguments, sequence
 from numbakit.rnn.arguments import KEYS, as_layer_dtype, as_reals, as_size, unstack_state
 from numbakit.rnn.engine import Engine, Weights

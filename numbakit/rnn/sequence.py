@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numbakit.cpu.memory import Arena, aligned_empty
-from numbakit.cpu.pointwise import saved_width
+from numbakit.cpu.rnn.pointwise import saved_width
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Engine, Weights
 

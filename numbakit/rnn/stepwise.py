@@ -4,7 +4,7 @@ import numpy as np
 
 from numbakit.cpu import gemm
 from numbakit.cpu.memory import Allocate
-from numbakit.cpu.pointwise import run_step
+from numbakit.cpu.rnn.pointwise import run_step
 from numbakit.rnn.engine import Weights
 from numbakit.rnn.gates import Cell
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from numbakit.cpu import lookups, movers, threads
+from numbakit.cpu import threads
+from numbakit.cpu.indexed import movers, walker
+from numbakit.cpu.indexed.walker import BLOCK, LINES_AHEAD, SHORT_LOOP, Route
 from numbakit.cpu.llvm.pointer import CACHE_LINE
-from numbakit.cpu.lookups import BLOCK, LINES_AHEAD, SHORT_LOOP, Route
 from numbakit.indexmath import inner_strides
 from numbakit.ops.axes import axis_table
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
@@ -23,19 +24,19 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
 
     # Share out whichever of these keeps the threads off each other's cache lines.
     if copies > 1:
-        split = lookups.BY_LOOKUPS
+        split = walker.BY_LOOKUPS
     elif plan.sweeps >= 4 * workers and (few_lookups or rows_step >= 4 * CACHE_LINE):
-        split = lookups.BY_SWEEP
+        split = walker.BY_SWEEP
     elif plan.width >= _WIDE_SHARE * workers and (adds or plan.lookups < 4 * workers):
-        split = lookups.BY_BYTES
+        split = walker.BY_BYTES
     else:
-        split = lookups.BY_TABLE_ROWS if adds else lookups.BY_LOOKUPS
+        split = walker.BY_TABLE_ROWS if adds else walker.BY_LOOKUPS
 
     is_cached = plan.size * abs(plan.stride) <= _CACHED_BYTES and plan.sweeps == 1
     is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
     if is_cached or is_streamed:
         return Route(split, few_lookups or close_sweep, BLOCK // 4, 0, 0)
-    head = min(plan.width // (workers if split == lookups.BY_BYTES else 1), _ROW_HEAD)
+    head = min(plan.width // (workers if split == walker.BY_BYTES else 1), _ROW_HEAD)
     ahead = LINES_AHEAD // (1 + head // CACHE_LINE) + 1
     return Route(split, few_lookups or close_sweep, BLOCK, ahead, head)
 
@@ -49,9 +50,9 @@ def _bind(
         mover, adds = 0, False
     row = _FAR_ROW_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_ROW_NS
     workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS))
-    route, read = _route(plan, workers, adds, copies), lookups.reader(index_dtype).address
-    owners = lookups.owner_filter().address if route.split == lookups.BY_TABLE_ROWS else 0
-    run = threads.runner(lookups.walker(), workers, copies if copies > 1 else 0)
+    route, read = _route(plan, workers, adds, copies), walker.reader(index_dtype).address
+    owners = walker.owner_filter().address if route.split == walker.BY_TABLE_ROWS else 0
+    run = threads.runner(walker.walker(), workers, copies if copies > 1 else 0)
 
     def kernel(table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> int | None:
         copy_stride = table.strides[0] if copies > 1 else 0

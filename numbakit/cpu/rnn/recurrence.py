@@ -7,9 +7,9 @@ import numpy as np
 
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.pointer import Items, address_of, copy_items
-from numbakit.cpu.pointwise import Layout, cell_backward, cell_forward
-from numbakit.cpu.product import panel_width, product
-from numbakit.cpu.teams import NO_SHARE, Teams, next_share
+from numbakit.cpu.rnn.pointwise import Layout, cell_backward, cell_forward
+from numbakit.cpu.rnn.product import panel_width, product
+from numbakit.cpu.rnn.teams import NO_SHARE, Teams, next_share
 from numbakit.cpu.threads import DONE
 from numbakit.indexmath import share
 from numbakit.rnn.gates import Cell

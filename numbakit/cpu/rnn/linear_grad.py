@@ -11,8 +11,8 @@ from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, pointer_to, prefetch, stack
 from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, transpose, zeros
 from numbakit.cpu.memory import Allocate
-from numbakit.cpu.packing import pack
-from numbakit.cpu.product import DEPTH_BLOCK, product, product_work
+from numbakit.cpu.rnn.packing import pack
+from numbakit.cpu.rnn.product import DEPTH_BLOCK, product, product_work
 from numbakit.cpu.target import lanes
 from numbakit.indexmath import ceil_div
 

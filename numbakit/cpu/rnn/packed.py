@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from numbakit.cpu import linear_grad, recurrence, threads
+from numbakit.cpu import threads
 from numbakit.cpu.memory import Allocate, aligned_empty, padded_row
-from numbakit.cpu.packing import pack, pack_gates
-from numbakit.cpu.pointwise import Layout, natural_layout, saved_width
-from numbakit.cpu.product import panel_width, product_work
-from numbakit.cpu.recurrence import PackedWeights, Workspace
-from numbakit.cpu.teams import form_teams
+from numbakit.cpu.rnn import linear_grad, recurrence
+from numbakit.cpu.rnn.packing import pack, pack_gates
+from numbakit.cpu.rnn.pointwise import Layout, natural_layout, saved_width
+from numbakit.cpu.rnn.product import panel_width, product_work
+from numbakit.cpu.rnn.recurrence import PackedWeights, Workspace
+from numbakit.cpu.rnn.teams import form_teams
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Weights
 from numbakit.rnn.gates import Cell

@@ -12,10 +12,10 @@ import numba
 import numpy as np
 from numba import types
 
+from numbakit.cpu.indexed.walker import GROUP, MISSING
 from numbakit.cpu.jit import Routine, helper, routine
 from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, prefetch_far, zero_items
 from numbakit.cpu.llvm.vector import Vector, load, store
-from numbakit.cpu.lookups import GROUP, MISSING
 
 _STREAM_LEAD = 32 * CACHE_LINE
 _BYTE = np.dtype(np.uint8)

@@ -18,7 +18,7 @@ from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.atomic import compare_and_swap, increment, load_acquire, pause, yield_core
 from numbakit.cpu.llvm.pointer import Ints
-from numbakit.cpu.product import panel_width
+from numbakit.cpu.rnn.product import panel_width
 from numbakit.indexmath import ceil_div
 
 NO_SHARE = -1

@@ -11,7 +11,7 @@ from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.pointer import Items
 from numbakit.cpu.llvm.vector import Vector, load_each, store_each, transpose
 from numbakit.cpu.memory import Allocate, aligned_empty
-from numbakit.cpu.product import panel_width
+from numbakit.cpu.rnn.product import panel_width
 from numbakit.cpu.target import lanes
 from numbakit.indexmath import ceil_div, share
 

@@ -11,7 +11,7 @@ from numbakit.cpu import threads
 from numbakit.cpu.jit import helper, once, routine
 from numbakit.cpu.llvm.pointer import Items, address_of
 from numbakit.cpu.llvm.vector import Vector, load_each, store_each
-from numbakit.cpu.product import panel_width
+from numbakit.cpu.rnn.product import panel_width
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.gates import Cell
 

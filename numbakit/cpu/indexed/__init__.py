@@ -1,0 +1,1 @@
+"""Indexed copies and adds: gather, its gradient and scatter-add."""

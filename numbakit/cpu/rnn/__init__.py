@@ -1,0 +1,1 @@
+"""The gate kernels, and the packed engine of the recurrent layers."""

@@ -1,0 +1,1 @@
+"""Strided copies and sums: slices, tiles, splits, concats and their gradients."""
