@@ -51,10 +51,10 @@ def enter(workload: Workload, rivals: dict[str, ModuleType]) -> list[Contender]:
             if workload.job.endswith("training"):
                 context = contextlib.nullcontext
             contenders += [Contender(name, call, context) for call in np.atleast_1d(calls)]
-    expected = contenders[0].call()
+    expected = np.array(contenders[0].call())
     for name, call, context in contenders[1:]:
         with context():
-            result = np.asarray(call())
+            result = np.array(call())
         tolerance = 1e-4 * np.abs(expected).max()  # the peers' long float32 sums drift this far
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
     return contenders

@@ -2,7 +2,25 @@
 
 from numbakit.ops.gather import gather, gather_grad, scatter_add
 from numbakit.ops.gemm import gemm
+from numbakit.ops.keys import slice_key
+from numbakit.ops.slicing import strided_slice, strided_slice_assign, strided_slice_grad
+from numbakit.ops.split import concat, split
+from numbakit.ops.tile import tile, tile_grad
 from numbakit.rnn.layers import LSTM
 
 __version__ = "0.1.0"
-__all__ = ["LSTM", "gather", "gather_grad", "gemm", "scatter_add"]
+__all__ = [
+    "LSTM",
+    "concat",
+    "gather",
+    "gather_grad",
+    "gemm",
+    "scatter_add",
+    "slice_key",
+    "split",
+    "strided_slice",
+    "strided_slice_assign",
+    "strided_slice_grad",
+    "tile",
+    "tile_grad",
+]

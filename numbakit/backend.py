@@ -1,17 +1,22 @@
 """What a backend provides, and which one a call's arrays belong to."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from numbakit import cpu
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
+from numbakit.ops.strided import CopyKernel, CopyPlan, SumKernel, SumPlan
 
 Array = Any  # a backend's own array: it has NumPy's shape, strides, dtype and basic indexing
 
 
 class Backend(Protocol):
     """A device's memory and kernels. The operations check and plan; a backend only runs."""
+
+    def __hash__(self) -> int:
+        """Plans are cached for each backend."""
 
     def as_array(self, value: Any, name: str, /) -> Array:
         """The argument `name`, for reading."""
@@ -48,6 +53,12 @@ class Backend(Protocol):
 
         If `copies` > 1, the table is a stack of that many, each for its own range of the lookups.
         """
+
+    def strided_copy(self, copies: Sequence[CopyPlan], /) -> CopyKernel:
+        """The kernel that runs all these plans, whose targets overlap nothing that they use."""
+
+    def strided_sum(self, plan: SumPlan, dtype: np.dtype, /) -> SumKernel:
+        """The kernel that sums, in an order that depends on the plan's sizes alone."""
 
     def gemm(self, a: Array, b: Array, alpha: float, beta: float, out: Array, /) -> None:
         """`out = alpha * a @ b + beta * out`. With `beta = 0`, `out` is not read."""

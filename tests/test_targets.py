@@ -20,6 +20,7 @@ CHECKS = [
     "tests/test_lstm.py::test_the_engines_agree",
     "tests/test_lstm.py::test_outputs_match_numpy",
     "tests/test_gather.py::test_every_row_width",
+    "tests/test_copy_engine.py::test_each_fast_path",
 ]
 
 

@@ -12,6 +12,8 @@ def digest():
     table, indices = rng.random((5000, 40), np.float32), rng.integers(5000, size=(30, 400))
     rows = nk.gather(table, indices)
     results = [rows, *(nk.gather_grad(rows, indices % n, (n, 40)) for n in (7, 5000))]
+    results += [nk.strided_slice(rows, np.s_[..., ::-2]), nk.concat(nk.split(rows, 8, 2), 1)]
+    results += [nk.tile(table, (2, 3)), nk.tile_grad(rows, (30, 100, 1), (1, 4, 40))]
     for batch, hidden in ((1, 300), (50, 40), (9, 200)):
         (y, _), pullback = nk.LSTM(40, hidden, rng=0).vjp(rows[:, :batch])
         dx, _, grads = pullback(y)

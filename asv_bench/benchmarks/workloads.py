@@ -6,6 +6,7 @@ a function named after its `job` that takes the same data.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 import numbakit as nk
 
 Call = Callable[[], Any]
+Shape = tuple[int, ...]
 
 TABLE_BYTES = 512 << 20
 
@@ -38,6 +40,35 @@ class Ours:
     @staticmethod
     def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
         return lambda: nk.gather_grad(grad, indices, shape)
+
+    @staticmethod
+    def strided_slice(x: np.ndarray, key: Any, order: tuple[int, ...]) -> Call:
+        view = x.transpose(order)
+        return lambda: nk.strided_slice(view, key)
+
+    @staticmethod
+    def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
+        return lambda: nk.strided_slice_grad(grad, key, shape)
+
+    @staticmethod
+    def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
+        return lambda: nk.strided_slice_assign(x, key, value)
+
+    @staticmethod
+    def tile(x: np.ndarray, multiples: Shape) -> Call:
+        return lambda: nk.tile(x, multiples)
+
+    @staticmethod
+    def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
+        return lambda: nk.tile_grad(grad, multiples, shape)
+
+    @staticmethod
+    def split(x: np.ndarray, num: int, axis: int) -> Call:
+        return lambda: nk.split(x, num, axis)
+
+    @staticmethod
+    def concat(parts: list[np.ndarray], axis: int) -> Call:
+        return lambda: nk.concat(parts, axis)
 
     @staticmethod
     def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
@@ -102,6 +133,83 @@ def gather_grad(count: int, width: int, rows: int) -> Workload:
     return Workload(name, "gather_grad", data, bytes=4 * width * (count + rows) + 8 * count)
 
 
+def tiles_of(grad: np.ndarray, multiples: Shape, shape: Shape) -> tuple[np.ndarray, Shape]:
+    """For the peers: a view of a tiled array, and the axes of it that count the tiles."""
+    return grad.reshape(np.ravel([multiples, shape], "F")), tuple(range(0, 2 * len(shape), 2))
+
+
+def ranges_of(key: Any, shape: Shape) -> list[range]:
+    """For the peers: the positions that a key selects on each axis."""
+    entries = list(np.index_exp[key])
+    at = entries.index(...) if ... in entries else len(entries)
+    entries[at : at + 1] = [slice(None)] * (len(shape) - len(entries) + (... in entries))
+    as_slices = (slice(e, e + 1) if isinstance(e, int) else e for e in entries)
+    return [range(size)[entry] for size, entry in zip(shape, as_slices, strict=True)]
+
+
+def _spelled(key: Any) -> str:
+    def spell(entry: Any) -> str:
+        if not isinstance(entry, slice):
+            return "..." if entry is ... else str(entry)
+        bounds = ("" if n is None else str(n) for n in (entry.start, entry.stop, entry.step))
+        return ":".join(bounds).removesuffix(":")
+
+    return f"[{', '.join(map(spell, np.index_exp[key]))}]"
+
+
+def _selected(shape: Shape, key: Any) -> Shape:
+    return np.broadcast_to(0, shape)[key].shape
+
+
+def strided_slice(dtype: str, shape: Shape, key: Any = ..., order: Shape = ()) -> Workload:
+    def data() -> tuple[Any, ...]:
+        x = np.random.default_rng(3).integers(256, size=shape, dtype=np.uint8).astype(dtype)
+        return x, key, order or tuple(range(len(shape)))
+
+    name = f"slice {dtype} {shape}" + (f".transpose{order}" if order else _spelled(key))
+    size = 2 * math.prod(_selected(shape, key)) * np.dtype(dtype).itemsize
+    return Workload(name, "strided_slice", data, bytes=size)
+
+
+def slice_grad(shape: Shape, key: Any) -> Workload:
+    part = _selected(shape, key)
+    name, size = f"slice_grad {shape}{_spelled(key)}", 4 * (math.prod(shape) + math.prod(part))
+    return Workload(name, "slice_grad", lambda: (_random(*part), key, shape), bytes=size)
+
+
+def slice_assign(shape: Shape, key: Any) -> Workload:
+    part = _selected(shape, key)
+    name, size = f"slice_assign {shape}{_spelled(key)}", 8 * math.prod(part)
+    return Workload(name, "slice_assign", lambda: (_random(*shape), key, _random(*part)), size)
+
+
+def tile_and_grad(shape: Shape, multiples: Shape) -> list[Workload]:
+    tiled = tuple(size * multiple for size, multiple in zip(shape, multiples, strict=True))
+    name, size = f"{shape} by {multiples}", 4 * (math.prod(shape) + math.prod(tiled))
+    return [
+        Workload(f"tile {name}", "tile", lambda: (_random(*shape), multiples), size),
+        Workload(
+            f"tile_grad {name}", "tile_grad", lambda: (_random(*tiled), multiples, shape), size
+        ),
+    ]
+
+
+def split_and_concat(shape: Shape, num: int, axis: int = 1) -> list[Workload]:
+    def parts() -> tuple[Any, ...]:
+        return [part.copy() for part in np.split(_random(*shape), num, axis)], axis
+
+    size = 8 * math.prod(shape)
+    return [
+        Workload(
+            f"split {shape} in {num}, axis {axis}",
+            "split",
+            lambda: (_random(*shape), num, axis),
+            size,
+        ),
+        Workload(f"concat {num} into {shape}, axis {axis}", "concat", parts, size),
+    ]
+
+
 def lstm(steps: int, batch: int, inputs: int, hidden: int, training: bool = False) -> Workload:
     def data() -> tuple[Any, ...]:
         forward = nk.LSTM(inputs, hidden, rng=0).state_dict(), _random(steps, batch, inputs)
@@ -148,6 +256,24 @@ SUITES: dict[str, list[Workload]] = {
         gather_grad(4096, 128, 256),
         gather_grad(1000000, 1, 1000),
     ],
+    "copies": [
+        strided_slice("f4", (256, 256, 256), np.s_[::2, ::2, ::2]),
+        strided_slice("f4", (2048, 2048), np.s_[::-1, ::-1]),
+        strided_slice("u1", (2160, 3840, 3), np.s_[..., ::-1]),
+        strided_slice("u1", (2160, 3840, 3), np.s_[::2, ::2]),
+        strided_slice("f4", (4000000, 3), np.s_[:, 1]),
+        strided_slice("f4", (16, 128, 128, 32), np.s_[:, 1:-1, 1:-1]),
+        slice_grad((256, 256, 256), np.s_[::2, ::2, ::2]),
+        slice_assign((256, 256, 256), np.s_[::2, ::2, ::2]),
+        strided_slice("f4", (2048, 2048), order=(1, 0)),
+        *tile_and_grad((256, 256), (8, 8)),
+        *tile_and_grad((500000, 1), (1, 8)),
+        *tile_and_grad((1000, 3), (4, 300)),
+        *tile_and_grad((3, 4, 3, 4, 3, 4, 3), (2,) * 7),
+        *split_and_concat((2048, 2048), 4),
+        *split_and_concat((1000000, 4), 4),
+        *split_and_concat((4096, 1024), 256),
+    ],
     "lstm": [lstm(*shape) for shape in _LAYERS],
     "lstm-training": [lstm(*shape, training=True) for shape in _LAYERS],
     # Sizes that are not round show whether the speed holds between the rows above.
@@ -163,6 +289,26 @@ SUITES: dict[str, list[Workload]] = {
         gather_columns(2500, 777, 1999),
         gather_grad(30011, 50, 9973),
         gather_grad(250007, 3, 100003),
+    ],
+    "copies-odd": [
+        strided_slice("u1", (1081, 1923, 4), np.s_[:, ::-1, 2::-1]),
+        strided_slice("i2", (3000001, 2), np.s_[::3, 0]),
+        strided_slice("f8", (1203, 1501), np.s_[5:-7:3, ::-5]),
+        strided_slice("f4", (300007, 11), np.s_[:, 2:9]),
+        strided_slice("f4", (1777, 1301), order=(1, 0)),
+        strided_slice("u1", (1081, 1923, 3), order=(2, 0, 1)),
+        strided_slice("u1", (1081, 1923, 3), order=(1, 0, 2)),
+        strided_slice("f4", (9, 37, 61, 67), order=(0, 2, 3, 1)),
+        slice_grad((13, 101, 103, 19), np.s_[:, 1:-1, 2:-2]),
+        slice_grad((1203, 1501), np.s_[:, 1::3]),
+        slice_assign((701, 903, 3), np.s_[..., 1]),
+        *tile_and_grad((301, 77), (5, 13)),
+        *tile_and_grad((200003, 2), (1, 5)),
+        *tile_and_grad((1, 1001), (2003, 1)),
+        *tile_and_grad((10007, 1), (1, 211)),
+        *split_and_concat((500009, 6), 3),
+        *split_and_concat((3001, 999), 37),
+        *split_and_concat((3000, 999), 100, axis=0),
     ],
     "lstm-odd": [lstm(*shape) for shape in _ODD_LAYERS],
     "lstm-training-odd": [lstm(*shape, training=True) for shape in _ODD_LAYERS],

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from asv_bench.benchmarks.workloads import Call
+from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
 
 VERSION = jax.__version__
 
@@ -24,6 +24,48 @@ def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
 
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
     return _jitted(lambda rows, at: jnp.zeros(shape, rows.dtype).at[at].add(rows), grad, indices)
+
+
+def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
+    return _jitted(lambda x: x.transpose(order)[key], x)
+
+
+def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> list[Call]:
+    like = jax.ShapeDtypeStruct(shape, grad.dtype)
+    return [
+        _jitted(lambda grad: jnp.zeros(shape, grad.dtype).at[key].set(grad), grad),
+        _jitted(lambda grad: jax.linear_transpose(lambda x: x[key], like)(grad)[0], grad),
+    ]
+
+
+def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
+    assign = jax.jit(lambda x, value: x.at[key].set(value), donate_argnums=0)  # in place
+    target, values = jnp.array(x), jnp.array(value)
+
+    def call() -> jax.Array:
+        nonlocal target
+        target = assign(target, values).block_until_ready()
+        return target
+
+    return call
+
+
+def tile(x: np.ndarray, multiples: Shape) -> Call:
+    return _jitted(lambda x: jnp.tile(x, multiples), x)
+
+
+def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
+    view, axes = tiles_of(grad, multiples, shape)
+    return _jitted(lambda view: view.sum(axes), view)
+
+
+def split(x: np.ndarray, num: int, axis: int) -> Call:
+    cut, whole = jax.jit(lambda x: jnp.split(x, num, axis)), jnp.array(x)
+    return lambda: jax.block_until_ready(cut(whole))
+
+
+def concat(parts: list[np.ndarray], axis: int) -> Call:
+    return _jitted(lambda *parts: jnp.concatenate(parts, axis), *parts)
 
 
 def _lstm(weights: list[jax.Array], x: jax.Array) -> jax.Array:

@@ -1,9 +1,10 @@
 import itertools
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from asv_bench.benchmarks.workloads import Call
+from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
 
 VERSION = np.__version__
 
@@ -23,6 +24,42 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
         return total
 
     return call
+
+
+def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
+    view = x.transpose(order)
+    return lambda: view[key].copy()
+
+
+def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
+    def call() -> np.ndarray:
+        result = np.zeros(shape, grad.dtype)
+        result[key] = grad
+        return result
+
+    return call
+
+
+def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
+    target = x.copy()
+    return lambda: target.__setitem__(key, value) or target
+
+
+def tile(x: np.ndarray, multiples: Shape) -> Call:
+    return lambda: np.tile(x, multiples)
+
+
+def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
+    view, axes = tiles_of(grad, multiples, shape)
+    return lambda: view.sum(axes)
+
+
+def split(x: np.ndarray, num: int, axis: int) -> Call:
+    return lambda: [part.copy() for part in np.split(x, num, axis)]
+
+
+def concat(parts: list[np.ndarray], axis: int) -> Call:
+    return lambda: np.concatenate(parts, axis)
 
 
 def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from asv_bench.benchmarks.workloads import Call
+from asv_bench.benchmarks.workloads import Call, Shape, ranges_of, tiles_of
 
 VERSION = onnxruntime.__version__
 
@@ -41,6 +41,46 @@ def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> list[Call]:
 
     node = helper.make_node("Gather", ["table", "indices"], ["y"], axis=axis)
     return list(map(call_with, _sessions(node, {"table": table, "indices": draws[0]})))
+
+
+def _calls(node: Any, inputs: dict[str, np.ndarray], **constants: np.ndarray) -> list[Call]:
+    def call_with(session: Any) -> Call:
+        wanted = 0 if len(node.output) == 1 else slice(None)
+        return lambda: session.run(None, inputs)[wanted]
+
+    return list(map(call_with, _sessions(node, inputs, **constants)))
+
+
+def strided_slice(x: np.ndarray, key: Any, order: Shape) -> list[Call]:
+    if key is ...:
+        return _calls(helper.make_node("Transpose", ["x"], ["y"], perm=order), {"x": x})
+    starts, ends, steps = np.array([(r.start, r.stop, r.step) for r in ranges_of(key, x.shape)]).T
+    ends[ends < 0] = np.iinfo(np.int64).min  # past the front
+    bounds = {"starts": starts, "ends": ends, "axes": np.arange(x.ndim), "steps": steps}
+    calls = _calls(helper.make_node("Slice", ["x", *bounds], ["y"]), {"x": x}, **bounds)
+    shape = x[key].shape
+    return [lambda call=call: call().reshape(shape) for call in calls]
+
+
+def tile(x: np.ndarray, multiples: Shape) -> list[Call]:
+    return _calls(helper.make_node("Tile", ["x", "m"], ["y"]), {"x": x}, m=np.array(multiples))
+
+
+def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> list[Call]:
+    view, axes = tiles_of(grad, multiples, shape)
+    node = helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
+    return _calls(node, {"x": view}, axes=np.array(axes))
+
+
+def split(x: np.ndarray, num: int, axis: int) -> list[Call]:
+    return _calls(
+        helper.make_node("Split", ["x"], [f"y{n}" for n in range(num)], axis=axis), {"x": x}
+    )
+
+
+def concat(parts: list[np.ndarray], axis: int) -> list[Call]:
+    inputs = {f"x{n}": part for n, part in enumerate(parts)}
+    return _calls(helper.make_node("Concat", list(inputs), ["y"], axis=axis), inputs)
 
 
 def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> list[Call]:

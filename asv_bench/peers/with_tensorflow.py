@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from asv_bench.benchmarks.workloads import Call
+from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
 
 VERSION = tf.__version__
 
@@ -18,6 +18,32 @@ def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
     rows, at, count = tf.constant(grad), tf.constant(indices), tf.constant(shape[0])
     return lambda: tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=at, num_segments=count)
+
+
+def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
+    tensor = tf.constant(x)
+    return (lambda: tf.transpose(tensor, order)) if key is ... else lambda: tensor[key]
+
+
+def tile(x: np.ndarray, multiples: Shape) -> Call:
+    tensor, counts = tf.constant(x), tf.constant(multiples)
+    return lambda: tf.raw_ops.Tile(input=tensor, multiples=counts)
+
+
+def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> list[Call]:
+    view, axes = map(tf.constant, tiles_of(grad, multiples, shape))
+    return [lambda: tf.reduce_sum(view, axes)] if view.ndim <= 8 else []  # its highest rank
+
+
+def split(x: np.ndarray, num: int, axis: int) -> list[Call]:
+    tensor, along = tf.constant(x), tf.constant(axis)
+    # On the first axis it returns views, which is another job.
+    return [lambda: tf.raw_ops.Split(axis=along, value=tensor, num_split=num)] if axis else []
+
+
+def concat(parts: list[np.ndarray], axis: int) -> Call:
+    tensors, along = list(map(tf.constant, parts)), tf.constant(axis)
+    return lambda: tf.raw_ops.ConcatV2(values=tensors, axis=along)
 
 
 def _block_inputs(weights: dict[str, np.ndarray], x: np.ndarray) -> dict[str, Any]:

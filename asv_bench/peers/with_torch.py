@@ -1,9 +1,10 @@
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
 
-from asv_bench.benchmarks.workloads import Call
+from asv_bench.benchmarks.workloads import Call, Shape, ranges_of, tiles_of
 
 VERSION = torch.__version__
 timing_context = torch.inference_mode
@@ -20,6 +21,52 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
         lambda: torch.zeros(shape).index_add_(0, at, rows),
         lambda: torch.ops.aten.embedding_dense_backward(rows, at, shape[0], -1, False),
     ]
+
+
+def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
+    view = torch.from_numpy(x).permute(order)
+    ranges = ranges_of(key, view.shape)
+    if flipped := [axis for axis, chosen in enumerate(ranges) if chosen.step < 0]:
+        rising = tuple(slice(min(r), max(r) + 1, abs(r.step)) for r in ranges)  # its only steps
+        return lambda: view[rising].flip(flipped).contiguous()
+    return lambda: view[key].clone(memory_format=torch.contiguous_format)
+
+
+def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
+    values = torch.from_numpy(grad)
+
+    def call() -> torch.Tensor:
+        result = torch.zeros(shape)
+        result[key] = values
+        return result
+
+    return call
+
+
+def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
+    target, values = torch.tensor(x), torch.from_numpy(value)
+    return lambda: target.__setitem__(key, values) or target
+
+
+def tile(x: np.ndarray, multiples: Shape) -> Call:
+    tensor = torch.from_numpy(x)
+    return lambda: tensor.repeat(multiples)
+
+
+def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
+    view, axes = tiles_of(grad, multiples, shape)
+    tensor = torch.from_numpy(view)
+    return lambda: tensor.sum(axes)
+
+
+def split(x: np.ndarray, num: int, axis: int) -> Call:
+    tensor = torch.from_numpy(x)
+    return lambda: torch.split_copy(tensor, x.shape[axis] // num, axis)
+
+
+def concat(parts: list[np.ndarray], axis: int) -> Call:
+    tensors = list(map(torch.from_numpy, parts))
+    return lambda: torch.cat(tensors, axis)
 
 
 def _layer(weights: dict[str, np.ndarray]) -> torch.nn.LSTM:

@@ -1,11 +1,16 @@
 """Users' array-likes as NumPy arrays, without a copy where they have memory of their own."""
 
+import functools
 import sys
 from typing import Any
 
 import numpy as np
 
-may_overlap = np.may_share_memory
+_OVERLAP_EFFORT = 1000  # candidates that NumPy tries before it assumes an overlap
+
+
+def may_overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.may_share_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -23,7 +28,9 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 def as_writable(value: Any, name: str) -> np.ndarray:
     """The memory of `value`, which a call will write in place."""
-    if isinstance(value, np.ndarray) or _is_tensor(value):
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, np.ndarray) or _is_tensor(value):
         array = as_array(value, name)
     else:
         try:
@@ -33,13 +40,27 @@ def as_writable(value: Any, name: str) -> np.ndarray:
             raise TypeError(
                 f"{name} is written in place, so it must be an array, not {kind}"
             ) from None
-    if not array.flags.writeable:
+    flags = array.flags
+    if not flags.writeable:
         raise ValueError(f"{name} is read-only")
-    if not array.flags.forc and _overlaps_itself(array):
+    if not (flags.forc or _nests(array.shape, array.strides, array.itemsize)) and _overlaps_itself(
+        array
+    ):
         raise ValueError(
             f"{name} overlaps itself: shape {array.shape} with strides {array.strides}"
         )
     return array
+
+
+@functools.lru_cache(maxsize=256)
+def _nests(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """Whether each axis steps past all the finer ones, as in any view made by slicing."""
+    span = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < span:
+            return False
+        span += stride * (size - 1)
+    return True
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

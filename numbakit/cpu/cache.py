@@ -26,7 +26,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from numbakit.cpu.target import vector_unit
+from numbakit.cpu.target import byte_shuffle, vector_unit
 
 _CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -48,7 +48,7 @@ _SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit"))))
 def directory() -> Path:
     """The folder for this source, toolchain and CPU."""
     toolchain = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    machine = cpu_target.target_context.codegen().magic_tuple(), vector_unit()
+    machine = cpu_target.target_context.codegen().magic_tuple(), vector_unit(), byte_shuffle()
     settings = [getattr(numba.config, name) for name in _CODE_SETTINGS]
     key = hashlib.sha256(repr((_SOURCE_HASH, toolchain, machine, settings)).encode())
     root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()

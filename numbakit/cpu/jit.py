@@ -121,8 +121,13 @@ def _numba_type(hint: Any, dtype: np.dtype | None) -> Any:
     if typing.get_origin(hint) is Annotated:
         (element,) = hint.__metadata__
         return Pointer(numba.from_dtype(dtype) if isinstance(element, str) else element)
-    fields = {field: _numba_type(inner, dtype) for field, inner in _hints(hint).items()}
-    return Frame(hint.__name__, fields)
+    return frame_type(hint, dtype)
+
+
+def frame_type(record: type, dtype: np.dtype | None = None) -> Frame:
+    """The type that a NamedTuple has in compiled code."""
+    fields = {field: _numba_type(hint, dtype) for field, hint in _hints(record).items()}
+    return Frame(record.__name__, fields)
 
 
 for _function in (

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend
+from numbakit.ops.axes import broadcast_strides
+
+_ONLY_INT = frozenset([int])
 
 
 def as_int(value: Any, name: str) -> int:
@@ -31,10 +34,19 @@ def as_real(value: Any, name: str) -> float:
     return float(value)
 
 
+def as_ints(value: Any, name: str) -> tuple[int, ...]:
+    """One integer or a sequence of them."""
+    if type(value) in (tuple, list) and _ONLY_INT.issuperset(map(type, value)):
+        return tuple(value)
+    if isinstance(value, str | set | dict):
+        raise TypeError(f"{name} must be a sequence of integers, not {value!r}")
+    values = value if np.iterable(value) else (value,)
+    return tuple(as_int(each, f"each number in {name}") for each in values)
+
+
 def as_shape(value: Any, name: str) -> tuple[int, ...]:
-    sizes = value if np.iterable(value) else (value,)
-    shape = tuple(as_int(size, f"each size in {name}") for size in sizes)
-    if min(shape, default=0) < 0:
+    shape = as_ints(value, name)
+    if shape and min(shape) < 0:
         raise ValueError(f"{name} = {shape} has a negative size")
     return shape
 
@@ -48,6 +60,11 @@ def as_indices(backend: Backend, value: Any) -> Array:
     raise TypeError(f"indices must be integers of at most 64 bits, not {indices.dtype}")
 
 
+def check_summable(dtype: np.dtype, name: str) -> None:
+    if dtype.kind not in "iufc" and dtype.name != "bfloat16":
+        raise TypeError(f"{name} must hold integers, floats or complex numbers, not {dtype}")
+
+
 def as_out(backend: Backend, out: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     array = backend.as_writable(out, "out")
     if array.shape != shape:
@@ -57,27 +74,25 @@ def as_out(backend: Backend, out: Any, shape: tuple[int, ...], dtype: np.dtype) 
     return array
 
 
-def as_values(
-    backend: Backend, value: Any, name: str, shape: tuple[int, ...], target: Array
-) -> Array:
-    """`value`, ready to be written to `target`: cast, broadcast, and in other memory."""
-    given = values = backend.as_array(value, name)
-    dtype = target.dtype
-    if given.dtype != dtype or backend.may_overlap(given, target):
-        values = backend.empty(given.shape, dtype)
-        # A Python number has no dtype of its own, so 1 fits a uint8 target.
-        source = value if isinstance(value, int | float | complex) else given
-        try:
-            np.copyto(values, source, casting="same_kind" if given.size else "unsafe")
-        except TypeError:
-            raise TypeError(f"{name} of dtype {given.dtype} cannot be cast to {dtype}") from None
-        except OverflowError:
-            raise ValueError(f"{name} = {value} does not fit {dtype}") from None
+def as_cast(backend: Backend, value: Any, name: str, target: Array) -> Array:
+    """`value`, ready to be written to `target`: of its dtype, and in other memory."""
+    given, dtype = backend.as_array(value, name), target.dtype
+    if given.dtype == dtype and not backend.may_overlap(given, target):
+        return given
+    values = backend.empty(given.shape, dtype)
+    # A Python number has no dtype of its own, so 1 fits a uint8 target.
+    source = value if isinstance(value, (int, float, complex)) else given
+    try:
+        np.copyto(values, source, "same_kind" if given.size else "unsafe")
+    except TypeError:
+        raise TypeError(f"{name} of dtype {given.dtype} cannot be cast to {dtype}") from None
+    except OverflowError:
+        raise ValueError(f"{name} = {value} does not fit {dtype}") from None
+    return values
+
+
+def as_broadcast(values: Array, name: str, shape: tuple[int, ...]) -> Array:
     if values.shape == shape:
         return values
-    while values.ndim > len(shape) and values.shape[0] == 1:
-        values = values[0, ...]
-    try:
-        return np.broadcast_to(values, shape)
-    except ValueError:
-        raise ValueError(f"{name} of shape {given.shape} does not broadcast to {shape}") from None
+    broadcast_strides(values.shape, values.strides, shape, name)
+    return np.broadcast_to(values[(0,) * (values.ndim - len(shape)) + (...,)], shape)

@@ -18,13 +18,14 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis + rank if axis < 0 else axis
 
 
-def check_addressable(shape: Sequence[int], itemsize: int) -> None:
-    """Refuse a shape whose bytes could not be counted in 64 bits, even if an axis is empty."""
-    room = sys.maxsize // max(itemsize, 1)
-    for size in shape:
-        room //= max(size, 1)
+def check_addressable(shape: Sequence[int], itemsize: int) -> int:
+    """The bytes of an array. As in NumPy, they must fit 64 bits even without its empty axes."""
+    room, size = sys.maxsize // (itemsize or 1), itemsize
+    for length in shape:
+        room, size = room // (length or 1), size * length
     if room == 0:
         raise BadValueError("an array of shape {} is too large to address", list(shape))
+    return size
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
@@ -33,6 +34,21 @@ def c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return strides
+
+
+def broadcast_strides(
+    shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int], name: str
+) -> list[int]:
+    """The strides that repeat an array to the shape `wanted`. Surplus leading 1s are dropped."""
+    result = [0] * len(wanted)
+    for axis, size in enumerate(shape):
+        at = axis + len(wanted) - len(shape)
+        if size != 1:
+            if at < 0 or size != wanted[at]:
+                message = "{} of shape {} does not broadcast to {}"
+                raise BadValueError(message, name, list(shape), list(wanted))
+            result[at] = strides[axis]
+    return result
 
 
 def merge_axes(axes: list[Axis]) -> list[Axis]:

@@ -3,9 +3,16 @@
 from typing import Any
 
 from numbakit.backend import Array, backend_of
-from numbakit.ops.arguments import as_indices, as_out, as_shape, as_values
+from numbakit.ops.arguments import (
+    as_broadcast,
+    as_cast,
+    as_indices,
+    as_out,
+    as_shape,
+    check_summable,
+)
 from numbakit.ops.axes import check_addressable
-from numbakit.ops.indexed import add_rows, check_indices, check_summable, copy_rows, pairing
+from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing
 
 
 def gather(
@@ -153,7 +160,7 @@ def scatter_add(
     table, indices = backend.as_writable(target, "target"), as_indices(backend, indices)
     pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
     check_summable(table.dtype, "target")
-    rows = as_values(backend, updates, "updates", pairs.rows_shape, table)
+    rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
     if backend.may_overlap(indices, table):
         indices = indices.copy()
     check_indices(backend, pairs, indices)

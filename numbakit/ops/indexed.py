@@ -84,11 +84,6 @@ def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
             raise _index_error(pairs, indices, bad)
 
 
-def check_summable(dtype: np.dtype, name: str) -> None:
-    if dtype.kind not in "iufc" and dtype.name != "bfloat16":
-        raise TypeError(f"{name} must hold integers, floats or complex numbers, not {dtype}")
-
-
 def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
     """Fill `rows` from `table`, and return them."""
     dtype = table.dtype

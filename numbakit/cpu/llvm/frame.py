@@ -24,7 +24,7 @@ from numba.extending import (
 
 from numbakit.cpu.llvm.pointer import Pointer, call_llvm
 
-MAX_WORDS = 48
+MAX_WORDS = 4096
 _WORD = ir.IntType(64)
 # A Python object's header ends with its type, and an array's data pointer comes next.
 _TYPE_OFFSET, _DATA_OFFSET = object.__basicsize__ - 8, object.__basicsize__
@@ -42,7 +42,6 @@ class Frame(types.Type):
         for field, kind in fields.items():
             self.fields[field] = self.words, kind
             self.words += kind.words if isinstance(kind, Frame) else 1
-        assert self.words <= MAX_WORDS
         # Numba tells types apart by name, and names symbols after them.
         super().__init__(f"{name}{zlib.crc32(repr(fields).encode()):x}")
 
@@ -124,6 +123,16 @@ def _flatten(frame: Frame, outer: Any, unboxer: Any) -> Any:
 
     push_members(outer, nested=False)
     return NativeValue(words, is_error=python.c_api_error())
+
+
+@intrinsic
+def frame_at(typer: Any, kind: Any, address: Any) -> Any:
+    """Read the words at `address` as a frame."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[1], _WORD.as_pointer())
+
+    return kind.instance_type(kind, types.int64), emit
 
 
 def _call(context: Any, builder: Any, function: Any, kinds: Any, packed: Any) -> Any:

@@ -164,6 +164,41 @@ def transpose(typer: Any, vectors: Any) -> Any:
     return vectors(vectors), emit
 
 
+@intrinsic(prefer_literal=True)
+def pick_bytes(typer: Any, instruction: Any, data: Any, order: Any, others: Any) -> Any:
+    """`data[order[n]]` in each lane n, or `others[n]` where `order[n]` has its top bit set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        picked = call_llvm(builder, instruction.literal_value, args[1].type, args[1], args[2])
+        return builder.select(_top_bits(builder, args[2]), args[3], picked)
+
+    return data(instruction, data, order, others), emit
+
+
+@intrinsic
+def store_flagged(typer: Any, pointer: Any, value: Any, flags: Any) -> Any:
+    """Write only the lanes whose flag has its top bit set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _store(builder, args[0], args[1], _top_bits(builder, args[2]))
+
+    return types.void(pointer, value, flags), emit
+
+
+@intrinsic
+def convert(typer: Any, kind: Any, value: Any) -> Any:
+    """A vector with wider or narrower floats, or as it is."""
+    result = kind.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if result == value:
+            return args[1]
+        resize = builder.fpext if result.dtype.bitwidth > value.dtype.bitwidth else builder.fptrunc
+        return resize(args[1], context.get_value_type(result))
+
+    return result(kind, value), emit
+
+
 @intrinsic
 def load(typer: Any, kind: Any, pointer: Any) -> Any:
     """Read a vector or a number, at any alignment and through a pointer to anything."""
@@ -208,6 +243,10 @@ def store_each(typer: Any, pointer: Any, stride: Any, vectors: Any, count: Any) 
                 _store(builder, _member(builder, args[0], args[1], n), vector, mask)
 
     return types.void(pointer, types.int64, vectors, types.int64), emit
+
+
+def _top_bits(builder: Any, vector: Any) -> Any:
+    return builder.icmp_signed("<", vector, vector.type(None))
 
 
 def _member(builder: Any, pointer: Any, stride: Any, number: int) -> Any:

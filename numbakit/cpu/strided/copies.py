@@ -1,0 +1,93 @@
+"""Running several `CopyPlan`s as one job.
+
+The job is cut into *blocks*, and a block takes the same fraction of every leg. Legs that interleave
+in memory, as the parts of a concat do, then meet in the cache: the whole is passed over once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from numbakit.cpu import threads
+from numbakit.cpu.jit import frame_type, routine
+from numbakit.cpu.llvm.frame import call, frame_at
+from numbakit.cpu.llvm.pointer import Ints, address_of, pointer_to
+from numbakit.cpu.strided.movers import Loop
+from numbakit.cpu.strided.routes import route
+from numbakit.indexmath import locate
+from numbakit.ops.axes import count_elements
+from numbakit.ops.strided import CopyKernel, CopyPlan
+
+_LEG_WORDS = (
+    5  # its loop, then the number of its array and its offset for the target and the source
+)
+_BLOCK_BYTES = 32 << 10
+_MOST_BLOCKS = 1 << 20  # so that a count of items times a block's number fits 64 bits
+
+
+class _Job(NamedTuple):
+    legs: Ints
+    leg_count: int
+    block_bits: int
+    # The arrays' addresses follow.
+
+
+def strided_copy(plans: Sequence[CopyPlan]) -> CopyKernel:
+    rows, legs, total, row_bytes = [], [], 0, 0
+    for axes, width, target, target_at, source, source_at in plans:
+        if size := count_elements(axes) * width:
+            total, row_bytes = total + size, row_bytes + min(max(16 * width, 256), 16 << 10)
+            for leg in route(tuple(axes), width):
+                at = target_at + leg.target_at, source_at + leg.source_at
+                rows.append((leg.loop, target, at[0], source, at[1]))
+                legs.append(leg)
+    if not legs:
+        return lambda arrays: None
+    workers = threads.most_workers(sum(leg.work for leg in legs))
+    blocks = total // max(_BLOCK_BYTES, row_bytes) if len(legs) > 1 else 1
+    blocks = min(max(blocks, 16 * workers if workers > 1 else 1), _MOST_BLOCKS)
+    job = _Job(np.array(rows, np.int64), len(legs), blocks.bit_length() - 1)
+    run = threads.runner(copy_walker(), workers)
+
+    def kernel(arrays: tuple[Any, ...], keep_alive: Any = legs) -> int:
+        return run(job + arrays)
+
+    return kernel
+
+
+@routine
+def copy_walker() -> Callable[..., int]:
+    loop_type, job_words = frame_type(Loop), len(_Job._fields)
+
+    def walk(job: _Job, part: int, parts: int) -> int:
+        arrays, bits = pointer_to(types.int64, address_of(job)) + job_words, job.block_bits
+        block, last_block = (part << bits) // parts, ((part + 1) << bits) // parts
+        while block < last_block:
+            next_block = last_block if job.leg_count == 1 else block + 1
+            leg, legs_left = job.legs, job.leg_count
+            while legs_left:
+                loop = frame_at(loop_type, leg[0])
+                target, source = arrays[leg[1]] + leg[2], arrays[leg[3]] + leg[4]
+                item, stop = (loop.items * block) >> bits, (loop.items * next_block) >> bits
+                while item < stop:
+                    row, column, columns = 0, item, stop - item
+                    if item >= loop.columns:
+                        row = item // loop.columns
+                        column -= row * loop.columns
+                    rows, to, of, _ = locate(loop.outer, loop.outer_rank, row)
+                    if column or columns <= loop.columns:
+                        rows = 1
+                    elif rows * loop.columns > columns:
+                        rows = columns // loop.columns
+                    if columns > loop.columns - column:
+                        columns = loop.columns - column
+                    to, of = to + column * loop.target_step, of + column * loop.source_step
+                    call(loop.mover, loop, target + to, source + of, rows, columns)
+                    item += rows * columns
+                leg, legs_left = leg + _LEG_WORDS, legs_left - 1
+            block = next_block
+        return threads.DONE
+
+    return walk

@@ -1,0 +1,153 @@
+"""The inner loops of a strided copy.
+
+A mover takes `rows` x `columns` items from a source to a target. What an item is depends on the
+mover: a byte, a few bytes, a square to transpose, or a period of a pattern.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.cpu.jit import routine
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, address_of, prefetch, stack
+from numbakit.cpu.llvm.vector import (
+    Vector,
+    load,
+    load_each,
+    pick_bytes,
+    store,
+    store_each,
+    store_flagged,
+    transpose,
+    zeros,
+)
+from numbakit.cpu.target import byte_shuffle, vector_unit
+from numbakit.indexmath import Axes
+
+
+class Loop(NamedTuple):
+    """A mover and the axes that it runs over: outer ones that end with the rows, then columns."""
+
+    mover: int
+    items: int
+    outer: Axes
+    outer_rank: int
+    target_row: int
+    source_row: int
+    columns: int
+    target_step: int
+    source_step: int
+    width: int  # of an item in the target
+    # For squares, the stride between their rows in each array.
+    target_line: int = 0
+    source_line: int = 0
+    # For patterns, the fields of a `Pattern`.
+    starts: Ints = 0
+    orders: Bytes = 0
+    short_source: int = 0
+
+
+@routine
+def item_mover(unit: int) -> Callable[..., None]:
+    """Items of `unit` bytes, or of fewer than twice that in two moves that overlap."""
+    word = Vector(types.uint8, unit)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int) -> None:
+        last = loop.width - unit
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                store(to, load(word, of))
+                if last:
+                    store(to + last, load(word, of + last))
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def run_mover() -> Callable[..., None]:
+    """Rows that are contiguous in both arrays. An item is a byte."""
+    line = Vector(types.uint8, CACHE_LINE)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int) -> None:
+        last = columns - CACHE_LINE
+        while rows:
+            if last < 0:  # the end of a row that two blocks share
+                at = 0
+                while at < columns:
+                    target[at], at = source[at], at + 1
+            else:
+                # Stores between the first and the last fill whole cache lines.
+                store(target, load(line, source))
+                at = CACHE_LINE - (address_of(target) & (CACHE_LINE - 1))
+                while at < last:
+                    store(target + at, load(line, source + at))
+                    at += CACHE_LINE
+                store(target + last, load(line, source + last))
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+def square_side(width: int) -> int:
+    return min(vector_unit().register_bytes // width, vector_unit().registers // 2)
+
+
+@routine
+def square_mover(width: int) -> Callable[..., None]:
+    """Squares of elements of `width` bytes, transposed in the registers."""
+    side = square_side(width)
+    square = Vector(numba.from_dtype(np.dtype(f"u{width}")), side).times(side)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int) -> None:
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                for line in range(side):
+                    prefetch(of + (line * loop.source_line + 2 * CACHE_LINE))
+                values = transpose(load_each(square, of, loop.source_line, side))
+                store_each(to, loop.target_line, values, side)
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def pattern_mover(windows: int, has_gaps: bool) -> Callable[..., None]:
+    """Periods of a `Pattern`, whose every vector is picked from this many windows."""
+    shuffle = byte_shuffle()
+    assert shuffle is not None
+    instruction, size = shuffle.intrinsic, shuffle.width
+    vector = Vector(types.uint8, size)
+    one = vector.times(1)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int) -> None:
+        spare = stack(types.uint8, size)
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                base, starts, orders, at = of, loop.starts, loop.orders, 0
+                if loop.short_source:  # a whole window would reach outside the array
+                    store(spare, load_each(one, of + starts[0], 0, loop.short_source)[0])
+                    base = spare + -starts[0]
+                while at < loop.width:
+                    value = zeros(vector)
+                    for window in range(windows):
+                        data, order = load(vector, base + starts[window]), load(vector, orders)
+                        value, orders = pick_bytes(instruction, data, order, value), orders + size
+                    if has_gaps:
+                        store_flagged(to + at, value, load(vector, orders))
+                        orders += size
+                    else:
+                        store_each(to + at, 0, (value,), loop.width - at)
+                    starts, at = starts + windows, at + size
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move

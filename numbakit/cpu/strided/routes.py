@@ -1,0 +1,174 @@
+"""Choosing the movers for a `CopyPlan`, and the order of its axes."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakit.cpu.jit import Routine
+from numbakit.cpu.llvm.pointer import CACHE_LINE
+from numbakit.cpu.strided import movers
+from numbakit.cpu.strided.patterns import PERIOD_BYTES, find_pattern
+from numbakit.cpu.target import byte_shuffle
+from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
+
+_FEW_ITEMS = 4096  # do not repay the planning, or the compiling, of anything special
+_SHORT_LOOP, _LONG_LOOP = 8, 256
+_BLOCK_LINES, _BLOCK_BYTES = 64, 16 << 10  # of the source, that the caches keep for another pass
+_ITEM_NS, _BYTE_NS = 0.5, 0.04
+
+
+class Box(NamedTuple):
+    """Part of a copy."""
+
+    axes: list[Axis]
+    target_at: int = 0
+    source_at: int = 0
+
+    def cut(self, axis: int, length: int) -> Iterator["Box"]:
+        """Make one axis into two: blocks, and `length` within each. Any rest is a second box."""
+        size, target, source, _ = self.axes[axis]
+        blocks, rest = divmod(size, length)
+        for count, inside, start in ((blocks, length, 0), (1, rest, size - rest)):
+            if count and inside:
+                both = [(count, inside * target, inside * source, 0), (inside, target, source, 0)]
+                axes = self.axes[:axis] + both + self.axes[axis + 1 :]
+                yield Box(axes, self.target_at + start * target, self.source_at + start * source)
+
+    def with_axes(self, axes: list[Axis]) -> "Box":
+        return Box(axes, self.target_at, self.source_at)
+
+
+class Leg(NamedTuple):
+    """A box with its mover."""
+
+    loop: int  # the address of a `Loop`
+    target_at: int
+    source_at: int
+    work: float
+    memory: tuple[Any, ...]  # what the addresses point to
+
+
+@functools.lru_cache(maxsize=4096)
+def route(axes: tuple[Axis, ...], width: int) -> list[Leg]:
+    """The legs that together copy `width` bytes at every point of these axes."""
+    box = Box(list(axes))
+    if width >= CACHE_LINE or count_elements(box.axes) < _FEW_ITEMS:
+        return [_plainly(box, width)]
+    return [leg for block in _blocks(box, width) for leg in _specially(block, width)]
+
+
+def _blocks(box: Box, width: int) -> Iterator[Box]:
+    """Reorder a copy that reads each line of the source on several passes, to bring them close."""
+    axes, along, span = box.axes, len(box.axes) - 1, width * box.axes[-1][0]
+    while along > 0 and span < CACHE_LINE:
+        along -= 1
+        span *= axes[along][0]
+    strides = [abs(axis[2]) or math.inf for axis in axes[:along]]
+    step = abs(axes[along][2])
+    if min(strides, default=step) >= min(step, CACHE_LINE):
+        yield box
+        return
+    across = strides.index(min(strides))
+    for strip in box.cut(along, max(_BLOCK_BYTES // step, _BLOCK_LINES)):
+        outer, inner = strip.axes[: along + 1], strip.axes[along + 1 :]
+        passes = outer.pop(across)
+        yield strip.with_axes([*outer, passes, *inner])
+
+
+def _specially(box: Box, width: int) -> list[Leg]:
+    box = box.with_axes(merge_axes(box.axes))
+    if count_elements(box.axes) < _FEW_ITEMS:
+        return [_plainly(box, width)]
+    return _by_squares(box, width) or _by_pattern(box, width) or _by_long_loops(box, width)
+
+
+def _by_squares(box: Box, width: int) -> list[Leg]:
+    if len(box.axes) < 2 or width not in (1, 2, 4, 8):
+        return []
+    (down, target_line, source_step, _), (along, target_step, source_line, _) = box.axes[-2:]
+    side = movers.square_side(width)
+    if source_step != width or target_step != width or min(down, along) < side:
+        return []
+    legs = []
+    for strip in box.cut(len(box.axes) - 1, side):
+        for block in strip.cut(len(box.axes) - 2, side):
+            *outer, rows, height, columns, breadth = block.axes
+            if height[0] == breadth[0] == side:
+                squares = block.with_axes([*outer, rows, columns])
+                lines = {"target_line": target_line, "source_line": source_line}
+                legs.append(_leg(movers.square_mover(width), squares, side * side * width, **lines))
+            else:
+                legs += _by_long_loops(block.with_axes(merge_axes(block.axes)), width)
+    return legs
+
+
+def _by_pattern(box: Box, width: int) -> list[Leg]:
+    shuffle = byte_shuffle()
+    if shuffle is None or 2 * width > shuffle.width:
+        return []
+    axes, first = box.axes, len(box.axes) - 1
+    while first > 0 and axes[first][0] * axes[first][1] <= PERIOD_BYTES:
+        first -= 1
+    stride = axes[first][1]
+    repeats, whole_vectors = (
+        PERIOD_BYTES // stride,
+        shuffle.width // math.gcd(shuffle.width, stride),
+    )
+    repeats = repeats // whole_vectors * whole_vectors or repeats or 1
+    legs: list[Leg] = []
+    for part in box.cut(first, repeats):
+        outer, period = part.axes[: first + 1], merge_axes(part.axes[first + 1 :])
+        pattern = None
+        if count_elements(part.axes) >= _FEW_ITEMS // 4:
+            pattern = find_pattern(tuple(period), width, shuffle)
+        cost = math.inf  # of a period, in moves of one item
+        if pattern:
+            is_ragged = pattern.width % shuffle.width or pattern.short_source
+            cost = 2 + pattern.starts.size * shuffle.width / 40 + len(pattern.starts) / 2
+            cost += 8 if is_ragged and not shuffle.masks_bytes else 0
+        if pattern and cost < count_elements(period) * (1 if width.bit_count() == 1 else 2):
+            mover = movers.pattern_mover(pattern.windows, pattern.has_gaps)
+            tables = {name: getattr(pattern, name) for name in ("starts", "orders", "short_source")}
+            legs.append(_leg(mover, part.with_axes(outer), pattern.width, **tables))
+        elif legs:
+            legs += _by_long_loops(part.with_axes(merge_axes(part.axes)), width)
+        else:
+            break
+    return legs
+
+
+def _by_long_loops(box: Box, width: int) -> list[Leg]:
+    """Item by item, with a short innermost axis moved outside a stretch of a longer one."""
+    sizes = [axis[0] for axis in box.axes]
+    longer = [n for n, size in enumerate(sizes) if size >= 4 * sizes[-1]]
+    if sizes[-1] >= _SHORT_LOOP or not longer:
+        return [_plainly(box, width)]
+    n, legs = longer[-1], []
+    reach = max(abs(stride) for stride in box.axes[n][1:])
+    for part in box.cut(n, min(max(_BLOCK_BYTES // reach, _SHORT_LOOP), _LONG_LOOP)):
+        axes = part.axes[: n + 1] + part.axes[n + 2 :] + [part.axes[n + 1]]
+        legs.append(_plainly(part.with_axes(axes), width))
+    return legs
+
+
+def _plainly(box: Box, width: int) -> Leg:
+    if width >= 2 * CACHE_LINE:
+        return _leg(movers.run_mover(), box.with_axes([*box.axes, (width, 1, 1, 0)]), 1)
+    return _leg(movers.item_mover(1 << (width.bit_length() - 1)), box, width)
+
+
+def _leg(mover: Routine, box: Box, width: int, **more: Any) -> Leg:
+    *outer, (columns, target_step, source_step, _) = merge_axes(box.axes)
+    outer = outer or [(1, 0, 0, 0)]
+    table, items = axis_table(outer), count_elements(box.axes)
+    loop = movers.Loop(
+        mover.address, items, table, len(outer), outer[-1][1], outer[-1][2],
+        columns, target_step, source_step, width, **more,
+    )  # fmt: skip
+    words = np.array([w.ctypes.data if type(w) is np.ndarray else w for w in loop], np.int64)
+    is_run = width == target_step == source_step
+    work = items * width * _BYTE_NS + (items // columns if is_run else items) * _ITEM_NS
+    return Leg(words.ctypes.data, box.target_at, box.source_at, work, (words, loop))

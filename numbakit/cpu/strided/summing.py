@@ -1,0 +1,187 @@
+"""The kernel of a strided sum.
+
+It counts in elements of the source read in C order, so the order of its sums does not depend on the
+layout. A *segment* is a short range of those. For each *item*, the kernel adds several segments
+(its *terms*) lane by lane, then *folds* the lanes that belong to one result.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.cpu import threads
+from numbakit.cpu.jit import helper, routine
+from numbakit.cpu.llvm.frame import call
+from numbakit.cpu.llvm.pointer import (
+    CACHE_LINE,
+    Bytes,
+    Ints,
+    Items,
+    pointer_to,
+    prefetch_far,
+    stack,
+    swap_bytes,
+)
+from numbakit.cpu.llvm.vector import Vector, convert, load, load_each, store, store_each
+from numbakit.indexmath import Axes, inner_strides, locate, share
+
+SEGMENT = 2048
+_STREAM_LEAD = 32 * CACHE_LINE
+
+
+class Segments(NamedTuple):
+    """Axes have strides in the source, in the result, and in the source along the cut axis."""
+
+    item_axes: Axes
+    item_rank: int
+    items: int
+    term_axes: Axes
+    term_rank: int
+    terms: int
+    length: int
+    cut_length: int  # a segment is shorter where it would pass this
+    firsts: Ints  # where each result's first lane lies
+    results: int
+    folds: Ints  # from there to each of its lanes
+    fold_count: int
+
+
+class Job(NamedTuple):
+    segments: Segments
+    fetch: int  # none if the source can be read where it lies
+    source_axes: Axes
+    source_rank: int
+    source: Bytes
+    result: Bytes
+    stretches: int  # ranges of the terms, each with sums of its own
+    stretch_stride: int  # given if the sums are to stay wide
+
+
+def element_for(stored: np.dtype) -> np.dtype:
+    """The dtype in which the kernel reads `stored`."""
+    is_short_float = stored.itemsize == 2 and stored.kind != "u"
+    return np.dtype(np.float32) if is_short_float else stored.newbyteorder("=")
+
+
+def wide_for(element: np.dtype) -> np.dtype:
+    """The dtype in which the kernel adds."""
+    return np.dtype(np.float64) if element.kind == "f" else element
+
+
+@helper
+def _float16_bits(half: int) -> Any:
+    """The bits of the equal float32."""
+    magnitude, sign = half & 0x7FFF, (half & 0x8000) << 16
+    if magnitude < 0x400:  # subnormal
+        return sign | types.int64(np.float32(magnitude * 2.0**-24).view(np.int32))
+    rebias = 255 - 31 if magnitude >= 0x7C00 else 127 - 15
+    return sign | ((magnitude << 13) + (rebias << 23))
+
+
+@routine
+def fetcher(element: np.dtype, stored: str, is_native: bool) -> Callable[..., None]:
+    """Copy a segment of a source that is strided, swapped or in short floats."""
+    is_float16, is_bfloat16 = stored == "float16", stored == "bfloat16"
+    bits = numba.from_dtype(np.dtype(f"u{element.itemsize}"))
+    stored_bits = types.uint16 if is_float16 or is_bfloat16 else bits
+
+    def fetch(job: Job, position: int, count: int, segment: Items) -> None:
+        step, to = inner_strides(job.source_axes, job.source_rank)[0], pointer_to(bits, segment)
+        while count:
+            run, at, _, _ = locate(job.source_axes, job.source_rank, position)
+            run = run if run < count else count
+            for n in range(run):
+                value = load(stored_bits, job.source + (at + n * step))
+                if not is_native:
+                    value = swap_bytes(value)
+                if is_float16:
+                    to[n] = _float16_bits(types.int64(value))
+                else:
+                    to[n] = value << 16 if is_bfloat16 else value
+            to, position, count = to + run, position + run, count - run
+
+    return fetch
+
+
+@routine
+def summer(dtype: np.dtype) -> Callable[..., int]:
+    element, wide = numba.from_dtype(dtype), numba.from_dtype(wide_for(dtype))
+    width = CACHE_LINE // dtype.itemsize
+    narrow, vector = Vector(element, width), Vector(wide, width)
+    one, room, lead = narrow.times(1), SEGMENT + width, _STREAM_LEAD // dtype.itemsize
+    fold = folder(wide_for(dtype))
+
+    def add(job: Job, part: int, parts: int) -> int:
+        plan = job.segments
+        lanes, folded, fetched = stack(wide, room), stack(wide, room), stack(element, room)
+        source_step, _, cut_step = inner_strides(plan.term_axes, plan.term_rank)
+        task, last_task = share(plan.items * job.stretches, 1, part, parts)
+        while task < last_task:
+            item, stretch, term, last_term = task, 0, 0, plan.terms
+            if job.stretches > 1:
+                item, stretch = task % plan.items, task // plan.items
+                term, last_term = share(plan.terms, 1, stretch, job.stretches)
+            _, item_at, result_at, item_cut = locate(plan.item_axes, plan.item_rank, item)
+            filled = run = term_at = term_cut = 0
+            while term < last_term:
+                if run == 0:
+                    run, term_at, _, term_cut = locate(plan.term_axes, plan.term_rank, term)
+                count = plan.cut_length - item_cut - term_cut
+                count = count if count < plan.length else plan.length
+                segment, n = pointer_to(element, job.source) + (item_at + term_at), 0
+                if job.fetch:
+                    call(job.fetch, job, item_at + term_at, count, fetched)
+                    segment = fetched
+                while n < count:
+                    prefetch_far(segment + (n + lead))
+                    value = convert(vector, load_each(one, segment + n, 0, count - n)[0])
+                    store(lanes + n, value + load(vector, lanes + n) if n < filled else value)
+                    n += width
+                filled = n if n > filled else filled
+                term_at, term_cut = term_at + source_step, term_cut + cut_step
+                term, run = term + 1, run - 1
+            while filled < plan.length:
+                lanes[filled], filled = 0, filled + 1
+
+            results, sums, n = plan.results, lanes, 0
+            if plan.cut_length - item_cut < plan.length:
+                results = results * (plan.cut_length - item_cut) // plan.length
+            if plan.fold_count > 1:
+                fold(plan, results, lanes, folded)
+                sums = folded
+            while n < results:
+                value = load(vector, sums + n)
+                if job.stretch_stride:
+                    at = result_at + stretch * job.stretch_stride + n
+                    store_each(pointer_to(wide, job.result) + at, 0, (value,), results - n)
+                else:
+                    rounded = (convert(narrow, value),)
+                    store_each(
+                        pointer_to(element, job.result) + (result_at + n), 0, rounded, results - n
+                    )
+                n += width
+            task += 1
+        return threads.DONE
+
+    return add
+
+
+@routine
+def folder(dtype: np.dtype) -> Callable[..., None]:
+    def fold(plan: Segments, results: int, lanes: Items, sums: Items) -> None:
+        n, last = 0, results - 1
+        while n < results:  # four at once, so that their chains of additions overlap
+            a, b = lanes + plan.firsts[n], lanes + plan.firsts[n + 1 if n + 1 < last else last]
+            c = lanes + plan.firsts[n + 2 if n + 2 < last else last]
+            d = lanes + plan.firsts[n + 3 if n + 3 < last else last]
+            p, q, r, s, k = a[0], b[0], c[0], d[0], 1
+            while k < plan.fold_count:
+                at = plan.folds[k]
+                p, q, r, s, k = p + a[at], q + b[at], r + c[at], s + d[at], k + 1
+            sums[n], sums[n + 1], sums[n + 2], sums[n + 3] = p, q, r, s
+            n += 4
+
+    return fold

@@ -1,0 +1,116 @@
+"""Binding a `SumPlan` to the CPU's routines: which segments to add, and where the sums go."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numbakit.cpu import threads
+from numbakit.cpu.strided import summing
+from numbakit.cpu.strided.summing import SEGMENT, Segments
+from numbakit.indexmath import ceil_div
+from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
+from numbakit.ops.strided import SumKernel, SumPlan
+
+# Few results are summed in several stretches, so that threads can share them and chains stay short.
+_ENOUGH_TASKS, _STRETCH_ELEMENTS = 64, 1 << 15
+
+
+class _Cut(NamedTuple):
+    """Segments of `length` positions on `axis`, and all of the axes inside it."""
+
+    work: float
+    axis: int
+    length: int
+
+
+def _cuts(sizes: list[int], is_summed: list[bool]) -> Iterator[_Cut]:
+    """The choices, with rough nanoseconds. They depend on no CPU, so neither do the sums."""
+    for axis, size in enumerate(sizes):
+        inner = math.prod(sizes[axis + 1 :])
+        longest = min(SEGMENT // inner, size)
+        for length in {longest, *(n for n in (16, 32, 64, 128, 256, 512) if n < longest)} - {0}:
+            outer = [*sizes[:axis], ceil_div(size, length)]
+            items = math.prod(n for n, summed in zip(outer, is_summed, strict=False) if not summed)
+            folds = any(is_summed[axis + 1 :]) or (is_summed[axis] and length > 1)
+            work = items * (20 + length * inner * (0.5 if folds else 0.1))
+            yield _Cut(work + math.prod(outer) * (6 + length * inner * 0.07), axis, length)
+
+
+def _offsets(axes: list[Axis]) -> np.ndarray:
+    offsets = np.zeros(1, np.int64)
+    for size, stride, _, _ in axes:
+        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+    return offsets
+
+
+def _segments(sizes: list[int], is_summed: list[bool]) -> tuple[Segments, float]:
+    work, cut, length = min(_cuts(sizes, is_summed))
+    # Strides: in the source, in the result, and in the source along the cut axis alone.
+    axes: list[Axis] = []
+    source = result = 1
+    for size, summed in zip(reversed(sizes), reversed(is_summed), strict=True):
+        axes.insert(0, (size, source, 0 if summed else result, 0))
+        source, result = source * size, result * (1 if summed else size)
+    size, source, result, _ = axes[cut]
+    outer = [
+        *axes[:cut],
+        (ceil_div(size, length), source * length, result * length, source * length),
+    ]
+    inner = [(length, source, result, 0), *axes[cut + 1 :]]
+    items, terms = (merge_axes([a for a in outer if bool(a[2]) == kept]) for kept in (True, False))
+    firsts, folds = (_offsets([a for a in inner if bool(a[2]) == kept]) for kept in (True, False))
+    segments = Segments(
+        axis_table(items), len(items), count_elements(items),
+        axis_table(terms), len(terms), count_elements(terms),
+        length * source, size * source, firsts, len(firsts), folds, len(folds),
+    )  # fmt: skip
+    return segments, work
+
+
+def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
+    sizes, source_axes = list(plan.sizes), list(plan.source_axes)
+    is_summed = [(n % 2 == 0) == plan.first_is_summed for n in range(len(sizes))]
+    if dtype.type in (np.longdouble, np.clongdouble):
+        summed_axes = tuple(np.flatnonzero(is_summed))
+        return lambda result, source: _deliver(result, source.reshape(sizes).sum(summed_axes))
+
+    stored = dtype
+    if dtype.kind == "c":  # pairs of reals
+        stored = np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
+        sizes, is_summed = [*sizes, 2], [*is_summed, False]
+        source_axes = merge_axes([*source_axes, (2, stored.itemsize, 0, 0)])
+    elif dtype.kind == "i":  # which wrap as unsigned ones do
+        stored = np.dtype(f"{dtype.byteorder}u{dtype.itemsize}")
+    element = summing.element_for(stored)
+    is_direct = (
+        element == stored and source_axes[0][1:2] == (stored.itemsize,) and len(source_axes) == 1
+    )
+    fetch = 0 if is_direct else summing.fetcher(element, stored.name, stored.isnative).address
+    source_layout = fetch, axis_table(source_axes), len(source_axes)
+
+    segments, work = _segments(sizes, is_summed)
+    results = math.prod(n for n, summed in zip(sizes, is_summed, strict=True) if not summed)
+    worthwhile = segments.terms * segments.length // _STRETCH_ELEMENTS
+    stretches = max(min(_ENOUGH_TASKS // segments.items, worthwhile), 1)
+    run = threads.runner(
+        summing.summer(element), threads.most_workers(work * (1 if is_direct else 4))
+    )
+    wide = summing.wide_for(element)
+    wide_result = np.dtype(np.complex128) if dtype.kind == "c" else wide
+
+    def kernel(result: np.ndarray, source: np.ndarray) -> None:
+        if stretches == 1 and element == stored and result.flags.c_contiguous:
+            run((segments, *source_layout, source, result, 1, 0))
+            return
+        sums = np.empty((stretches, results), wide)
+        run((segments, *source_layout, source, sums, stretches, results))
+        with np.errstate(all="ignore"):
+            _deliver(result, np.add.reduce(sums, 0, wide, initial=None).view(wide_result))
+
+    return kernel
+
+
+def _deliver(result: np.ndarray, sums: np.ndarray) -> None:
+    result[...] = np.reshape(sums, result.shape)

@@ -1,0 +1,145 @@
+"""Tile and its gradient.
+
+Both see the tiled array as having two axes for each of the input's: (m0, n0, m1, n1, ...), for
+multiples m and sizes n.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numbakit.backend import Array, Backend, backend_of
+from numbakit.errors import BadValueError
+from numbakit.ops.arguments import as_ints, as_out, as_shape, check_summable
+from numbakit.ops.axes import Axis, check_addressable
+from numbakit.ops.copying import Shape, apart_from, copy_into, moves_as_bytes
+from numbakit.ops.strided import CopyKernel, SumKernel, plan_copy, plan_sum
+
+
+def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
+    """Repeat the whole of `x` along each axis.
+
+    >>> import numbakit as nk
+    >>> nk.tile([1, 2], (2, 3))
+    array([[1, 2, 1, 2, 1, 2],
+           [1, 2, 1, 2, 1, 2]])
+
+    Parameters
+    ----------
+    x : array_like
+        Of any dtype and layout.
+    multiples : int or sequence of int
+        How many copies go along each axis. As in `numpy.tile`, the shorter of this and the shape
+        of `x` is padded with leading 1s.
+    out : array, optional
+        Receives the result, whose shape and dtype it must have.
+
+    Returns
+    -------
+    array
+    """
+    backend = backend_of(x, out)
+    source, multiples = backend.as_array(x, "x"), as_ints(multiples, "multiples")
+    dtype = source.dtype
+    shape = _tiled_shape(source.shape, multiples, dtype.itemsize)
+    if out is None:
+        out = result = backend.empty(shape, dtype)
+    else:
+        result = as_out(backend, out, shape, dtype)
+        source = apart_from(backend, result, source)
+    if moves_as_bytes(dtype):
+        layouts = source.shape, source.strides, multiples, result.strides
+        _tile_kernel(backend, *layouts, dtype.itemsize)((result, source))
+    elif result.size:
+        result[...] = np.tile(source, multiples)
+    return out
+
+
+def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Array:
+    """The gradient of `tile`: the sum of all the tiles of `grad`.
+
+    >>> import numbakit as nk
+    >>> nk.tile_grad([0, 1, 2, 3, 4, 5], 3, shape=(2,))
+    array([6, 9])
+
+    Parameters
+    ----------
+    grad : array_like
+        Integer, floating or complex, with the shape of the result of `tile`. Floats are summed in
+        at least float64 and rounded once; integers wrap around.
+    multiples : int or sequence of int
+    shape : tuple of int
+        The shape of `x`.
+    out : array, optional
+        Is overwritten with the result, whose shape and dtype it must have.
+
+    Returns
+    -------
+    array
+        Of shape `shape` and the dtype of `grad`, with the same bits for any number of threads.
+    """
+    backend = backend_of(grad, out)
+    terms, multiples = backend.as_array(grad, "grad"), as_ints(multiples, "multiples")
+    dtype, shape = terms.dtype, as_shape(shape, "shape")
+    if out is not None:
+        result = as_out(backend, out, shape, dtype)
+        terms = apart_from(backend, result, terms)
+    add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, dtype)
+    if out is None:
+        out = result = backend.empty(shape, dtype)
+    if add is None:
+        copy_into(backend, result, backend.zeros((), dtype))
+    else:
+        add(result, terms)
+    return out
+
+
+def _padded(values: Shape, rank: int, filler: int = 1) -> Shape:
+    return (filler,) * (rank - len(values)) + values
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiled_shape(shape: Shape, multiples: Shape, itemsize: int) -> Shape:
+    if min(multiples, default=0) < 0:
+        raise BadValueError("multiples = {} has a negative number", multiples)
+    rank = max(len(shape), len(multiples))
+    pairs = zip(_padded(multiples, rank), _padded(shape, rank), strict=True)
+    tiled = tuple(multiple * size for multiple, size in pairs)
+    check_addressable(tiled, itemsize)
+    return tiled
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile_kernel(
+    backend: Backend, shape: Shape, strides: Shape, multiples: Shape, tiled: Shape, itemsize: int
+) -> CopyKernel:
+    rank = len(tiled)
+    shape, strides, multiples = (
+        _padded(shape, rank),
+        _padded(strides, rank),
+        _padded(multiples, rank),
+    )
+    axes: list[Axis] = []
+    for n in range(rank):
+        axes += [(multiples[n], shape[n] * tiled[n], 0, 0), (shape[n], tiled[n], strides[n], 0)]
+    return backend.strided_copy([plan_copy(axes, itemsize)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _sum_kernel(
+    backend: Backend, tiled: Shape, strides: Shape, multiples: Shape, shape: Shape, dtype: np.dtype
+) -> SumKernel | None:
+    """None if there is nothing to add."""
+    check_summable(dtype, "grad")
+    check_addressable(shape, dtype.itemsize)
+    if tiled != (expected := _tiled_shape(shape, multiples, dtype.itemsize)):
+        raise ValueError(
+            f"grad has shape {tiled}, but multiples = {multiples} tile shape {shape} to {expected}"
+        )
+    if 0 in tiled:
+        return None
+    rank = len(tiled)
+    pairs = zip(_padded(multiples, rank), _padded(shape, rank), strict=True)
+    sizes = [size for pair in pairs for size in pair]
+    return backend.strided_sum(plan_sum(sizes, [True, False] * rank, tiled, strides), dtype)

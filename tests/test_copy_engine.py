@@ -1,0 +1,153 @@
+"""Every route through the strided copy, on arrays large enough to take it."""
+
+import gc
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import numbakit as nk
+from numbakit.cpu.jit import Routine
+from numbakit.cpu.strided import movers, routes
+from numbakit.cpu.target import byte_shuffle
+from tests.arrays import LAYOUTS, Guarded, assert_same, peak_bytes, random_bits
+from tests.processes import run_python
+
+S = np.s_
+# dtype, shape, a transposition, a key, and the mover that should do most of the work.
+PATHS = [
+    ("u4", (300_001,), None, S[3:], "run_mover"),
+    ("u2", (7, 301, 203), None, S[:, 1:-1, 2:-2], "run_mover"),
+    ("V100", (9_001,), None, S[::-2], "item_mover"),
+    ("u4", (301, 1_003), None, S[::-1, ::-1], "pattern_mover"),
+    ("u4", (61, 63, 130), None, S[::2, ::2, ::2], "pattern_mover"),
+    ("u1", (301, 403, 3), None, S[..., ::-1], "pattern_mover"),
+    ("u1", (301, 903, 3), None, S[::2, ::2], "pattern_mover"),
+    ("u1", (200_003, 3), None, S[:, 1], "pattern_mover"),
+    ("u2", (50_003, 50), None, S[:, 7], "item_mover"),
+    ("u1", (301, 403, 3), (2, 0, 1), ..., "pattern_mover"),
+    ("u1", (3, 301, 403), (1, 2, 0), ..., "pattern_mover"),
+    ("u1", (301, 403, 3), (1, 0, 2), ..., "item_mover"),
+    ("V16", (201, 303), (1, 0), ..., "item_mover"),
+    *((f"u{n}", (3, 301, 403), (0, 2, 1), ..., "square_mover") for n in (1, 2, 4, 8)),
+]
+
+
+@pytest.mark.parametrize(("dtype", "shape", "order", "key", "mover"), PATHS, ids=str)
+def test_each_fast_path(rng, monkeypatch, dtype, shape, order, key, mover):
+    x = random_bits(rng, shape, dtype).transpose(order or range(len(shape)))
+    used, original = [], getattr(movers, mover)
+    monkeypatch.setattr(movers, mover, lambda *variant: used.append(variant) or original(*variant))
+    routes.route.cache_clear()
+    out = Guarded(np.zeros_like(x[key], order="C"), "unaligned")
+    assert_same(nk.strided_slice(x, key, out=out.array), x[key])
+    out.assert_intact()
+    assert used or (mover == "pattern_mover" and byte_shuffle() is None)
+
+    target, expected = Guarded(x.copy(), "c"), x.copy()
+    expected[key] = value = random_bits(rng, x[key].shape, dtype)
+    assert_same(nk.strided_slice_assign(target.array, key, value), expected)
+    target.assert_intact()
+
+
+def random_view(rng, shape):
+    """The shape of a base array, and a function from that to a view of `shape`."""
+    order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))
+    steps = rng.choice([1, 1, 1, 1, 1, -1, -1, 2, -2, 3], len(shape))
+    margins = rng.choice([0, 0, 0, 1, 5], len(shape))
+    room = [shape[axis] * abs(steps[n]) + margins[n] for n, axis in enumerate(order)]
+    key = tuple(slice(None, None, step) for step in steps)
+    crop = tuple(slice(shape[axis]) for axis in order)
+    return room, lambda base: base[key][crop].transpose(np.argsort(order))
+
+
+def random_shape(rng, elements):
+    shape = list(rng.choice([2, 3, 3, 4, 5, 8, 17, 33, 70], rng.integers(4)))
+    shape.insert(rng.integers(len(shape) + 1), max(elements // np.prod(shape, dtype=int), 2))
+    return tuple(map(int, shape))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_views_onto_random_views(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(50):
+        dtype = rng.choice(["u1", "u1", "u2", "u4", "u4", "u8", "V3", "V12", "V16", "V40"])
+        shape = random_shape(rng, rng.choice([6_000, 20_000, 90_000]))
+        repeated = tuple(1 if rng.random() < 0.15 else size for size in shape)
+        (source_room, view_source), (room, view) = (
+            random_view(rng, repeated),
+            random_view(rng, shape),
+        )
+        if max(np.prod(source_room), np.prod(room)) > 3e6:
+            continue
+        source, target = (
+            view_source(random_bits(rng, source_room, dtype)),
+            Guarded(np.zeros(room, dtype)),
+        )
+        expected = target.array.copy()
+        view(expected)[...] = source
+        nk.strided_slice_assign(view(target.array), ..., source)
+        assert target.array.tobytes() == expected.tobytes(), (shape, source.strides, dtype)
+        target.assert_intact()
+
+
+def test_overlapping_windows_as_a_source():
+    windows = sliding_window_view(np.arange(50_000, dtype=np.int16), 5)
+    assert_same(nk.strided_slice(windows, ...), windows)
+
+
+def test_no_read_passes_either_end_of_an_array():
+    pytest.importorskip("fcntl")  # mprotect is POSIX
+    code = """
+        import ctypes, mmap, numpy as np, numbakit as nk
+        page, size = mmap.PAGESIZE, 48 * mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+        x = memory[page:-page]
+        x[:] = np.arange(size) % 251
+        for start in (0, page + size):
+            fence = ctypes.c_void_p(memory.ctypes.data + start)
+            assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+        for flat in (x, x.view("u4"), x[::-1], x[3:], x[:-3], x[-3:], x[:3]):
+            for view in (flat, flat[::2], flat[::-3], flat.reshape(-1, 3), flat.reshape(3, -1).T):
+                for whole in (view, view[..., ::-1]):
+                    assert (nk.strided_slice(whole, ...) == whole).all()
+                    column = whole.reshape(-1, 1) if whole.ndim == 1 else whole
+                    many = (1, 5 if column.size > 9 else 9000)
+                    assert (nk.tile(column, many) == np.tile(column, many)).all()
+                    assert nk.tile_grad(whole, whole.shape, ()) == whole.sum(dtype=whole.dtype)
+        print("done")
+    """
+    assert run_python(code) == "done"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_extra_memory_is_small(layout):
+    x = Guarded(np.ones((1200, 1000), np.float32), layout).array
+    out, parts = x.copy(), [part.copy() for part in np.split(x, 10, 1)]
+    for call in (
+        lambda: nk.strided_slice(x, S[::-1], out=out),
+        lambda: nk.strided_slice_grad(x[::2], S[1::2], x.shape, out=out),
+        lambda: nk.strided_slice_assign(x, S[::2], x[1::2]),
+        lambda: nk.tile(x[:600, :500], (2, 2), out=out),
+        lambda: nk.tile_grad(x, (120, 100), (10, 10)),
+        lambda: nk.concat(parts, 1, out=x),
+    ):
+        assert peak_bytes(call) < x.nbytes / 20
+
+
+def test_new_shapes_need_a_bounded_number_of_kernels(rng):
+    def kernels():
+        return sum(type(thing) is Routine for thing in gc.get_objects())
+
+    before = kernels()
+    for _ in range(1000):
+        x = np.zeros(random_shape(rng, rng.integers(9_000, 20_000)), np.float32)
+        nk.tile(nk.strided_slice(x, S[..., :: rng.choice([-2, -1, 2, 3])]), 2)
+    assert kernels() - before <= 20
+
+
+def test_more_than_two_billion_elements():
+    x = np.zeros((32770, 65536), np.uint8)
+    nk.strided_slice_assign(x, S[::32769, -1], np.uint8([3, 7]))
+    assert nk.strided_slice(x, S[::-32769, -2:]).tolist() == [[0, 7], [0, 3]]
+    assert nk.tile_grad(x, (32770, 32768), (1, 2)).tolist() == [[0, 10]]
