@@ -109,7 +109,7 @@ def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_eac
 
 
 @pytest.mark.parametrize("width", [1, 3])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2**-24), ("f8", 1e-13)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2**-22), ("f8", 1e-13)])
 def test_tens_of_millions_of_terms(width, dtype, tolerance):
     grad = np.full(30_000_000, 0.1, dtype)
     total = nk.tile_grad(grad, len(grad) // width, width).astype(float)

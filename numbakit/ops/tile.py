@@ -66,8 +66,8 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
     Parameters
     ----------
     grad : array_like
-        Integer, floating or complex, with the shape of the result of `tile`. Floats are summed in
-        at least float64 and rounded once; integers wrap around.
+        Integer, floating or complex, with the shape of the result of `tile`. The error of a float
+        sum does not grow with the number of tiles; integers wrap around.
     multiples : int or sequence of int
     shape : tuple of int
         The shape of `x`.

@@ -14,7 +14,7 @@ from numba import types
 
 from numbakit.cpu.indexed.walker import GROUP, MISSING
 from numbakit.cpu.jit import Routine, helper, routine
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, prefetch_far, zero_items
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, keep_rolled, prefetch_far, zero_items
 from numbakit.cpu.llvm.vector import Vector, load, store
 
 _STREAM_LEAD = 32 * CACHE_LINE
@@ -41,6 +41,7 @@ def offset_writer() -> Routine:
 def _prefetch_row(row: Bytes, head: int) -> None:
     at = 0
     while head and at < head + CACHE_LINE - 1:
+        keep_rolled()
         prefetch_far(row + (at if at < head else head - 1))
         at += CACHE_LINE
 
@@ -49,6 +50,7 @@ def _prefetch_row(row: Bytes, head: int) -> None:
 def _add_run(kind: Any, size: int, target: Bytes, source: Bytes, at: int, width: int) -> int:
     """Add from byte `at` on, as long as whole vectors of `size` bytes fit."""
     while at + size <= width:
+        keep_rolled()
         store(target + at, load(kind, target + at) + load(kind, source + at))
         at += size
     return at
@@ -86,12 +88,14 @@ def mover(dtype: np.dtype, unit: int, action: str) -> Callable[..., None]:
     ) -> None:
         n = 0
         while n < ahead + group:  # padding that is harmless to move
+            keep_rolled()
             table_at[count + n] = MISSING if adds and n < group - 1 else table_at[count - 1]
             rows_at[count + n] = rows_at[count - 1]
             _prefetch_row(table + (base + table_at[n]), head if n < ahead else 0)
             n += 1
         n = 0
         while n < count:
+            keep_rolled()
             in_table, in_rows = load(offsets, table_at + n), load(offsets, rows_at + n)
             upcoming = load(offsets, table_at + (n + ahead))
             if adds and not loops:
@@ -113,6 +117,7 @@ def mover(dtype: np.dtype, unit: int, action: str) -> Callable[..., None]:
                 elif loops:
                     at, last, next_row = 0, width - CACHE_LINE, rows + rows_at[n + ahead]
                     while at < last + adds:
+                        keep_rolled()
                         if head:
                             _prefetch_next(found, next_found, at + head, width)
                             if adds:

@@ -20,6 +20,7 @@ from numbakit.cpu.llvm.pointer import (
     CACHE_LINE,
     Bytes,
     Ints,
+    keep_rolled,
     pointer_to,
     prefetch_far,
     stack,
@@ -31,7 +32,7 @@ from numbakit.indexmath import FILL, NO_ROW, WRAP, inner_strides, locate, resolv
 from numbakit.ops.lookups import LookupPlan
 
 BLOCK = 1024  # lookups, or sweep points, whose offsets are held at once
-GROUP = 4  # narrow rows that a mover takes at once
+GROUP = 8  # narrow rows that a mover takes at once
 # In place of a table offset where mode "fill" finds no row. Adding a real offset leaves it far out.
 MISSING = -(1 << 62)
 
@@ -89,6 +90,7 @@ def reader(dtype: np.dtype) -> Callable[..., int]:
                     table_at[n + i] = in_table + i * table_step + row * plan.stride
                     rows_at[n + i] = in_rows + i * rows_step
                 for line in range(0, (stop - n) * itemsize, CACHE_LINE):  # for the next block
+                    keep_rolled()
                     prefetch_far(pointer_to(types.uint8, indices + (stop - n)) + line)
                 if outside >= 0:
                     n = stop

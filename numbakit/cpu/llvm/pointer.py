@@ -114,6 +114,16 @@ def row_starts(typer: Any, pointer: Any, stride: Any, count: Any) -> Any:
     return types.UniTuple(pointer, count.literal_value)(pointer, types.int64, count), emit
 
 
+@intrinsic
+def keep_rolled(typer: Any) -> Any:
+    """Stop LLVM unrolling the enclosing loop, which costs a short one more than it saves."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void(), emit
+
+
 def _prefetcher(locality: int) -> Any:
     @intrinsic
     def fetch(typer: Any, pointer: Any) -> Any:

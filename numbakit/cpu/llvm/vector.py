@@ -103,11 +103,11 @@ def zeros(typer: Any, kind: Any) -> Any:
 
 @intrinsic
 def add_each(typer: Any, these: Any, those: Any) -> Any:
-    """The sums of two tuples of float vectors, member by member."""
+    """The sums of two tuples of vectors, member by member."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         members = (cgutils.unpack_tuple(builder, arg) for arg in args)
-        return cgutils.pack_array(builder, list(map(builder.fadd, *members)))
+        return cgutils.pack_array(builder, list(map(_adder(builder, these), *members)))
 
     return these(these, those), emit
 
@@ -200,6 +200,25 @@ def convert(typer: Any, kind: Any, value: Any) -> Any:
 
 
 @intrinsic
+def sum_each(typer: Any, vectors: Any) -> Any:
+    """One vector of the sums of n vectors of n lanes, each summed as a balanced tree."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, args[0])
+        n, order = len(rows), ir.VectorType(cgutils.int32_t, len(rows))
+        add = _adder(builder, vectors)
+        evens, odds = order(list(range(0, 2 * n, 2))), order(list(range(1, 2 * n, 2)))
+        while len(rows) > 1:
+            rows = [
+                add(builder.shuffle_vector(a, b, evens), builder.shuffle_vector(a, b, odds))
+                for a, b in zip(rows[::2], rows[1::2], strict=True)
+            ]
+        return rows[0]
+
+    return vectors.dtype(vectors), emit
+
+
+@intrinsic
 def load(typer: Any, kind: Any, pointer: Any) -> Any:
     """Read a vector or a number, at any alignment and through a pointer to anything."""
     result = kind.instance_type
@@ -243,6 +262,10 @@ def store_each(typer: Any, pointer: Any, stride: Any, vectors: Any, count: Any) 
                 _store(builder, _member(builder, args[0], args[1], n), vector, mask)
 
     return types.void(pointer, types.int64, vectors, types.int64), emit
+
+
+def _adder(builder: Any, vectors: Any) -> Any:
+    return builder.fadd if isinstance(vectors.dtype.dtype, types.Float) else builder.add
 
 
 def _top_bits(builder: Any, vector: Any) -> Any:

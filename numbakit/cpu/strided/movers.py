@@ -12,7 +12,16 @@ import numpy as np
 from numba import types
 
 from numbakit.cpu.jit import routine
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Bytes, Ints, address_of, prefetch, stack
+from numbakit.cpu.llvm.pointer import (
+    CACHE_LINE,
+    Bytes,
+    Ints,
+    address_of,
+    keep_rolled,
+    prefetch,
+    prefetch_far,
+    stack,
+)
 from numbakit.cpu.llvm.vector import (
     Vector,
     load,
@@ -48,6 +57,7 @@ class Loop(NamedTuple):
     starts: Ints = 0
     orders: Bytes = 0
     short_source: int = 0
+    lead: int = 0  # periods between a prefetch and its use
 
 
 @routine
@@ -60,9 +70,33 @@ def item_mover(unit: int) -> Callable[..., None]:
         while rows:
             to, of, n = target, source, columns
             while n:
+                keep_rolled()
                 store(to, load(word, of))
                 if last:
                     store(to + last, load(word, of + last))
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def joining_mover(unit: int, count: int) -> Callable[..., None]:
+    """As `item_mover`, from `count` arrays at once, whose items lie side by side in the target."""
+    word, addresses = Vector(types.uint8, unit), types.UniTuple(types.int64, count)
+
+    def move(
+        loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, arrays: Ints
+    ) -> None:
+        last, sources = loop.width - unit, load(addresses, arrays)
+        while rows:
+            to, of, n = target, source + -sources[0], columns
+            while n:
+                keep_rolled()
+                for k in range(count):
+                    if last:
+                        store(to + (k * loop.width + last), load(word, of + (sources[k] + last)))
+                    store(to + k * (loop.width if last else unit), load(word, of + sources[k]))
                 to, of, n = to + loop.target_step, of + loop.source_step, n - 1
             target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
 
@@ -80,6 +114,7 @@ def run_mover() -> Callable[..., None]:
             if last < 0:  # the end of a row that two blocks share
                 at = 0
                 while at < columns:
+                    keep_rolled()
                     target[at], at = source[at], at + 1
             else:
                 # Stores between the first and the last fill whole cache lines.
@@ -136,9 +171,14 @@ def pattern_mover(windows: int, has_gaps: bool) -> Callable[..., None]:
                 if loop.short_source:  # a whole window would reach outside the array
                     store(spare, load_each(one, of + starts[0], 0, loop.short_source)[0])
                     base = spare + -starts[0]
+                ahead = of + loop.lead * loop.source_step
+                if n <= loop.lead:
+                    ahead = source + (loop.source_row + (loop.lead - n) * loop.source_step)
                 while at < loop.width:
                     value = zeros(vector)
                     for window in range(windows):
+                        if loop.lead:
+                            prefetch_far(ahead + starts[window])
                         data, order = load(vector, base + starts[window]), load(vector, orders)
                         value, orders = pick_bytes(instruction, data, order, value), orders + size
                     if has_gaps:

@@ -12,11 +12,13 @@ from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.cpu.strided import movers
 from numbakit.cpu.strided.patterns import PERIOD_BYTES, find_pattern
 from numbakit.cpu.target import byte_shuffle
+from numbakit.indexmath import ceil_div
 from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
 
 _FEW_ITEMS = 4096  # do not repay the planning, or the compiling, of anything special
 _SHORT_LOOP, _LONG_LOOP = 8, 256
 _BLOCK_LINES, _BLOCK_BYTES = 64, 16 << 10  # of the source, that the caches keep for another pass
+_LEAD_BYTES, _CACHED_BYTES = 2048, 1 << 20
 _ITEM_NS, _BYTE_NS = 0.5, 0.04
 
 
@@ -58,6 +60,27 @@ def route(axes: tuple[Axis, ...], width: int) -> list[Leg]:
     if width >= CACHE_LINE or count_elements(box.axes) < _FEW_ITEMS:
         return [_plainly(box, width)]
     return [leg for block in _blocks(box, width) for leg in _specially(block, width)]
+
+
+def most_joined(axes: list[Axis], width: int) -> int:
+    """How many neighbouring copies like this one are best run together.
+
+    One at a time, each would come back to every line of the target.
+    """
+    shuffle = byte_shuffle()
+    has_pattern = width <= 2 and axes[-1][1] <= 16 and shuffle and shuffle.masks_bytes
+    is_narrow = width < CACHE_LINE and abs(axes[-1][2]) < CACHE_LINE
+    return 8 if is_narrow and not has_pattern and count_elements(axes) >= _FEW_ITEMS // 4 else 1
+
+
+@functools.lru_cache(maxsize=256)
+def joined_route(axes: tuple[Axis, ...], width: int, count: int) -> list[Leg]:
+    leg = _leg(movers.joining_mover(_unit(width), count), Box(list(axes)), width)
+    return [leg._replace(work=leg.work * count)]
+
+
+def _unit(width: int) -> int:
+    return 1 << (width.bit_length() - 1)
 
 
 def _blocks(box: Box, width: int) -> Iterator[Box]:
@@ -132,12 +155,19 @@ def _by_pattern(box: Box, width: int) -> list[Leg]:
         if pattern and cost < count_elements(period) * (1 if width.bit_count() == 1 else 2):
             mover = movers.pattern_mover(pattern.windows, pattern.has_gaps)
             tables = {name: getattr(pattern, name) for name in ("starts", "orders", "short_source")}
-            legs.append(_leg(mover, part.with_axes(outer), pattern.width, **tables))
+            lead = _lead(merge_axes(outer), pattern.starts.size * shuffle.width)
+            legs.append(_leg(mover, part.with_axes(outer), pattern.width, **tables, lead=lead))
         elif legs:
             legs += _by_long_loops(part.with_axes(merge_axes(part.axes)), width)
         else:
             break
     return legs
+
+
+def _lead(axes: list[Axis], loaded: int) -> int:
+    """How many periods ahead to prefetch, if each loads this many bytes of the source."""
+    fresh = min(abs(axes[-1][2]), loaded)
+    return ceil_div(_LEAD_BYTES, fresh) if count_elements(axes) * fresh > _CACHED_BYTES else 0
 
 
 def _by_long_loops(box: Box, width: int) -> list[Leg]:
@@ -157,7 +187,7 @@ def _by_long_loops(box: Box, width: int) -> list[Leg]:
 def _plainly(box: Box, width: int) -> Leg:
     if width >= 2 * CACHE_LINE:
         return _leg(movers.run_mover(), box.with_axes([*box.axes, (width, 1, 1, 0)]), 1)
-    return _leg(movers.item_mover(1 << (width.bit_length() - 1)), box, width)
+    return _leg(movers.item_mover(_unit(width)), box, width)
 
 
 def _leg(mover: Routine, box: Box, width: int, **more: Any) -> Leg:

@@ -2,7 +2,11 @@
 
 It counts in elements of the source read in C order, so the order of its sums does not depend on the
 layout. A *segment* is a short range of those. For each *item*, the kernel adds several segments
-(its *terms*) lane by lane, then *folds* the lanes that belong to one result.
+(its *terms*) lane by lane, then *folds* the lanes that belong to one result. If the innermost axis
+is summed and short, its sums take the place of the elements.
+
+Floats are added in float64, after a few additions in their own dtype: the error does not grow with
+the number of terms.
 """
 
 from collections.abc import Callable
@@ -20,16 +24,28 @@ from numbakit.cpu.llvm.pointer import (
     Bytes,
     Ints,
     Items,
+    copy_items,
+    keep_rolled,
     pointer_to,
-    prefetch_far,
     stack,
     swap_bytes,
+    zero_items,
 )
-from numbakit.cpu.llvm.vector import Vector, convert, load, load_each, store, store_each
+from numbakit.cpu.llvm.vector import (
+    Vector,
+    add_each,
+    convert,
+    load,
+    load_each,
+    store,
+    store_each,
+    sum_each,
+)
 from numbakit.indexmath import Axes, inner_strides, locate, share
 
-SEGMENT = 2048
-_STREAM_LEAD = 32 * CACHE_LINE
+SEGMENT = 1024
+GROUP = 8  # terms that are added before they are widened
+LONGEST_ROW = 512
 
 
 class Segments(NamedTuple):
@@ -51,7 +67,10 @@ class Segments(NamedTuple):
 
 class Job(NamedTuple):
     segments: Segments
-    fetch: int  # none if the source can be read where it lies
+    row_summer: int  # given if rows are summed first
+    row_length: int
+    row_count: int
+    fetcher: int  # given unless the source can be read where it lies
     source_axes: Axes
     source_rank: int
     source: Bytes
@@ -107,16 +126,47 @@ def fetcher(element: np.dtype, stored: str, is_native: bool) -> Callable[..., No
 
 
 @routine
+def row_summer(dtype: np.dtype) -> Callable[..., None]:
+    """A segment of the sums of rows, a vector of them at a time."""
+    element, side = numba.from_dtype(dtype), min(CACHE_LINE // dtype.itemsize, 16)
+    square, room = Vector(element, side).times(side), side * LONGEST_ROW
+
+    def sum_rows(job: Job, position: int, count: int, segment: Items) -> None:
+        length, fetched, row = job.row_length, stack(element, room), 0
+        while row < count:
+            rows = pointer_to(element, job.source) + (position + row) * length
+            if job.fetcher or position + row + side > job.row_count:
+                valid = (side if row + side < count else count - row) * length
+                zero_items(fetched + valid, side * length - valid)
+                if job.fetcher:
+                    call(job.fetcher, job, (position + row) * length, valid, fetched)
+                else:
+                    copy_items(fetched, rows, valid)
+                rows = fetched
+            totals, at = load_each(square, rows, length, length), side
+            while at < length:
+                keep_rolled()
+                totals, at = (
+                    add_each(totals, load_each(square, rows + at, length, length - at)),
+                    at + side,
+                )
+            store(segment + row, sum_each(totals))
+            row += side
+
+    return sum_rows
+
+
+@routine
 def summer(dtype: np.dtype) -> Callable[..., int]:
     element, wide = numba.from_dtype(dtype), numba.from_dtype(wide_for(dtype))
     width = CACHE_LINE // dtype.itemsize
     narrow, vector = Vector(element, width), Vector(wide, width)
-    one, room, lead = narrow.times(1), SEGMENT + width, _STREAM_LEAD // dtype.itemsize
-    fold = folder(wide_for(dtype))
+    one, room = narrow.times(1), SEGMENT + width
+    group_room, fold = GROUP * room, folder(wide_for(dtype))
 
     def add(job: Job, part: int, parts: int) -> int:
-        plan = job.segments
-        lanes, folded, fetched = stack(wide, room), stack(wide, room), stack(element, room)
+        plan, reader = job.segments, job.row_summer if job.row_summer else job.fetcher
+        lanes, folded, fetched = stack(wide, room), stack(wide, room), stack(element, group_room)
         source_step, _, cut_step = inner_strides(plan.term_axes, plan.term_rank)
         task, last_task = share(plan.items * job.stretches, 1, part, parts)
         while task < last_task:
@@ -129,20 +179,33 @@ def summer(dtype: np.dtype) -> Callable[..., int]:
             while term < last_term:
                 if run == 0:
                     run, term_at, _, term_cut = locate(plan.term_axes, plan.term_rank, term)
-                count = plan.cut_length - item_cut - term_cut
+                    run = run if run < last_term - term else last_term - term
+                count, group = plan.cut_length - item_cut - term_cut, run if run < GROUP else GROUP
+                if count - (group - 1) * cut_step < plan.length and group > 1 and cut_step:
+                    group -= 1  # the last term is shorter
                 count = count if count < plan.length else plan.length
-                segment, n = pointer_to(element, job.source) + (item_at + term_at), 0
-                if job.fetch:
-                    call(job.fetch, job, item_at + term_at, count, fetched)
-                    segment = fetched
+                first, step, n = (
+                    pointer_to(element, job.source) + (item_at + term_at),
+                    source_step,
+                    0,
+                )
+                if reader:
+                    while n < group:
+                        call(reader, job, item_at + term_at + n * step, count, fetched + n * room)
+                        n += 1
+                    first, step, n = fetched, room, 0
                 while n < count:
-                    prefetch_far(segment + (n + lead))
-                    value = convert(vector, load_each(one, segment + n, 0, count - n)[0])
+                    total, k = load_each(one, first + n, 0, count - n)[0], 1
+                    while k < group:
+                        keep_rolled()
+                        total = total + load_each(one, first + (n + k * step), 0, count - n)[0]
+                        k += 1
+                    value = convert(vector, total)
                     store(lanes + n, value + load(vector, lanes + n) if n < filled else value)
                     n += width
                 filled = n if n > filled else filled
-                term_at, term_cut = term_at + source_step, term_cut + cut_step
-                term, run = term + 1, run - 1
+                term_at, term_cut = term_at + group * source_step, term_cut + group * cut_step
+                term, run = term + group, run - group
             while filled < plan.length:
                 lanes[filled], filled = 0, filled + 1
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from numbakit.cpu import threads
 from numbakit.cpu.strided import summing
-from numbakit.cpu.strided.summing import SEGMENT, Segments
+from numbakit.cpu.strided.summing import LONGEST_ROW, SEGMENT, Segments
 from numbakit.indexmath import ceil_div
 from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
 from numbakit.ops.strided import SumKernel, SumPlan
 
 # Few results are summed in several stretches, so that threads can share them and chains stay short.
 _ENOUGH_TASKS, _STRETCH_ELEMENTS = 64, 1 << 15
+_MANY_ROWS = 64
 
 
 class _Cut(NamedTuple):
@@ -35,7 +36,7 @@ def _cuts(sizes: list[int], is_summed: list[bool]) -> Iterator[_Cut]:
             items = math.prod(n for n, summed in zip(outer, is_summed, strict=False) if not summed)
             folds = any(is_summed[axis + 1 :]) or (is_summed[axis] and length > 1)
             work = items * (20 + length * inner * (0.5 if folds else 0.1))
-            yield _Cut(work + math.prod(outer) * (6 + length * inner * 0.07), axis, length)
+            yield _Cut(work + math.prod(outer) * (2 + ceil_div(length * inner, 16)), axis, length)
 
 
 def _offsets(axes: list[Axis]) -> np.ndarray:
@@ -87,12 +88,18 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
     is_direct = (
         element == stored and source_axes[0][1:2] == (stored.itemsize,) and len(source_axes) == 1
     )
-    fetch = 0 if is_direct else summing.fetcher(element, stored.name, stored.isnative).address
-    source_layout = fetch, axis_table(source_axes), len(source_axes)
+    fetcher = 0 if is_direct else summing.fetcher(element, stored.name, stored.isnative).address
+    row_summer = row_length = 0
+    if is_summed[-1] and sizes[-1] <= LONGEST_ROW and math.prod(sizes[:-1]) >= _MANY_ROWS:
+        row_summer, row_length = summing.row_summer(element).address, sizes.pop()
+        is_summed.pop()
+    rows = row_summer, row_length, math.prod(sizes)
+    source_layout = *rows, fetcher, axis_table(source_axes), len(source_axes)
 
     segments, work = _segments(sizes, is_summed)
+    work += math.prod(sizes) * (row_length and 1 + row_length * 0.07)
     results = math.prod(n for n, summed in zip(sizes, is_summed, strict=True) if not summed)
-    worthwhile = segments.terms * segments.length // _STRETCH_ELEMENTS
+    worthwhile = segments.terms * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
     stretches = max(min(_ENOUGH_TASKS // segments.items, worthwhile), 1)
     run = threads.runner(
         summing.summer(element), threads.most_workers(work * (1 if is_direct else 4))
