@@ -6,10 +6,11 @@ from numbakit.ops.keys import slice_key
 from numbakit.ops.slicing import strided_slice, strided_slice_assign, strided_slice_grad
 from numbakit.ops.split import concat, split
 from numbakit.ops.tile import tile, tile_grad
-from numbakit.rnn.layers import LSTM
+from numbakit.rnn.cells import GRU, LSTM
 
 __version__ = "0.1.0"
 __all__ = [
+    "GRU",
     "LSTM",
     "concat",
     "gather",

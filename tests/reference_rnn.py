@@ -4,15 +4,53 @@ import numpy as np
 from scipy.special import expit
 
 
-def lstm(weights, x, h, c):
-    """Returns y and the last h and c."""
-    w_ih, w_hh, b_ih, b_hh = (np.asarray(w, np.float64) for w in weights)
-    y = np.empty((*x.shape[:2], w_hh.shape[1]))
-    for t, x_t in enumerate(x):
-        i, f, g, o = np.split(x_t @ w_ih.T + b_ih + h @ w_hh.T + b_hh, 4, axis=-1)
-        c = expit(f) * c + expit(i) * np.tanh(g)
-        y[t] = h = expit(o) * np.tanh(c)
-    return y, h, c
+def lstm_step(w, x, h, c, cell_clip=None, **_):
+    peep_i, peep_f, peep_o = w.get("weight_ch", (0, 0, 0))
+    gates = x @ w["weight_ih"].T + h @ w["weight_hh"].T + w.get("bias_ih", 0) + w.get("bias_hh", 0)
+    i, f, g, o = np.split(gates, 4, axis=-1)
+    c = expit(f + peep_f * c) * c + expit(i + peep_i * c) * np.tanh(g)
+    c = c.clip(-cell_clip, cell_clip) if cell_clip else c
+    h = expit(o + peep_o * c) * np.tanh(c)
+    return h @ w["weight_hr"].T if "weight_hr" in w else h, c
+
+
+def gru_step(w, x, h, reset_after=True, **_):
+    def hidden_gates(h):
+        return np.split(h @ w["weight_hh"].T + w.get("bias_hh", 0), 3, axis=-1)
+
+    from_x, from_h = (
+        np.split(x @ w["weight_ih"].T + w.get("bias_ih", 0), 3, axis=-1),
+        hidden_gates(h),
+    )
+    r, z = expit(from_x[0] + from_h[0]), expit(from_x[1] + from_h[1])
+    n = np.tanh(from_x[2] + (r * from_h[2] if reset_after else hidden_gates(r * h)[2]))
+    return (z * h + (1 - z) * n,)
+
+
+def run(weights, x, state, lengths=None, **options):
+    """y and each array of the last state, for time-major `x` and a tuple `state`."""
+    step, last = lstm_step if len(state) == 2 else gru_step, []
+    lengths = np.full(x.shape[1], len(x)) if lengths is None else np.asarray(lengths)
+    sides = ["", "_reverse"] if options.get("bidirectional") else [""]
+    for layer in range(options.get("num_layers", 1)):
+        halves = []
+        for side in sides:
+            end = f"_l{layer}{side}"
+            named = {
+                k.removesuffix(end): w.astype(float) for k, w in weights.items() if k.endswith(end)
+            }
+            now = [part[len(last)].astype(float) for part in state]
+            y = np.zeros((*x.shape[:2], now[0].shape[1]))
+            for t in range(len(x))[:: -1 if side or options.get("reverse") else 1]:
+                rows = t < lengths
+                after = step(named, x[t, rows], *(part[rows] for part in now), **options)
+                for part, new in zip(now, after, strict=True):
+                    part[rows] = new
+                y[t, rows] = after[0]
+            halves.append(y)
+            last.append(now)
+        x = np.concatenate(halves, axis=2)
+    return x, *map(np.array, zip(*last, strict=True))
 
 
 def slope(function, array, direction, step=1e-5):

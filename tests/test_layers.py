@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.activations import sigmoid, tanh
-from numbakit.rnn.gates import Cell
-from numbakit.rnn.layers import Layer
 from tests.arrays import assert_near, assert_same
 
 X = np.linspace(-1, 1, 30).reshape(5, 2, 3)
@@ -82,9 +79,12 @@ def test_a_pullback_outlives_every_change(rng, engine):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 def test_pickle_and_repr(clone):
-    layer = nk.LSTM(3, 4, dtype=np.float64, engine="blas")
+    layer = nk.LSTM(3, 4, 2, dtype=np.float64, engine="blas", cell_clip=0.1)
     assert_same(clone(layer)(X)[0], layer(X)[0])
-    assert repr(clone(layer)) == "LSTM(3, 4, dtype='float64', engine='blas')"
+    assert (
+        repr(clone(layer))
+        == "LSTM(3, 4, num_layers=2, dtype='float64', engine='blas', cell_clip=0.1)"
+    )
 
 
 def test_options_are_read_only(layer):
@@ -101,6 +101,12 @@ def test_options_are_read_only(layer):
         ({"dtype": np.float16}, TypeError, "dtype must be float32 or float64.*float16"),
         ({"dtype": "real"}, TypeError, "dtype must be float32 or float64, not 'real'"),
         ({"engine": "fast"}, ValueError, "engine = 'fast' is not one of"),
+        ({"num_layers": 0}, ValueError, "num_layers must be at least 1, not 0"),
+        ({"dropout": 1.5}, ValueError, r"dropout = 1.5 is not in \[0, 1\]"),
+        ({"proj_size": 4}, ValueError, "proj_size = 4 must be less than hidden_size = 4"),
+        ({"cell_clip": 0}, ValueError, "cell_clip must be positive, or None"),
+        ({"bias": "no"}, TypeError, "bias must be True or False, not 'no'"),
+        ({"reverse": True, "bidirectional": True}, ValueError, "reverse = True is for one"),
         ({"rng": "seed"}, TypeError, "rng = 'seed'"),
     ],
 )
@@ -124,6 +130,29 @@ def test_bad_inputs(layer, x, state, error, message):
             call(x, state)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "error", "message"),
+    [
+        ([5, 6], ValueError, r"lengths\[1\] = 6 is not in \[0, 5\]"),
+        ([-1, 0], ValueError, r"lengths\[0\] = -1 is not in \[0, 5\]"),
+        ([5], ValueError, r"lengths must have shape \(2,\), not \(1,\)"),
+        ([5.0, 2.0], TypeError, "lengths must be integers, not float64"),
+    ],
+)
+def test_bad_lengths(layer, lengths, error, message):
+    with pytest.raises(error, match=message):
+        layer(X, lengths=lengths)
+
+
+def test_weights_of_the_other_cell_are_refused(layer):
+    with pytest.raises(ValueError, match=r"weight_ih_l0 has shape \(16, 3\).*3 gates"):
+        nk.GRU.from_state_dict(layer.state_dict())
+    with pytest.raises(ValueError, match=r"weight_hh_l0 must have shape \(12, 3\), not \(12, 4\)"):
+        nk.LSTM.from_state_dict(nk.GRU(3, 4).state_dict())
+    with pytest.raises(TypeError, match="LSTM has no option 'reset_after'"):
+        nk.LSTM.from_state_dict(layer.state_dict(), reset_after=True)
+
+
 def test_bad_gradients(layer):
     (y, _), pullback = layer.vjp(X)
     with pytest.raises(ValueError, match=r"dy must have shape \(5, 2, 4\), not \(4, 2, 4\)"):
@@ -145,32 +174,3 @@ def test_a_failed_load_changes_nothing(layer, changes, message):
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict({key: w for key, w in weights.items() if w is not None})
     assert_same(layer(X)[0], before)
-
-
-def gru_forward(from_input, from_hidden, state):
-    r, z = sigmoid(from_input[0] + from_hidden[0]), sigmoid(from_input[1] + from_hidden[1])
-    n = tanh(from_input[2] + r * from_hidden[2])
-    return (n + z * (state[0] - n),), (r, z, n, from_hidden[2], state[0])
-
-
-def gru_backward(saved, dy, d_state):
-    r, z, n, hidden_n, h_prev = saved
-    dh = dy + d_state[0]
-    dn = dh * (1 - z) * (1 - n * n)
-    dr, dz = dn * hidden_n * r * (1 - r), dh * (h_prev - n) * z * (1 - z)
-    return (dr, dz, dn), (dr, dz, dn * r), (dh * z,)
-
-
-class ToyGRU(Layer):
-    _cell = Cell("toy_gru", 3, ("h",), 5, gru_forward, gru_backward, sums_products=False)
-
-
-@pytest.mark.parametrize("engine", ["auto", "blas"])
-def test_another_cell_needs_only_its_equations(torch, engine):
-    module, x = torch.nn.GRU(3, 37).double(), torch.tensor(X, requires_grad=True)
-    (y, _), pullback = ToyGRU.from_state_dict(module.state_dict(), engine=engine).vjp(X)
-    dx, _, grads = pullback(y)
-    expected = module(x)[0]
-    gradients = torch.autograd.grad(expected, [x, *module.parameters()], expected)
-    for ours, theirs in zip([y, dx, *grads.values()], [expected, *gradients], strict=True):
-        assert_near(ours, theirs.detach().numpy(), 1e-12)

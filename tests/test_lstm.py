@@ -49,9 +49,7 @@ def train(weights, x, state, dy, d_state, **options):
 def test_outputs_match_numpy(shape, dtype, engine):
     weights, x, state, _, _ = problem(shape, dtype)
     y, last = nk.LSTM.from_state_dict(weights, engine=engine)(x, state)
-    for ours, expected in zip(
-        (y, *last), reference_rnn.lstm(weights.values(), x, *state), strict=True
-    ):
+    for ours, expected in zip((y, *last), reference_rnn.run(weights, x, state), strict=True):
         assert ours.dtype == dtype
         assert_near(ours, expected, TOLERANCE[dtype])
         assert_fresh(ours, x, *state)
@@ -62,7 +60,7 @@ def test_gradients_match_finite_differences(engine):
     weights, x, state, dy, d_state = arguments = problem((4, 2, 3, 5))
 
     def loss():
-        outputs = reference_rnn.lstm(weights.values(), x, *state)
+        outputs = reference_rnn.run(weights, x, state)
         return sum(map(np.vdot, outputs, (dy, *d_state)))
 
     gradients = train(*arguments, engine=engine)[3:]

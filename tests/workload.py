@@ -18,4 +18,8 @@ def digest():
         (y, _), pullback = nk.LSTM(40, hidden, rng=0).vjp(rows[:, :batch])
         dx, _, grads = pullback(y)
         results += [y, dx, *grads.values()]
+    gru, lengths = nk.GRU(40, 100, reset_after=False, rng=0), np.arange(31)
+    (y, _), pullback = gru.vjp(rows[:, :31], lengths=lengths)
+    stream = nk.GRU(40, 500, rng=0).stream()
+    results += [y, *pullback(y)[2].values(), *map(stream.step, rows[:, 0])]
     return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()

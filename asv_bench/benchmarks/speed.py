@@ -34,5 +34,22 @@ class Overhead:
         nk.gather(self.table, self.indices)
 
 
+class LongSequences:
+    """Time should be linear in the steps, whether or not the gradients decay to nothing."""
+
+    params: ClassVar = [[1000, 2000, 10000], [False, True]]
+    param_names: ClassVar = ["steps", "decaying"]
+
+    def setup(self, steps: int, decaying: bool) -> None:
+        self.layer, rng = nk.LSTM(64, 64, rng=0), np.random.default_rng(0)
+        self.x, self.dy = rng.standard_normal((2, steps, 4, 64), np.float32)
+        if decaying:
+            self.dy[:-1] = 0
+        self.time_training(steps, decaying)
+
+    def time_training(self, steps: int, decaying: bool) -> None:
+        self.layer.vjp(self.x)[1](self.dy)
+
+
 def timeraw_import() -> str:
     return "import numbakit"

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbakit as nk
+from numbakit import rnn
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
+Weights = dict[str, np.ndarray]
 
 TABLE_BYTES = 512 << 20
 
@@ -71,13 +73,18 @@ class Ours:
         return lambda: nk.concat(parts, axis)
 
     @staticmethod
-    def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
-        layer = nk.LSTM.from_state_dict(weights)
+    def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
+        layer = getattr(nk, cell).from_state_dict(weights)
         return lambda: layer(x)[0]
 
     @staticmethod
-    def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
-        layer = nk.LSTM.from_state_dict(weights)
+    def layer_with_options(cell: str, weights: Weights, x: np.ndarray, lengths: Any) -> Call:
+        layer = getattr(nk, cell).from_state_dict(weights)
+        return lambda: layer(x, lengths=lengths)[0]
+
+    @staticmethod
+    def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+        layer = getattr(nk, cell).from_state_dict(weights)
 
         def step() -> Any:
             layer.load_state_dict(weights)  # as after an optimiser's update: packing is timed too
@@ -85,6 +92,16 @@ class Ours:
             return pullback(dy)[0]
 
         return step
+
+    @staticmethod
+    def one_step(cell: str, weights: Weights, x: np.ndarray) -> Call:
+        return functools.partial(getattr(nk, cell).from_state_dict(weights).stream().step, x)
+
+    @staticmethod
+    def block_op(op: str, arguments: dict[str, Any]) -> Call:
+        functions = {"BlockLSTM": rnn.block_lstm, "LSTMBlockCell": rnn.lstm_block_cell}
+        function = functions.get(op, rnn.gru_block_cell)
+        return lambda: function(**arguments).h
 
 
 def _random(*shape: int) -> np.ndarray:
@@ -210,16 +227,79 @@ def split_and_concat(shape: Shape, num: int, axis: int = 1) -> list[Workload]:
     ]
 
 
-def lstm(steps: int, batch: int, inputs: int, hidden: int, training: bool = False) -> Workload:
+def _layer_data(cell: str, sizes: Shape, **options: Any) -> tuple[str, Weights, np.ndarray]:
+    weights = getattr(nk, cell)(*sizes[2:], **options, rng=0).state_dict()
+    return cell, weights, _random(*sizes[:3])
+
+
+def _flops(cell: str, sizes: Shape) -> int:
+    steps, batch, inputs, hidden = sizes
+    return (8 if "LSTM" in cell else 6) * steps * batch * hidden * (inputs + hidden)
+
+
+def inference(cell: str, sizes: Shape) -> Workload:
+    data = functools.partial(_layer_data, cell, sizes)
+    return Workload(f"{cell} {sizes}", "layer", data, flops=_flops(cell, sizes))
+
+
+def training(cell: str, sizes: Shape) -> Workload:
     def data() -> tuple[Any, ...]:
-        forward = nk.LSTM(inputs, hidden, rng=0).state_dict(), _random(steps, batch, inputs)
-        return (*forward, _random(steps, batch, hidden)[::-1].copy()) if training else forward
+        return *_layer_data(cell, sizes), _random(*sizes[:2], sizes[3])[::-1].copy()
 
-    flops = 8 * steps * batch * hidden * (inputs + hidden) * (3 if training else 1)
-    name = f"LSTM{' training' * training} {steps, batch, inputs, hidden}"
-    return Workload(name, "lstm_training" if training else "lstm", data, flops=flops)
+    return Workload(f"{cell} training {sizes}", "training", data, flops=3 * _flops(cell, sizes))
 
 
+def one_step(cell: str, inputs: int, hidden: int) -> Workload:
+    def data() -> tuple[Any, ...]:
+        return *_layer_data(cell, sizes)[:2], _random(1, inputs)
+
+    sizes = 1, 1, inputs, hidden
+    return Workload(
+        f"{cell} one step {inputs} -> {hidden}", "one_step", data, flops=_flops(cell, sizes)
+    )
+
+
+def stack(cell: str, sizes: Shape) -> Workload:
+    def data() -> tuple[Any, ...]:
+        return *_layer_data(cell, sizes, num_layers=3, bidirectional=True), None
+
+    flops = 2 * _flops(cell, sizes) + 4 * _flops(cell, (*sizes[:2], 2 * sizes[3], sizes[3]))
+    return Workload(
+        f"{cell} 3 layers, bidirectional {sizes}", "layer_with_options", data, flops=flops
+    )
+
+
+def ragged(cell: str, sizes: Shape) -> Workload:
+    """Lengths spread evenly from 1 to T, so that half of the batch is padding."""
+
+    def data() -> tuple[Any, ...]:
+        lengths = np.linspace(1, sizes[0], sizes[1]).round().astype(int)
+        return *_layer_data(cell, sizes), np.random.default_rng(4).permutation(lengths)
+
+    name, flops = f"{cell} half padding {sizes}", _flops(cell, sizes) // 2
+    return Workload(name, "layer_with_options", data, flops=flops)
+
+
+def block_op(op: str, sizes: Shape) -> Workload:
+    steps, batch, inputs, hidden = sizes
+
+    def data() -> tuple[Any, ...]:
+        def matrix(gates: int) -> np.ndarray:
+            return _random(inputs + hidden, gates * hidden) / np.float32(hidden**0.5)
+
+        given: dict[str, Any] = {"x": _random(batch, inputs), "h_prev": _random(batch, hidden)}
+        if op == "GRUBlockCell":
+            biases = {"b_ru": _random(2 * hidden), "b_c": _random(hidden)}
+            return op, given | {"w_ru": matrix(2), "w_c": matrix(1)} | biases
+        if op == "BlockLSTM":
+            given |= {"seq_len_max": np.int64(steps), "x": _random(steps, batch, inputs)}
+        given |= dict.fromkeys(["wci", "wcf", "wco"], _random(hidden))
+        return op, given | {"cs_prev": given["h_prev"], "w": matrix(4), "b": _random(4 * hidden)}
+
+    return Workload(f"{op} {sizes}", "block_op", data, flops=_flops(op, sizes))
+
+
+_CELLS = "LSTM", "GRU"
 # (T, B, I, H)
 _LAYERS = [
     (100, 1, 64, 64),
@@ -274,8 +354,27 @@ SUITES: dict[str, list[Workload]] = {
         *split_and_concat((1000000, 4), 4),
         *split_and_concat((4096, 1024), 256),
     ],
-    "lstm": [lstm(*shape) for shape in _LAYERS],
-    "lstm-training": [lstm(*shape, training=True) for shape in _LAYERS],
+    "lstm": [inference("LSTM", sizes) for sizes in _LAYERS],
+    "lstm-training": [training("LSTM", sizes) for sizes in _LAYERS],
+    "gru": [inference("GRU", sizes) for sizes in _LAYERS],
+    "gru-training": [training("GRU", sizes) for sizes in _LAYERS],
+    "streaming": [
+        one_step(cell, *sizes) for cell in _CELLS for sizes in ((16, 32), (128, 128), (256, 256))
+    ],
+    "options": [
+        stack("LSTM", (100, 1, 128, 128)),
+        stack("LSTM", (100, 16, 128, 128)),
+        ragged("LSTM", (100, 32, 128, 128)),
+        ragged("LSTM", (50, 64, 256, 256)),
+    ],
+    "block-ops": [
+        *(block_op("BlockLSTM", sizes) for sizes in _LAYERS[:6]),
+        *(
+            block_op(op, (1, *sizes))
+            for op in ("LSTMBlockCell", "GRUBlockCell")
+            for sizes in ((1, 64, 64), (32, 128, 128), (64, 512, 512))
+        ),
+    ],
     # Sizes that are not round show whether the speed holds between the rows above.
     "gather-odd": [
         gather_rows(777, 3),
@@ -310,6 +409,9 @@ SUITES: dict[str, list[Workload]] = {
         *split_and_concat((3001, 999), 37),
         *split_and_concat((3000, 999), 100, axis=0),
     ],
-    "lstm-odd": [lstm(*shape) for shape in _ODD_LAYERS],
-    "lstm-training-odd": [lstm(*shape, training=True) for shape in _ODD_LAYERS],
+    "layers-odd": [inference(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
+    "training-odd": [training(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
+    "streaming-odd": [
+        one_step(cell, *sizes) for cell in _CELLS for sizes in ((13, 50), (80, 200), (333, 411))
+    ],
 }

@@ -7,6 +7,7 @@ list of calls of which the fastest counts.
 import importlib
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 PEERS = {
     "NumPy": "numpy",
@@ -15,6 +16,17 @@ PEERS = {
     "TensorFlow": "tensorflow",
     "onnxruntime": "onnxruntime",
 }
+
+
+def advance(cell: str, xp: Any, sigmoid: Any, from_x: Any, from_h: Any, h: Any, c: Any) -> Any:
+    """The next h and c, in the array library `xp`. A GRU passes c along."""
+    if cell == "LSTM":
+        i, f, g, o = xp.split(from_x + from_h, 4, axis=1)
+        c = sigmoid(f) * c + sigmoid(i) * xp.tanh(g)
+        return sigmoid(o) * xp.tanh(c), c
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = xp.split(from_x, 3, axis=1), xp.split(from_h, 3, axis=1)
+    n = xp.tanh(x_n + sigmoid(x_r + h_r) * h_n)
+    return n + sigmoid(x_z + h_z) * (h - n), c
 
 
 def installed(names: list[str]) -> dict[str, ModuleType]:

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
+from asv_bench.peers import advance
 
 VERSION = jax.__version__
 
@@ -68,25 +70,24 @@ def concat(parts: list[np.ndarray], axis: int) -> Call:
     return _jitted(lambda *parts: jnp.concatenate(parts, axis), *parts)
 
 
-def _lstm(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+def _scan(cell: str, weights: list[jax.Array], x: jax.Array) -> jax.Array:
     w_ih, w_hh, b_ih, b_hh = weights
 
-    def step(state: Any, from_input: jax.Array) -> Any:
-        h, c = state
-        i, f, g, o = jnp.split(from_input + h @ w_hh, 4, axis=1)
-        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return (h, c), h
+    def step(state: Any, from_x: jax.Array) -> Any:
+        from_h = state[0] @ w_hh if cell == "LSTM" else state[0] @ w_hh + b_hh
+        state = advance(cell, jnp, jax.nn.sigmoid, from_x, from_h, *state)
+        return state, state[0]
 
     zeros = jnp.zeros((x.shape[1], len(w_hh)), x.dtype)
-    return jax.lax.scan(step, (zeros, zeros), x @ w_ih + (b_ih + b_hh))[1]
+    bias = b_ih + b_hh if cell == "LSTM" else b_ih
+    return jax.lax.scan(step, (zeros, zeros), x @ w_ih + bias)[1]
 
 
-def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
-    return _jitted(_lstm, [w.T for w in weights.values()], x)
+def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
+    return _jitted(functools.partial(_scan, cell), [w.T for w in weights.values()], x)
 
 
-def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
-    gradients = jax.jit(lambda weights, x, dy: jax.vjp(_lstm, weights, x)[1](dy))
+def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+    gradients = jax.jit(lambda w, x, dy: jax.vjp(functools.partial(_scan, cell), w, x)[1](dy))
     inputs = jax.tree.map(jnp.array, ([w.T for w in weights.values()], x, dy))
     return lambda: jax.block_until_ready(gradients(*inputs))[1]

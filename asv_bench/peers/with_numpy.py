@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
+from asv_bench.peers import advance
 
 VERSION = np.__version__
 
@@ -62,17 +63,15 @@ def concat(parts: list[np.ndarray], axis: int) -> Call:
     return lambda: np.concatenate(parts, axis)
 
 
-def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
+def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
     w_ih, w_hh, b_ih, b_hh = (np.ascontiguousarray(w.T) for w in weights.values())
 
     def call() -> np.ndarray:
-        from_input = (x.reshape(-1, x.shape[2]) @ w_ih + (b_ih + b_hh)).reshape(*x.shape[:2], -1)
+        from_input = (x.reshape(-1, x.shape[2]) @ w_ih + b_ih).reshape(*x.shape[:2], -1)
         y = np.empty((*x.shape[:2], len(w_hh)), x.dtype)
-        h = c = np.zeros_like(y[0])
-        for t, z in enumerate(from_input):
-            i, f, g, o = np.split(z + h @ w_hh, 4, axis=1)
-            c = expit(f) * c + expit(i) * np.tanh(g)
-            y[t] = h = expit(o) * np.tanh(c)
+        state = (np.zeros_like(y[0]),) * 2
+        for t, gates in enumerate(from_input):
+            y[t], _ = state = advance(cell, np, expit, gates, state[0] @ w_hh + b_hh, *state)
         return y
 
     return call

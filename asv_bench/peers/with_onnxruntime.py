@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from asv_bench.benchmarks.workloads import Call, Shape, ranges_of, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, ranges_of, tiles_of
 
 VERSION = onnxruntime.__version__
 
@@ -22,7 +22,7 @@ def _sessions(node: Any, inputs: dict[str, np.ndarray], **constants: np.ndarray)
         [node],
         "benchmark",
         [declare(name, array) for name, array in inputs.items()],
-        [helper.make_empty_tensor_value_info(name) for name in node.output],
+        [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
@@ -83,12 +83,41 @@ def concat(parts: list[np.ndarray], axis: int) -> list[Call]:
     return _calls(helper.make_node("Concat", list(inputs), ["y"], axis=axis), inputs)
 
 
-def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> list[Call]:
-    def as_iofc(weight: np.ndarray) -> np.ndarray:
-        i, f, c, o = np.split(weight, 4)
-        return np.concatenate([i, o, f, c])[None]
+def _recurrent(
+    cell: str, weights: Weights, inputs: dict[str, np.ndarray], outputs: list[str]
+) -> list[Any]:
+    order = [0, 3, 1, 2] if cell == "LSTM" else [1, 0, 2]  # i o f c, or z r n
 
-    w_ih, w_hh, b_ih, b_hh = map(as_iofc, weights.values())
-    node = helper.make_node("LSTM", ["x", "w", "r", "b"], ["y"], hidden_size=w_hh.shape[2])
-    sessions = _sessions(node, {"x": x}, w=w_ih, r=w_hh, b=np.hstack([b_ih, b_hh]))
+    def reordered(weight: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.split(weight, len(order))[gate] for gate in order])[None]
+
+    w_ih, w_hh, b_ih, b_hh = map(reordered, weights.values())
+    form = {} if cell == "LSTM" else {"linear_before_reset": 1}
+    names = ["x", "w", "r", "b", "", *list(inputs)[1:]]
+    node = helper.make_node(cell, names, outputs, hidden_size=w_hh.shape[2], **form)
+    return _sessions(node, inputs, w=w_ih, r=w_hh, b=np.hstack([b_ih, b_hh]))
+
+
+def layer(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
+    sessions = _recurrent(cell, weights, {"x": x}, ["y"])
     return [lambda session=session: session.run(["y"], {"x": x})[0][:, 0] for session in sessions]
+
+
+def one_step(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
+    zeros = np.zeros((1, 1, weights["weight_hh_l0"].shape[1]), np.float32)
+    letters = ["h", "c"] if cell == "LSTM" else ["h"]
+    first, outputs = {"x": x[None]} | dict.fromkeys(letters, zeros), [f"next_{s}" for s in letters]
+
+    def call_with(session: Any) -> Call:
+        feeds = dict(first)
+
+        def call() -> np.ndarray:
+            state = session.run(outputs, feeds)
+            feeds["h"] = state[0]
+            if cell == "LSTM":
+                feeds["c"] = state[1]
+            return state[0][0]
+
+        return call
+
+    return list(map(call_with, _recurrent(cell, weights, first, ["", *outputs])))

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from asv_bench.benchmarks.workloads import Call, Shape, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
 
 VERSION = tf.__version__
 
@@ -46,7 +46,7 @@ def concat(parts: list[np.ndarray], axis: int) -> Call:
     return lambda: tf.raw_ops.ConcatV2(values=tensors, axis=along)
 
 
-def _block_inputs(weights: dict[str, np.ndarray], x: np.ndarray) -> dict[str, Any]:
+def _block_inputs(weights: Weights, x: np.ndarray) -> dict[str, Any]:
     w_ih, w_hh, b_ih, b_hh = weights.values()
     state, peephole = tf.zeros((x.shape[1], w_hh.shape[1])), tf.zeros(w_hh.shape[1])
     return {
@@ -60,12 +60,21 @@ def _block_inputs(weights: dict[str, np.ndarray], x: np.ndarray) -> dict[str, An
     }
 
 
-def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
+def block_op(op: str, arguments: dict[str, Any]) -> Call:
+    function, inputs = getattr(tf.raw_ops, op), {k: tf.constant(v) for k, v in arguments.items()}
+    return lambda: function(**inputs).h
+
+
+def layer(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
+    if cell != "LSTM":  # its fused GRU is a single step, of the other form
+        return []
     inputs = _block_inputs(weights, x)
-    return lambda: tf.raw_ops.BlockLSTMV2(**inputs).h
+    return [lambda: tf.raw_ops.BlockLSTMV2(**inputs).h]
 
 
-def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
+def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> list[Call]:
+    if cell != "LSTM":
+        return []
     inputs, seeds = (
         _block_inputs(weights, x),
         {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)},
@@ -75,4 +84,4 @@ def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray)
         outputs = tf.raw_ops.BlockLSTMV2(**inputs)._asdict()
         return tf.raw_ops.BlockLSTMGradV2(**inputs, **outputs, **seeds).x_grad
 
-    return call
+    return [call]

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from asv_bench.benchmarks.workloads import Call, Shape, ranges_of, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, ranges_of, tiles_of
 
 VERSION = torch.__version__
 timing_context = torch.inference_mode
@@ -69,17 +69,50 @@ def concat(parts: list[np.ndarray], axis: int) -> Call:
     return lambda: torch.cat(tensors, axis)
 
 
-def _layer(weights: dict[str, np.ndarray]) -> torch.nn.LSTM:
-    layer = torch.nn.LSTM(weights["weight_ih_l0"].shape[1], weights["weight_hh_l0"].shape[1])
-    layer.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
-    return layer
+def _module(cell: str, weights: Weights) -> torch.nn.Module:
+    sizes = weights["weight_ih_l0"].shape[1], weights["weight_hh_l0"].shape[1]
+    directions = 1 + ("weight_ih_l0_reverse" in weights)
+    module = getattr(torch.nn, cell)(
+        *sizes, len(weights) // 4 // directions, bidirectional=directions > 1
+    )
+    module.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
+    return module
 
 
-def lstm(weights: dict[str, np.ndarray], x: np.ndarray) -> Call:
-    layer, inputs = _layer(weights), torch.from_numpy(x)
-    return lambda: layer(inputs)[0]
+def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
+    module, inputs = _module(cell, weights), torch.from_numpy(x)
+    return lambda: module(inputs)[0]
 
 
-def lstm_training(weights: dict[str, np.ndarray], x: np.ndarray, dy: np.ndarray) -> Call:
-    layer, inputs, seed = _layer(weights), torch.tensor(x, requires_grad=True), torch.from_numpy(dy)
-    return lambda: torch.autograd.grad(layer(inputs)[0], [inputs, *layer.parameters()], seed)[0]
+def layer_with_options(cell: str, weights: Weights, x: np.ndarray, lengths: Any) -> Call:
+    if lengths is None:
+        return layer(cell, weights, x)
+    module, inputs, counts = _module(cell, weights), torch.from_numpy(x), torch.from_numpy(lengths)
+
+    def call() -> torch.Tensor:
+        packed = torch.nn.utils.rnn.pack_padded_sequence(inputs, counts, enforce_sorted=False)
+        return torch.nn.utils.rnn.pad_packed_sequence(module(packed)[0])[0]
+
+    return call
+
+
+def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+    module, inputs, seed = (
+        _module(cell, weights),
+        torch.tensor(x, requires_grad=True),
+        torch.from_numpy(dy),
+    )
+    return lambda: torch.autograd.grad(module(inputs)[0], [inputs, *module.parameters()], seed)[0]
+
+
+def one_step(cell: str, weights: Weights, x: np.ndarray) -> Call:
+    module = getattr(torch.nn, f"{cell}Cell")(x.shape[1], weights["weight_hh_l0"].shape[1])
+    module.load_state_dict({key[:-3]: torch.from_numpy(value) for key, value in weights.items()})
+    inputs, state = torch.from_numpy(x), None
+
+    def call() -> torch.Tensor:
+        nonlocal state
+        state = module(inputs, state)
+        return state[0] if cell == "LSTM" else state
+
+    return call

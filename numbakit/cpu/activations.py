@@ -1,4 +1,4 @@
-"""`tanh` and `sigmoid` for vectors, within 3 ulp. NaN is kept, and no input overflows."""
+"""`tanh` and `sigmoid` for vectors, within 4 ulp. NaN is kept, and no input overflows."""
 
 import math
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 from numba.extending import overload
 from numpy.polynomial import Chebyshev, Polynomial
 
-from numbakit.activations import sigmoid, tanh
+from numbakit.activations import sigmoid, tanh, unless_clipped
 from numbakit.cpu.jit import HELPER_OPTIONS
-from numbakit.cpu.llvm.vector import Vector, bits_shifted_left
+from numbakit.cpu.llvm.vector import Vector, bits_shifted_left, zero_where_greater
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
@@ -78,3 +78,11 @@ def _sigmoid_vector(x: Any) -> Any:
         return 1.0 / (power * (small + 1.0) + 1.0)
 
     return from_exp
+
+
+@overload(unless_clipped, jit_options=HELPER_OPTIONS)
+def _unless_clipped_vector(gradient: Any, x: Any, limit: Any) -> Any:
+    def by_lane(gradient: Any, x: Any, limit: Any) -> Any:
+        return zero_where_greater(gradient, math.copysign(x, 1.0), limit)
+
+    return by_lane if isinstance(x, Vector) else None

@@ -26,12 +26,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     )
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return _aligned(
+        shape, dtype, np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    )
+
+
 def _aligned(shape: tuple[int, ...], dtype: np.dtype, block: np.ndarray) -> np.ndarray:
     return np.ndarray(shape, dtype, block, _distance_to_line()((block,)))
 
 
-def no_spares() -> deque[np.ndarray]:
-    return deque(maxlen=_SPARE_BLOCKS)
+def no_spares(directions: int) -> deque[np.ndarray]:
+    return deque(maxlen=_SPARE_BLOCKS * directions)
 
 
 class Arena:

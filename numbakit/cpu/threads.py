@@ -12,15 +12,15 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from numba import prange, types
 from numba.np.ufunc import parallel
 
-from numbakit.cpu.jit import Routine, entry_point, once
+from numbakit.cpu.jit import Routine, entry_point, once, routine
 from numbakit.cpu.llvm.atomic import increment, lower_to
-from numbakit.cpu.llvm.frame import ANY_FRAME, call
+from numbakit.cpu.llvm.frame import ANY_FRAME, call, flattened
 from numbakit.cpu.llvm.pointer import address_of, pointer_to, stack
 
 DONE = sys.maxsize  # the status of a part that met no fault; the least status is the job's
@@ -38,11 +38,9 @@ def most_workers(work: float) -> int:
     return max(min(int(work // GRAIN), numba.config.NUMBA_NUM_THREADS), 1)
 
 
-def workers_for(work: float) -> int:
-    """How many threads `work` would get now."""
-    if work < 2 * GRAIN or _pool_is_lost:
-        return 1
-    return min(int(work // GRAIN), numba.get_num_threads())
+def allowed() -> int:
+    """How many threads a job could get now."""
+    return 1 if _pool_is_lost else numba.get_num_threads()
 
 
 def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0) -> int:
@@ -64,6 +62,31 @@ def runner(kernel: Routine, workers: int, parts: int = 0) -> Callable[[tuple[Any
     if workers == 1:
         return functools.partial(serial_form(), kernel.address, parts or 1)
     return lambda job: run(kernel, job, workers, parts)
+
+
+def repeater(kernel: Routine, job: tuple[Any, ...], workers: int) -> Callable[[], int]:
+    """`run` for one job, with a part for each worker, that is flattened once for all its runs."""
+    words = flattened(job)
+    indirect, address = (kernel.address, words), _indirect().address
+    if workers == 1:
+        again = functools.partial(serial_form(), address, 1, indirect)
+    else:
+        again = functools.partial(run, _indirect(), indirect, workers, workers)
+    again.keeps_alive = job  # type: ignore[attr-defined]
+    return again
+
+
+class _Indirect(NamedTuple):
+    kernel: int
+    job: int
+
+
+@routine
+def _indirect() -> Callable[..., int]:
+    def run_flattened(indirect: _Indirect, part: int, parts: int) -> int:
+        return call(indirect.kernel, indirect.job, part, parts)
+
+    return run_flattened
 
 
 @once

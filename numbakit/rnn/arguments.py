@@ -1,35 +1,16 @@
-"""Checks on the arrays, states and weights that a layer is given."""
+"""Checks on the arrays that a layer is given."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from numbakit.backend import backend_of
-from numbakit.cpu.memory import aligned_empty
-from numbakit.ops.arguments import as_int
-from numbakit.rnn.engine import Weights
-from numbakit.rnn.gates import Cell
-
-KEYS = tuple(f"{name}_l0" for name in Weights._fields)
-
-
-def as_size(value: Any, name: str) -> int:
-    size = as_int(value, name)
-    if size < 1:
-        raise ValueError(f"{name} must be at least 1, not {size}")
-    return size
-
-
-def as_layer_dtype(value: Any) -> np.dtype:
-    for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
-        if value is not None and dtype == value:
-            return dtype
-    raise TypeError(f"dtype must be float32 or float64, not {value!r}")
+from numbakit.rnn.options import Options
+from numbakit.rnn.schedules import Lengths
 
 
 def as_reals(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    array = backend_of(value).as_array(value, name)
+    array = value if type(value) is np.ndarray else backend_of(value).as_array(value, name)
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if shape is not None and array.shape != shape:
@@ -37,64 +18,38 @@ def as_reals(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.
     return array
 
 
-def stack_state(
-    cell: Cell, state: Any, name: str, batch: int, hidden: int, dtype: np.dtype
-) -> np.ndarray:
-    """A new (S, B, H) array from a user's state, in which None stands for zeros."""
-    stacked = aligned_empty((len(cell.states), batch, hidden), dtype)
-    if state is None:
-        stacked.fill(0)
-        return stacked
-    parts = (state,) if len(cell.states) == 1 else state
-    if not isinstance(parts, tuple | list) or len(parts) != len(cell.states):
-        given = type(state).__name__ + (
-            f" of {len(state)}" if isinstance(state, tuple | list) else ""
-        )
-        raise TypeError(f"{name} must be a tuple ({', '.join(cell.states)}) or None, not {given}")
-    for plane, letter, part in zip(stacked, cell.states, parts, strict=True):
-        plane[...] = 0 if part is None else as_reals(part, f"{name}'s {letter}", (1, batch, hidden))
-    return stacked
+def as_generator(rng: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng = {rng!r} is not a seed or a generator: {error}") from None
 
 
-def unstack_state(stacked: np.ndarray) -> Any:
-    return stacked if len(stacked) == 1 else tuple(stacked[:, None])
+def as_input(options: Options, value: Any) -> np.ndarray:
+    x, size = as_reals(value, "x"), options.input_size
+    if x.ndim not in (2, 3) or x.shape[-1] != size:
+        batched = f"(B, T, {size})" if options.batch_first else f"(T, B, {size})"
+        raise ValueError(f"x must have shape {batched} or (T, {size}), not {x.shape}")
+    return x
 
 
-def weight_shapes(cell: Cell, inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
-    columns = cell.gates * hidden
-    return dict(
-        zip(KEYS, [(columns, inputs), (columns, hidden), (columns,), (columns,)], strict=True)
-    )
+def time_major(options: Options, array: np.ndarray) -> np.ndarray:
+    """A (T, B, width) view of an array in the user's layout."""
+    if array.ndim == 2:
+        return array[:, None]
+    return array.swapaxes(0, 1) if options.batch_first else array
 
 
-def check_keys(weights: Any, expected: tuple[str, ...]) -> None:
-    missing = [key for key in expected if key not in check_mapping(weights)]
-    surplus = [key for key in weights if key not in expected]
-    faults = [
-        f"{fault} {keys}" for fault, keys in (("lacks", missing), ("has surplus", surplus)) if keys
-    ]
-    if faults:
-        raise ValueError(f"weights {' and '.join(faults)}")
-
-
-def check_mapping(weights: Any) -> Mapping[str, Any]:
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights must map names to arrays, not be {type(weights).__name__}")
-    return weights
-
-
-def select_layer(weights: Any, prefix: str) -> dict[str, np.ndarray]:
-    """The arrays under `prefix`, by our keys. A cell module's keys, which lack `_l0`, will do."""
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, not {prefix!r}")
-    inside = {key: weights[key] for key in check_mapping(weights) if str(key).startswith(prefix)}
-    names = Weights._fields if f"{prefix}weight_ih" in inside else KEYS
-    expected = tuple(prefix + name for name in names)
-    if expected[0] not in inside:
-        others = sorted(
-            {str(key).partition("weight_ih")[0] for key in weights if "weight_ih" in str(key)}
-        )
-        hint = f"; the prefixes that have one are {others}" if others else ""
-        raise ValueError(f"weights has no {expected[0]!r} for prefix = {prefix!r}{hint}")
-    check_keys(inside, expected)
-    return {ours: as_reals(inside[key], key) for ours, key in zip(KEYS, expected, strict=True)}
+def as_lengths(value: Any, steps: int, batch: int) -> Lengths | None:
+    """None if every row has every step."""
+    if value is None:
+        return None
+    lengths = backend_of(value).as_array(value, "lengths")
+    if lengths.dtype.kind not in "iu" and lengths.size:
+        raise TypeError(f"lengths must be integers, not {lengths.dtype}")
+    if np.atleast_1d(lengths).shape != (batch,):
+        raise ValueError(f"lengths must have shape {(batch,)}, not {lengths.shape}")
+    lengths = lengths.flatten()  # a copy, which no other thread can change once it is checked
+    if len(bad := np.flatnonzero((lengths < 0) | (lengths > steps))):
+        raise ValueError(f"lengths[{bad[0]}] = {lengths[bad[0]]} is not in [0, {steps}]")
+    return None if (lengths == steps).all() else Lengths(lengths.astype(np.int64))

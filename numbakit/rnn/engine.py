@@ -1,51 +1,89 @@
 """What runs one direction of one layer.
 
-Shapes: T steps, B batch, I inputs, H hidden, G gates, S states.
+Shapes: T steps, B batch, I inputs, H hidden, P outputs, and for a stage G gates and U units.
+
+A *sequence* is a (T, B, width) array with contiguous rows. If the rows differ in length it is
+*packed* instead: they are sorted, longest first, step t has the first `counts[t]` of them, and the
+N rows of all steps follow each other in an (N, width) array.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from numbakit.cpu.memory import Allocate
-from numbakit.rnn.gates import Cell
+from numbakit.rnn.gates import Stage
+
+Counts = np.ndarray | None  # int64, none of them 0
 
 
-class Weights(NamedTuple):
-    """Contiguous arrays in PyTorch's layout, which nobody changes once an engine has them."""
+class StageWeights(NamedTuple):
+    stage: Stage
+    weight_ih: np.ndarray | None  # (G * U, I)
+    weight_hh: np.ndarray  # (G * U, the last stage's units)
+    constants: np.ndarray  # (..., U), contiguous: a bias for each of `gates`, then the extras
 
-    weight_ih: np.ndarray  # (G * H, I)
-    weight_hh: np.ndarray  # (G * H, H)
-    bias_ih: np.ndarray  # (G * H,)
-    bias_hh: np.ndarray  # (G * H,)
+
+class State(NamedTuple):
+    """Contiguous arrays, which an engine changes in place."""
+
+    hidden: np.ndarray  # (B, P)
+    memory: np.ndarray  # (planes, B, H)
 
 
 class Engine(Protocol):
-    """Arrays have the weights' dtype, are not empty, and are contiguous unless noted.
+    """Arrays have the weights' dtype and are not empty. Lists have an entry for each stage."""
 
-    `allocate` gives working memory that lasts until the backward pass ends.
-    """
-
-    cell: Cell
-    weights: Weights
+    def weights(self) -> Sequence[StageWeights]:
+        """The weights, which the caller must not change."""
 
     def forward(
-        self, x: np.ndarray, state: np.ndarray, y: np.ndarray, saved: np.ndarray | None
+        self,
+        x: np.ndarray,
+        counts: Counts,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
     ) -> None:
-        """Advance `state` (S, B, H) in place over `x` (T, B, I), which needs only contiguous rows.
+        """Advance `state` over the sequence `x`.
 
-        Fills `y` (T, B, H), and `saved` (T, B, `saved_width`) if given.
+        Fills the sequences `outputs`, of which only the last is required, and the (N, saved, U)
+        arrays `saved`.
         """
 
-    def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Take `d_state` back in place; return the gradients (T * B, G * H) of both products."""
+    def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
+        """A function that advances `state` by one step, on whatever `x` (B, I) then holds."""
 
-    def input_gradient(self, d_gates: np.ndarray) -> np.ndarray:
-        """`d_gates @ weight_ih`, for the first result of `backward`."""
+    def backward(
+        self,
+        dy: np.ndarray,
+        counts: Counts,
+        d_state: State,
+        saved: Sequence[np.ndarray],
+        allocate: Allocate,
+    ) -> list[np.ndarray]:
+        """Take `d_state` back to the start, and return the gradients of the gates.
+
+        Each is (1, N, G * U), or (2, N, G * U) if the stage's two products have their own.
+        `allocate` gives memory that lasts until the backward pass ends.
+        """
+
+    def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
+        """`d_gates @ weight_ih`, for an (N, G * U) result of `backward`."""
 
     def weight_gradient(
         self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`d_gates.T @ inputs` and `d_gates.sum(0)`, for either result of `backward`."""
+        """`d_gates.T @ inputs` and `d_gates.sum(0)`."""
+
+
+def units_of(weights: StageWeights) -> int:
+    return weights.constants.shape[1]
+
+
+def extent(sequence: np.ndarray, counts: Counts) -> tuple[int, int]:
+    """T and N."""
+    if counts is None:
+        return len(sequence), len(sequence) * sequence.shape[1]
+    return len(counts), len(sequence)

@@ -1,65 +1,152 @@
-"""The BLAS engine: a Python loop of one GEMM and one gate kernel per step."""
+"""The BLAS engine: a Python loop of one GEMM and one gate kernel for each stage of each step."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from numbakit.cpu import gemm
 from numbakit.cpu.memory import Allocate
-from numbakit.cpu.rnn.pointwise import run_step
-from numbakit.rnn.engine import Weights
-from numbakit.rnn.gates import Cell
+from numbakit.cpu.rnn.pointwise import bind_backward, bind_forward
+from numbakit.ops.tile import tile_grad
+from numbakit.rnn.engine import Counts, StageWeights, State, extent, units_of
 
-_CHUNK_ROWS = 512  # rows of x per input GEMM, which bounds the workspace
+_CHUNK_ROWS = 512  # rows of x in one input GEMM, which bounds the workspace
+
+
+class _ForwardStage(NamedTuple):
+    weight_ih: np.ndarray | None
+    weight_hh_t: np.ndarray
+    products: np.ndarray  # the recurrent product, then the input's for a chunk of steps
+    out: np.ndarray  # (B, U)
+    sequence: np.ndarray | None
+    apply: Callable[[int, int, int], object]
 
 
 class BlasEngine:
-    """An `Engine` that uses the weights as they are."""
+    """An `Engine` that uses the weights where they lie."""
 
-    def __init__(self, cell: Cell, weights: Weights) -> None:
-        self.cell, self.weights = cell, weights
+    def __init__(self, weights: Sequence[StageWeights]) -> None:
+        self._weights = weights
+
+    @classmethod
+    def with_copies(cls, weights: Sequence[StageWeights]) -> "BlasEngine":
+        return cls(
+            [
+                StageWeights(stage, None if ih is None else ih.copy(), hh.copy(), constants.copy())
+                for stage, ih, hh, constants in weights
+            ]
+        )
+
+    def weights(self) -> Sequence[StageWeights]:
+        return self._weights
 
     def forward(
-        self, x: np.ndarray, state: np.ndarray, y: np.ndarray, saved: np.ndarray | None
+        self,
+        x: np.ndarray,
+        counts: Counts,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
     ) -> None:
-        weight_ih, weight_hh, bias_ih, bias_hh = self.weights
-        steps, batch, inputs = x.shape
-        chunk, columns = min(max(_CHUNK_ROWS // batch, 1), steps), len(weight_ih)
-        from_input = np.empty((chunk, batch, columns), y.dtype)
-        from_hidden = np.empty((batch, columns), y.dtype)
-        for t in range(steps):
-            if t % chunk == 0:
-                rows = x[t : t + chunk].reshape(-1, inputs)
-                _linear(rows, weight_ih, bias_ih, from_input.reshape(-1, columns)[: len(rows)])
-            _linear(state[0], weight_hh, bias_hh, from_hidden)
-            keep = None if saved is None else saved[t]
-            run_step(
-                self.cell, from_input[t % chunk], from_hidden, state, y[t], keep, is_forward=True
-            )
+        chunk = min(max(_CHUNK_ROWS // len(state.hidden), 1), extent(x, counts)[0])
+        _advance(self._stages(chunk, state, outputs, saved), x, counts, state.hidden)
+
+    def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
+        stages = self._stages(1, state, [None] * len(self._weights), None)
+        return functools.partial(_advance, stages, x[None], None, state.hidden)
+
+    def _stages(
+        self,
+        chunk: int,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
+    ) -> list[_ForwardStage]:
+        batch, dtype, stages = len(state.hidden), state.hidden.dtype, []
+        for n, weights in enumerate(self._weights):
+            products = np.empty(((chunk + 1) * batch, len(weights.weight_hh)), dtype)
+            is_last = n == len(outputs) - 1
+            out = state.hidden if is_last else np.empty((batch, units_of(weights)), dtype)
+            apply = bind_forward(weights, state.memory, out, saved[n] if saved else None, products)
+            matrices = weights.weight_ih, weights.weight_hh.T
+            stages.append(_ForwardStage(*matrices, products, out, outputs[n], apply))
+        return stages
 
     def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
-    ) -> tuple[np.ndarray, np.ndarray]:
-        weight = self.weights.weight_hh
-        shape = 1 if self.cell.sums_products else 2, *dy.shape[:2], len(weight)
-        d_gates = allocate(shape, dy.dtype)
-        d_from_input, d_from_hidden = d_gates[0], d_gates[-1]
-        for t in reversed(range(len(dy))):
-            d_products = d_from_input[t], d_from_hidden[t]
-            run_step(self.cell, *d_products, d_state, dy[t], saved[t], is_forward=False)
-            gemm(d_from_hidden[t], weight, 1.0, 1.0, d_state[0])
-        return d_from_input.reshape(-1, len(weight)), d_from_hidden.reshape(-1, len(weight))
+        self,
+        dy: np.ndarray,
+        counts: Counts,
+        d_state: State,
+        saved: Sequence[np.ndarray],
+        allocate: Allocate,
+    ) -> list[np.ndarray]:
+        batch, dtype, (steps, total) = len(d_state.hidden), dy.dtype, extent(dy, counts)
+        d_operand, stages, gradients = d_state.hidden, [], []
+        for n, weights in enumerate(self._weights):
+            is_last, products = n == len(saved) - 1, 1 if weights.stage.sums_products else 2
+            d_gates = allocate((products, total, len(weights.weight_hh)), dtype)
+            d_out = d_state.hidden if is_last else np.empty((batch, units_of(weights)), dtype)
+            apply = bind_backward(
+                weights, d_state.memory, dy if is_last else None, saved[n], d_out, d_gates
+            )
+            stages.append((apply, d_gates[-1], weights.weight_hh, d_operand))
+            gradients.append(d_gates)
+            d_operand = d_out
+        for t, first, rows in reversed(list(_steps(steps, batch, counts))):
+            for apply, d_gates, weight_hh, d_operand in reversed(stages):
+                apply(t, first, rows)
+                gemm(d_gates[first : first + rows], weight_hh, 1.0, 0.0, d_operand[:rows])
+        return gradients
 
-    def input_gradient(self, d_gates: np.ndarray) -> np.ndarray:
-        return _product(d_gates, self.weights.weight_ih)
+    def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
+        weight_ih = self._weights[stage].weight_ih
+        assert weight_ih is not None
+        return _product(d_gates, weight_ih)
 
     def weight_gradient(
         self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
     ) -> tuple[np.ndarray, np.ndarray]:
-        return _product(d_gates.T, inputs), d_gates.sum(0, np.float64).astype(d_gates.dtype)
+        return _product(d_gates.T, inputs), sum_of_rows(d_gates)
 
 
-def _linear(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
-    out[...] = bias
-    gemm(inputs, weight.T, 1.0, 1.0, out)
+def _advance(
+    stages: list[_ForwardStage], x: np.ndarray, counts: Counts, hidden: np.ndarray
+) -> None:
+    batch = len(hidden)
+    walk, chunk = _steps(extent(x, counts)[0], batch, counts), len(stages[0].products) // batch - 1
+    while several := list(itertools.islice(walk, chunk)):
+        (start, base, _), (_, first, rows) = several[0], several[-1]
+        total = first + rows - base
+        inputs = x[start : start + chunk] if counts is None else x[base : base + total]
+        inputs = inputs.reshape(total, x.shape[-1])
+        for stage in stages:
+            if stage.weight_ih is not None:
+                gemm(inputs, stage.weight_ih.T, 1.0, 0.0, stage.products[batch : batch + total])
+        for t, first, rows in several:
+            operand = hidden[:rows]
+            for _, weight_hh_t, products, out, sequence, apply in stages:
+                gemm(operand, weight_hh_t, 1.0, 0.0, products[:rows])
+                apply(first, rows, batch + first - base)
+                operand = out[:rows]
+                if sequence is not None:
+                    sequence[t if counts is None else slice(first, first + rows)] = operand
+
+
+def sum_of_rows(matrix: np.ndarray) -> np.ndarray:
+    """`matrix.sum(0)`, with no error that grows with the rows."""
+    return tile_grad(matrix, (len(matrix), 1), matrix.shape[1:])
+
+
+def _steps(steps: int, batch: int, counts: Counts) -> Iterator[tuple[int, int, int]]:
+    """Each step's number, its first packed row, and how many rows it has."""
+    first = 0
+    for t in range(steps):
+        rows = batch if counts is None else int(counts[t])
+        yield t, first, rows
+        first += rows
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -125,6 +125,14 @@ def _flatten(frame: Frame, outer: Any, unboxer: Any) -> Any:
     return NativeValue(words, is_error=python.c_api_error())
 
 
+def flattened(values: tuple[Any, ...]) -> np.ndarray:
+    """The words of a frame of arrays and integers, to keep. They do not keep the arrays alive."""
+    members = (
+        each for value in values for each in (value if isinstance(value, tuple) else [value])
+    )
+    return np.array([m.ctypes.data if type(m) is np.ndarray else m for m in members], np.int64)
+
+
 @intrinsic
 def frame_at(typer: Any, kind: Any, address: Any) -> Any:
     """Read the words at `address` as a frame."""

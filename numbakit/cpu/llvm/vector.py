@@ -26,7 +26,7 @@ class Vector(types.Type):
 
     def times(self, count: int) -> Any:
         """The kind of a tuple of `count` such vectors."""
-        return types.UniTuple(self, count)
+        return types.UniTuple(self, count) if count else types.Tuple(())
 
 
 @register_model(Vector)
@@ -80,6 +80,16 @@ _lanewise(math.copysign, lambda ll, a, b: _call(ll, "copysign", a, b))
 # As in Python, min and max keep a NaN in their first argument.
 _lanewise(min, lambda ll, a, b: ll.select(ll.fcmp_ordered("<", b, a), b, a))
 _lanewise(max, lambda ll, a, b: ll.select(ll.fcmp_ordered(">", b, a), b, a))
+
+
+@intrinsic
+def zero_where_greater(typer: Any, value: Any, a: Any, b: Any) -> Any:
+    """`0 if a > b else value`, lane by lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args[1:]), args[0].type(None), args[0])
+
+    return value(value, a, b), emit
 
 
 @intrinsic
@@ -240,6 +250,8 @@ def load_each(typer: Any, kind: Any, pointer: Any, stride: Any, count: Any) -> A
     result = kind.instance_type
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not len(result):
+            return context.get_constant_undef(result)
         vector = context.get_value_type(result.dtype)
         slots = [cgutils.alloca_once(builder, vector) for _ in result]
         for mask in _branches_on_count(builder, args[3], vector.count):
@@ -257,6 +269,8 @@ def store_each(typer: Any, pointer: Any, stride: Any, vectors: Any, count: Any) 
     """Write the first `count` lanes of each of a tuple of vectors."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if not len(vectors):
+            return
         for mask in _branches_on_count(builder, args[3], vectors.dtype.lanes):
             for n, vector in enumerate(cgutils.unpack_tuple(builder, args[2])):
                 _store(builder, _member(builder, args[0], args[1], n), vector, mask)

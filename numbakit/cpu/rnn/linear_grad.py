@@ -8,6 +8,7 @@ import numpy as np
 
 from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
+from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
 from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, pointer_to, prefetch, stack
 from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, transpose, zeros
 from numbakit.cpu.memory import Allocate
@@ -58,7 +59,7 @@ def input_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
     multiply, element = product(dtype), numba.from_dtype(dtype)
 
     def run(job: _Job, band: int, bands: int) -> int:
-        row = band * _BAND
+        row, mode = band * _BAND, flush_subnormals()
         multiply(
             min(_BAND, job.rows - row), job.inputs, job.outputs,
             job.d_out + row * job.d_out_row, job.d_out_row,
@@ -67,6 +68,7 @@ def input_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
             job.result + row * job.inputs, job.inputs,
             False,
         )  # fmt: skip
+        restore_mode(mode)
         return threads.DONE
 
     return run
@@ -81,7 +83,7 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
     turned_size = _BAND * turned_row
 
     def run(job: _Job, band: int, bands: int) -> int:
-        first, stride = band * _BAND, job.d_out_row
+        first, stride, mode = band * _BAND, job.d_out_row, flush_subnormals()
         outputs = min(_BAND, job.outputs - first)
         turned, out = stack(element, turned_size), job.result + first * job.inputs
         for row in range(0, job.rows, DEPTH_BLOCK):
@@ -108,6 +110,7 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
                 out, job.inputs,
                 False,
             )  # fmt: skip
+        restore_mode(mode)
         return threads.DONE
 
     return run

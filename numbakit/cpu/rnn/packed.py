@@ -1,106 +1,201 @@
 """The packed engine: weights laid out once, and each pass over time a single compiled call."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from numbakit.cpu import threads
+from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.cpu.memory import Allocate, aligned_empty, padded_row
 from numbakit.cpu.rnn import linear_grad, recurrence
-from numbakit.cpu.rnn.packing import pack, pack_gates
-from numbakit.cpu.rnn.pointwise import Layout, natural_layout, saved_width
+from numbakit.cpu.rnn.packing import pack, pack_gates, unpack
+from numbakit.cpu.rnn.pointwise import backward_data, common_fields, sequence_fields
 from numbakit.cpu.rnn.product import panel_width, product_work
-from numbakit.cpu.rnn.recurrence import PackedWeights, Workspace
-from numbakit.cpu.rnn.teams import form_teams
+from numbakit.cpu.rnn.recurrence import Workspace
+from numbakit.cpu.rnn.teams import MOST_ROWS, Teams, form_teams, new_board
 from numbakit.indexmath import ceil_div
-from numbakit.rnn.engine import Weights
-from numbakit.rnn.gates import Cell
+from numbakit.rnn.engine import Counts, StageWeights, State, extent, units_of
 
-_CHUNK_ROWS = (
-    64  # rows of x per input product: enough to repay reading the weights, few enough for L2
-)
 _GATE_NS = 0.5
 
 
+class _Sizes(NamedTuple):
+    dtype: np.dtype
+    inputs: int
+    stages: tuple[tuple[int, int, int], ...]  # each one's gates, units and depth
+
+
+class _ForwardPlan(NamedTuple):
+    teams: Teams
+    space: Workspace
+    scratch: int
+    gates_row: int
+
+
+def _teams(sizes: _Sizes, steps: int, batch: int, rows: int, inputs: int, allowed: int) -> Teams:
+    """For steps of `rows` rows on average."""
+    dtype, columns = sizes.dtype, sum(gates * units for gates, units, _ in sizes.stages)
+    weights = sum(gates * units * depth for gates, units, depth in sizes.stages)
+    work = product_work(rows, weights, dtype) + rows * columns * _GATE_NS
+    work += product_work(rows * steps, columns * inputs, dtype) / steps
+    panels = ceil_div(sizes.stages[0][1], panel_width(dtype))
+    meetings = len(sizes.stages)
+    teams = form_teams(
+        steps * meetings, batch, work / meetings, weights * dtype.itemsize, panels, allowed
+    )
+    return teams._replace(spread=teams.teams if rows < batch else 1)
+
+
+_backward_teams = functools.lru_cache(maxsize=256)(_teams)
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_plan(sizes: _Sizes, steps: int, batch: int, rows: int, allowed: int) -> _ForwardPlan:
+    teams, dtype = _teams(sizes, steps, batch, rows, sizes.inputs, allowed), sizes.dtype
+    shares, width = teams.members * teams.shares_each, panel_width(dtype)
+    columns = max(
+        ceil_div(units, width * shares) * width * gates for gates, units, _ in sizes.stages
+    )
+    input_row, gates_row = padded_row(sizes.inputs, dtype), padded_row(columns, dtype)
+    chunk_rows = min(MOST_ROWS, steps * teams.group_rows)
+    share_size = (
+        chunk_rows * input_row + (teams.group_rows + len(sizes.stages) * chunk_rows) * gates_row
+    )
+    scratch = teams.teams * shares * share_size + CACHE_LINE
+    return _ForwardPlan(teams, Workspace(chunk_rows, input_row, share_size), scratch, gates_row)
+
+
 class PackedEngine:
-    """An `Engine`. Weights are packed when first needed; threads that race pack the same values."""
+    """An `Engine` whose own copy of the weights is packed for the backward pass.
 
-    def __init__(self, cell: Cell, weights: Weights) -> None:
-        self.cell, self.weights = cell, weights
-        self._for_forward: PackedWeights | None = None
-        self._for_backward: tuple[np.ndarray, np.ndarray] | None = None
+    The forward pass packs their transposes when it first runs; threads that race pack the same.
+    """
 
-    def _forward_weights(self) -> PackedWeights:
-        if self._for_forward is None:
-            matrices = (weight.reshape(len(weight), -1) for weight in self.weights)
-            self._for_forward = PackedWeights(*(pack_gates(m, self.cell.gates) for m in matrices))
-        return self._for_forward
+    def __init__(self, weights: Sequence[StageWeights]) -> None:
+        first = weights[0].weight_ih
+        assert first is not None
+        stages = tuple((w.stage.gates, units_of(w), w.weight_hh.shape[1]) for w in weights)
+        self._sizes = _Sizes(first.dtype, first.shape[1], stages)
+        self._packed = [
+            StageWeights(stage, None if ih is None else pack(ih), pack(hh), constants.copy())
+            for stage, ih, hh, constants in weights
+        ]
+        self._transposed: list[tuple[Any, np.ndarray]] = []
 
-    def _backward_weights(self) -> tuple[np.ndarray, np.ndarray]:
-        if self._for_backward is None:
-            self._for_backward = pack(self.weights.weight_ih), pack(self.weights.weight_hh)
-        return self._for_backward
+    def weights(self) -> Sequence[StageWeights]:
+        inputs = self._sizes.inputs
+        return [
+            StageWeights(
+                stage, None if ih is None else unpack(ih, inputs), unpack(hh, depth), constants
+            )
+            for (stage, ih, hh, constants), (_, _, depth) in zip(
+                self._packed, self._sizes.stages, strict=True
+            )
+        ]
 
-    def _step_work(self, batch: int) -> float:
-        """Roughly the nanoseconds of a step without its input product, in either direction."""
-        weight = self.weights.weight_hh
-        return product_work(batch, weight.size, weight.dtype) + batch * len(weight) * _GATE_NS
+    def _forward_weights(self) -> list[tuple[Any, np.ndarray]]:
+        if not self._transposed:
+            inputs = self._sizes.inputs
+            self._transposed = [
+                (0 if ih is None else pack_gates(ih, inputs, gates), pack_gates(hh, depth, gates))
+                for (_, ih, hh, _), (gates, _, depth) in zip(
+                    self._packed, self._sizes.stages, strict=True
+                )
+            ]
+        return self._transposed
+
+    def _forward_job(
+        self,
+        x: np.ndarray,
+        counts: Counts,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
+    ) -> tuple[Any, ...]:
+        """The fields of a `recurrence.Forward`, and any second stage."""
+        sizes, batch, (steps, total) = self._sizes, len(state.hidden), extent(x, counts)
+        dtype, width = sizes.dtype, panel_width(sizes.dtype)
+        plan = _forward_plan(sizes, steps, batch, total // steps, threads.allowed())
+        job: tuple[Any, ...] = (
+            plan.teams, plan.space, new_board(plan.teams), np.empty(plan.scratch, dtype), 0,
+            steps, 0 if counts is None else counts,
+            sizes.inputs, *sequence_fields(x), state.hidden, len(outputs),
+        )  # fmt: skip
+        for n, matrices in enumerate(self._forward_weights()):
+            (gates, units, _), output = sizes.stages[n], outputs[n]
+            out = (
+                (aligned_empty((batch, units), dtype), 0, 0, units)
+                if output is None
+                else sequence_fields(output)
+            )
+            common = common_fields(
+                self._packed[n], state.memory, saved[n] if saved else None, is_forward=True
+            )
+            job += ((*common, *out, plan.gates_row, width, gates, *matrices, 0, 0, 0),)
+        return job
 
     def forward(
-        self, x: np.ndarray, state: np.ndarray, y: np.ndarray, saved: np.ndarray | None
+        self,
+        x: np.ndarray,
+        counts: Counts,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
     ) -> None:
-        cell, dtype, (steps, batch, inputs), hidden = self.cell, y.dtype, x.shape, y.shape[2]
-        input_work = product_work(steps * batch, self.weights.weight_ih.size, dtype)
-        work = self._step_work(batch) + input_work / steps
-        teams = form_teams(steps, batch, self.weights.weight_hh, work)
-        shares, width = teams.members * teams.shares_each, panel_width(dtype)
+        job = self._forward_job(x, counts, state, outputs, saved)
+        threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
 
-        team_rows = ceil_div(batch, teams.teams)
-        rows = ceil_div(team_rows, ceil_div(team_rows, _CHUNK_ROWS))
-        chunk = min(_CHUNK_ROWS // rows, steps)
-        input_row = padded_row(inputs, dtype)
-        gates_row = padded_row(ceil_div(hidden, width * shares) * width * cell.gates, dtype)
-        share_size = rows * (chunk * (input_row + gates_row) + gates_row)
-        job = recurrence.Forward(
-            Layout(batch, hidden, gates_row, width, cell.gates, saved_width(cell, dtype, hidden)),
-            teams,
-            self._forward_weights(),
-            Workspace(
-                aligned_empty((teams.teams * shares, share_size), dtype),
-                share_size,
-                rows,
-                chunk,
-                input_row,
-            ),
-            steps,
-            inputs,
-            x,
-            x.strides[0] // dtype.itemsize,
-            x.strides[1] // dtype.itemsize,
-            state[0].copy(),
-            state,
-            y,
-            0 if saved is None else saved,
-        )
-        threads.run(recurrence.forward_kernel(dtype, cell), job, teams.workers, teams.workers)
+    def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
+        job = self._forward_job(x[None], None, state, [None] * len(self._packed), None)
+        teams, board, turn = job[0], job[2], recurrence.Forward._fields.index("turn")
+        kernel = recurrence.forward_kernel(x.dtype)
+        runs = [
+            threads.repeater(kernel, (*job[:turn], n, *job[turn + 1 :]), teams.workers)
+            for n in (0, 1)
+        ]
+        in_turn = itertools.cycle(runs).__next__
+        if teams.members == 1:
+            return lambda: in_turn()()
+        return lambda: board.fill(0) or in_turn()()
 
     def backward(
-        self, saved: np.ndarray, dy: np.ndarray, d_state: np.ndarray, allocate: Allocate
-    ) -> tuple[np.ndarray, np.ndarray]:
-        cell, dtype, (steps, batch, hidden) = self.cell, dy.dtype, dy.shape
-        teams = form_teams(steps, batch, self.weights.weight_hh, self._step_work(batch))
-        columns = cell.gates * hidden
-        gates_row = padded_row(columns, dtype)
-        shape = 1 if cell.sums_products else 2, steps * batch, gates_row
-        d_gates = allocate(shape, dtype)[..., :columns]
-        at = natural_layout(cell, dtype, batch, hidden, gates_row)
-        weight = self._backward_weights()[1]
-        job = recurrence.Backward(
-            at, teams, steps, weight, saved, dy, d_state, d_gates[0], d_gates[-1]
+        self,
+        dy: np.ndarray,
+        counts: Counts,
+        d_state: State,
+        saved: Sequence[np.ndarray],
+        allocate: Allocate,
+    ) -> list[np.ndarray]:
+        dtype, batch, (steps, total) = dy.dtype, len(d_state.hidden), extent(dy, counts)
+        teams = _backward_teams(self._sizes, steps, batch, total // steps, 0, threads.allowed())
+        job: tuple[Any, ...] = (
+            teams,
+            new_board(teams),
+            steps,
+            0 if counts is None else counts,
+            total,
+            len(saved),
         )
-        threads.run(recurrence.backward_kernel(dtype, cell), job, teams.workers, teams.workers)
-        return d_gates[0], d_gates[-1]
+        gradients = []
+        for n, weights in enumerate(self._packed):
+            (gates, units, _), is_last = self._sizes.stages[n], n == len(saved) - 1
+            shape = 1 if weights.stage.sums_products else 2, total, padded_row(gates * units, dtype)
+            gradients.append(allocate(shape, dtype)[..., : gates * units])
+            d_out = d_state.hidden if is_last else aligned_empty((batch, units), dtype)
+            job += (
+                backward_data(
+                    weights, d_state.memory, dy if is_last else None, saved[n], d_out, gradients[n]
+                ),
+            )
+        threads.run(recurrence.backward_kernel(dtype), job, teams.workers, teams.workers)
+        return gradients
 
-    def input_gradient(self, d_gates: np.ndarray) -> np.ndarray:
-        inputs = self.weights.weight_ih.shape[1]
-        return linear_grad.input_gradient(d_gates, self._backward_weights()[0], inputs)
+    def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
+        weight_ih = self._packed[stage].weight_ih
+        assert weight_ih is not None
+        return linear_grad.input_gradient(d_gates, weight_ih, self._sizes.inputs)
 
     weight_gradient = staticmethod(linear_grad.weight_gradient)

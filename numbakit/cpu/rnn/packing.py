@@ -36,13 +36,18 @@ def pack(matrix: np.ndarray, allocate: Allocate = aligned_empty) -> np.ndarray:
     return packed
 
 
-def pack_gates(weight: np.ndarray, gates: int) -> np.ndarray:
-    """The transpose of a contiguous (gates * H, depth) matrix, packed.
+def unpack(packed: np.ndarray, columns: int) -> np.ndarray:
+    """The matrix that `pack` was given."""
+    return packed.swapaxes(0, 1).reshape(packed.shape[1], -1)[:, :columns]
+
+
+def pack_gates(weight: np.ndarray, depth: int, gates: int) -> np.ndarray:
+    """The transpose of a (gates * H, depth) matrix, which `pack` has laid out already, packed.
 
     The columns are reordered: a panel for each gate of the first units, then of the next, and so
     on. A range of units is then a range of panels.
     """
-    hidden, depth, width = len(weight) // gates, weight.shape[1], panel_width(weight.dtype)
+    hidden, width = weight.shape[1] // gates, panel_width(weight.dtype)
     packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
     job = _Job(weight, packed, depth, hidden, gates)
     threads.run(gate_packer(weight.dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
@@ -78,19 +83,23 @@ def gate_packer(dtype: np.dtype) -> Callable[..., int]:
         for half in range(first, last):
             panel, column = half // 2, half % 2 * side
             unit = panel // job.gates * width + column
-            source = job.source + (panel % job.gates * hidden + unit) * depth
+            source = job.source + (panel % job.gates * hidden + unit) * width
             packed = job.packed + (panel * depth * width + column)
             k = 0
-            while k + side <= depth and unit + side <= hidden:
-                values = transpose(load_each(square, source + k, depth, side))
-                store_each(packed + k * width, width, values, side)
-                k += side
             while k < depth:
-                for lane in range(side):
-                    packed[k * width + lane] = (
-                        source[lane * depth + k] if unit + lane < hidden else 0
+                rows = source + (k // width * job.gates * hidden * width + k % width)
+                if k + side <= depth and unit + side <= hidden:
+                    store_each(
+                        packed + k * width,
+                        width,
+                        transpose(load_each(square, rows, width, side)),
+                        side,
                     )
-                k += 1
+                    k += side
+                else:
+                    for lane in range(side):
+                        packed[k * width + lane] = rows[lane * width] if unit + lane < hidden else 0
+                    k += 1
         return threads.DONE
 
     return pack_part

@@ -1,7 +1,7 @@
-"""A cell's equations, applied to a block of batch rows and hidden units. Both engines use these."""
+"""A stage's equations, applied to a block of batch rows and units. Both engines use these."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -9,149 +9,248 @@ import numpy as np
 import numbakit.cpu.activations  # noqa: F401  (defines the gates' functions for vectors)
 from numbakit.cpu import threads
 from numbakit.cpu.jit import helper, once, routine
+from numbakit.cpu.llvm.frame import call
+from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
 from numbakit.cpu.llvm.pointer import Items, address_of
-from numbakit.cpu.llvm.vector import Vector, load_each, store_each
+from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each
 from numbakit.cpu.rnn.product import panel_width
-from numbakit.indexmath import ceil_div
-from numbakit.rnn.gates import Cell
+from numbakit.rnn import gates
+from numbakit.rnn.engine import StageWeights
+from numbakit.rnn.gates import Stage
 
 
-class Layout(NamedTuple):
-    """Where a step's values lie, in elements.
+class StageData(NamedTuple):
+    """Where a stage's values lie. Strides count elements.
 
-    States are (S, B, H), and y and dy (B, H). Units come in groups of a panel's width, two
-    registers whose long chains of operations overlap. Gate g of the group that starts at unit u
-    lies at `u * unit_stride + g * gate_stride` in its row.
+    Units come in groups of a panel's width, two registers whose long chains of operations overlap.
     """
 
-    batch: int
-    hidden: int
+    apply: int
+    gates: int
+    units: int
+    constants: Items
+    memory: Items  # or its gradient
+    memory_plane: int
+    saved: Items  # may be null
+    saved_row: int
+    saved_plane: int
+    out: Items  # a sequence, see `row_of`; backwards it is dy, which may be null
+    out_step: int
+    out_packed: int
+    out_row: int
+    # Gate g of the group that starts at unit u lies at `u * unit_stride + g * gate_stride`.
     gates_row: int
     gate_stride: int
     unit_stride: int
-    saved_row: int
+    weight_ih: Items = 0  # these two are packed
+    weight_hh: Items = 0
+    d_out: Items = 0  # (B, U): the gradient that comes from the next stage
+    d_from_input: Items = 0  # (N, gates_row)
+    d_from_hidden: Items = 0
 
 
-def saved_width(cell: Cell, dtype: np.dtype, hidden: int) -> int:
-    """How many elements a step saves for each batch row."""
-    return cell.saved * ceil_div(hidden, panel_width(dtype)) * panel_width(dtype)
+def sequence_fields(sequence: np.ndarray | None) -> tuple[Any, int, int, int]:
+    """The data, the stride of a step, 1 if it is packed, and the stride of a row."""
+    if sequence is None:
+        return 0, 0, 0, 0
+    strides, size = sequence.strides, sequence.itemsize
+    if len(strides) == 2:
+        return sequence, 0, 1, strides[0] // size
+    return sequence, strides[0] // size, 0, strides[1] // size
 
 
-def natural_layout(cell: Cell, dtype: np.dtype, batch: int, hidden: int, gates_row: int) -> Layout:
-    """Gates side by side, as a product with PyTorch's weights gives them."""
-    return Layout(batch, hidden, gates_row, hidden, 1, saved_width(cell, dtype, hidden))
+def common_fields(
+    weights: StageWeights, memory: np.ndarray, saved: np.ndarray | None, is_forward: bool
+) -> tuple[Any, ...]:
+    """A `StageData` up to its `out`."""
+    stage, constants, size = weights.stage, weights.constants, memory.itemsize
+    apply = (stage_forward if is_forward else stage_backward)(memory.dtype, stage).address
+    tape = (
+        (0, 0, 0) if saved is None else (saved, saved.strides[0] // size, saved.strides[1] // size)
+    )
+    return (
+        apply,
+        stage.gates,
+        constants.shape[1],
+        constants,
+        memory,
+        memory.size // len(memory),
+        *tape,
+    )
+
+
+@helper
+def row_of(stage: StageData, step: int, first: int, row: int) -> Items:
+    """A row of the stage's sequence, at a step whose rows begin at `first` if they are packed."""
+    return stage.out + (step * stage.out_step + (first * stage.out_packed + row) * stage.out_row)
 
 
 _compilable = once(helper)
+for _function in gates.SHARED:
+    _compilable(_function)
+
+
+def _biases(stage: Stage) -> int:
+    return stage.gates * (1 if stage.sums_products else 2)
 
 
 @routine
-def cell_forward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
-    """Advance `state` in place and write `y`, and `saved` unless it is null."""
-    width, saved_count, equations = panel_width(dtype), cell.saved, _compilable(cell.forward)
-    vector = Vector(numba.from_dtype(dtype), width)
-    gates, states = vector.times(cell.gates), vector.times(len(cell.states))
+def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
+    """From the products, advance the memory and write the output, and `saved` unless it is null.
+
+    The rows are `row`, `row + spread`, and so on; the units are `unit` to `last_unit`. The products
+    hold just those.
+    """
+    width, equations = panel_width(dtype), _compilable(stage.forward)
+    vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
+    product, biases = vector.times(stage.gates), vector.times(bias_count)
+    planes, extras = vector.times(stage.memory), vector.times(stage.extras)
+    takes_input, sums_products = stage.takes_input, stage.sums_products
 
     def forward(
-        at: Layout,
+        at: StageData,
+        step: int,
+        first: int,
+        row: int,
         rows: int,
-        units: int,
+        spread: int,
+        unit: int,
+        last_unit: int,
         from_input: Items,
         from_hidden: Items,
-        state: Items,
-        y: Items,
-        saved: Items,
     ) -> None:
-        for row in range(rows):
-            for unit in range(0, units, width):
-                count, here = units - unit, row * at.hidden + unit
-                gate = row * at.gates_row + unit * at.unit_stride
-                after, to_save = equations(
-                    load_each(gates, from_input + gate, at.gate_stride, count),
-                    load_each(gates, from_hidden + gate, at.gate_stride, count),
-                    load_each(states, state + here, at.batch * at.hidden, count),
+        for n in range(rows):
+            mine = row + n * spread
+            out, memory = row_of(at, step, first, mine), at.memory + mine * at.units
+            for u in range(unit, last_unit, width):
+                count, gate = last_unit - u, n * at.gates_row + (u - unit) * at.unit_stride
+                hidden = load_each(product, from_hidden + gate, at.gate_stride, count)
+                if not takes_input:
+                    products = hidden
+                elif sums_products:
+                    products = add_each(
+                        load_each(product, from_input + gate, at.gate_stride, count), hidden
+                    )
+                else:
+                    products = load_each(product, from_input + gate, at.gate_stride, count) + hidden
+                output, after, to_save = equations(
+                    add_each(products, load_each(biases, at.constants + u, at.units, count)),
+                    load_each(planes, memory + u, at.memory_plane, count),
+                    load_each(extras, at.constants + (bias_count * at.units + u), at.units, count),
                 )
-                store_each(state + here, at.batch * at.hidden, after, count)
-                store_each(y + here, 0, after[:1], count)
-                if address_of(saved):
-                    group = saved + (row * at.saved_row + unit * saved_count)
-                    store_each(group, width, to_save, width)
+                store_each(memory + u, at.memory_plane, after, count)
+                store_each(out + u, 0, (output,), count)
+                if address_of(at.saved):
+                    tape = at.saved + ((first + mine) * at.saved_row + u)
+                    store_each(tape, at.saved_plane, to_save, count)
 
     return forward
 
 
 @routine
-def cell_backward(dtype: np.dtype, cell: Cell) -> Callable[..., None]:
-    """Take `d_state` one step back in place, and write the gradients of the two products."""
-    width, saved_count, equations = panel_width(dtype), cell.saved, _compilable(cell.backward)
-    vector = Vector(numba.from_dtype(dtype), width)
-    one, kept, states = (vector.times(n) for n in (1, cell.saved, len(cell.states)))
-    has_two_gradients = not cell.sums_products
+def stage_backward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
+    """Take the memory's gradient one stage back, and write the gradients of the products."""
+    width, equations, gate_count = panel_width(dtype), _compilable(stage.backward), stage.gates
+    vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
+    one, kept, extras = vector.times(1), vector.times(stage.saved), vector.times(stage.extras)
+    planes, sums_products = vector.times(stage.memory + stage.d_extras), stage.sums_products
 
     def backward(
-        at: Layout,
+        at: StageData,
+        step: int,
+        first: int,
+        row: int,
         rows: int,
-        units: int,
-        d_from_input: Items,
-        d_from_hidden: Items,
-        d_state: Items,
-        dy: Items,
-        saved: Items,
+        spread: int,
+        unit: int,
+        last_unit: int,
     ) -> None:
-        for row in range(rows):
-            for unit in range(0, units, width):
-                count, here = units - unit, row * at.hidden + unit
-                d_input_gates, d_hidden_gates, d_before = equations(
-                    load_each(
-                        kept, saved + (row * at.saved_row + unit * saved_count), width, width
-                    ),
-                    load_each(one, dy + here, 0, count)[0],
-                    load_each(states, d_state + here, at.batch * at.hidden, count),
+        for n in range(rows):
+            mine = row + n * spread
+            dy, tape = row_of(at, step, first, mine), at.saved + (first + mine) * at.saved_row
+            for u in range(unit, last_unit, width):
+                count, here = last_unit - u, mine * at.units + u
+                d_output = load_each(one, at.d_out + here, 0, count)
+                if address_of(at.out):
+                    d_output = add_each(d_output, load_each(one, dy + u, 0, count))
+                d_gates, d_before = equations(
+                    load_each(kept, tape + u, at.saved_plane, count),
+                    d_output[0],
+                    load_each(planes, at.memory + here, at.memory_plane, count),
+                    load_each(extras, at.constants + (bias_count * at.units + u), at.units, count),
                 )
-                store_each(d_state + here, at.batch * at.hidden, d_before, count)
-                gate = row * at.gates_row + unit * at.unit_stride
-                store_each(d_from_input + gate, at.gate_stride, d_input_gates, count)
-                if has_two_gradients:
-                    store_each(d_from_hidden + gate, at.gate_stride, d_hidden_gates, count)
+                store_each(at.memory + here, at.memory_plane, d_before, count)
+                gate = (first + mine) * at.gates_row + u
+                store_each(at.d_from_input + gate, at.units, d_gates[:gate_count], count)
+                if not sums_products:
+                    store_each(at.d_from_hidden + gate, at.units, d_gates[gate_count:], count)
 
     return backward
 
 
-class _WholeStep(NamedTuple):
-    at: Layout
-    from_input: Items
-    from_hidden: Items
-    state: Items
-    y: Items
-    saved: Items
+class _WholeStage(NamedTuple):
+    at: StageData
+    step: int
+    first: int
+    rows: int
+    products: Items  # the recurrent product, and from `input_row` on the input's
+    input_row: int
 
 
 @routine
-def whole_step(dtype: np.dtype, cell: Cell, is_forward: bool) -> Callable[..., int]:
-    apply = (cell_forward if is_forward else cell_backward)(dtype, cell)
+def whole_stage(dtype: np.dtype) -> Callable[..., int]:
+    """Serial, since it runs between BLAS calls, whose idle threads would fight ours for cores."""
 
-    def step(job: _WholeStep, part: int, parts: int) -> int:
-        at = job.at
-        apply(at, at.batch, at.hidden, job.from_input, job.from_hidden, job.state, job.y, job.saved)
+    def run(job: _WholeStage, part: int, parts: int) -> int:
+        at, mode = job.at, flush_subnormals()
+        from_input = job.products + job.input_row * at.gates_row
+        call(
+            at.apply, at, job.step, job.first, 0, job.rows, 1, 0, at.units, from_input, job.products
+        )
+        restore_mode(mode)
         return threads.DONE
 
-    return step
+    return run
 
 
-def run_step(
-    cell: Cell,
-    from_input: np.ndarray,
-    from_hidden: np.ndarray,
-    state: np.ndarray,
-    y: np.ndarray,
+def bind_forward(
+    weights: StageWeights,
+    memory: np.ndarray,
+    out: np.ndarray,
     saved: np.ndarray | None,
-    *,
-    is_forward: bool,
-) -> None:
-    """One step over contiguous arrays; backwards, the first four are gradients.
+    products: np.ndarray,
+) -> Callable[[int, int, int], object]:
+    """A function of a step's first packed row, its rows, and its input product's first row."""
+    units, run = out.shape[1], threads.runner(whole_stage(out.dtype), 1)
+    common = common_fields(weights, memory, saved, is_forward=True)
+    at = (*common, out, 0, 0, units, products.shape[1], units, 1, 0, 0, 0, 0, 0)
+    return lambda first, rows, input_row: run((at, 0, first, rows, products, input_row))
 
-    It is serial: it runs between BLAS calls, whose idle threads would fight ours for the cores.
-    """
-    at = natural_layout(cell, y.dtype, len(y), y.shape[1], from_input.shape[1])
-    job = _WholeStep(at, from_input, from_hidden, state, y, 0 if saved is None else saved)
-    threads.run(whole_step(y.dtype, cell, is_forward), job)
+
+def bind_backward(
+    weights: StageWeights,
+    d_memory: np.ndarray,
+    dy: np.ndarray | None,
+    saved: np.ndarray,
+    d_out: np.ndarray,
+    d_gates: np.ndarray,
+) -> Callable[[int, int, int], object]:
+    """A function of a step's number, its first packed row and its rows."""
+    at = backward_data(weights, d_memory, dy, saved, d_out, d_gates)
+    run = threads.runner(whole_stage(d_out.dtype), 1)
+    return lambda step, first, rows: run((at, step, first, rows, 0, 0))
+
+
+def backward_data(
+    weights: StageWeights,
+    d_memory: np.ndarray,
+    dy: np.ndarray | None,
+    saved: np.ndarray,
+    d_out: np.ndarray,
+    d_gates: np.ndarray,
+) -> StageData:
+    gates_layout = d_gates.strides[1] // d_gates.itemsize, d_out.shape[1], 1
+    return StageData._make((
+        *common_fields(weights, d_memory, saved, is_forward=False), *sequence_fields(dy),
+        *gates_layout, 0, weights.weight_hh, d_out, d_gates[0], d_gates[-1],
+    ))  # fmt: skip

@@ -3,167 +3,246 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
-from numbakit.cpu.jit import routine
-from numbakit.cpu.llvm.pointer import Items, address_of, copy_items
-from numbakit.cpu.rnn.pointwise import Layout, cell_backward, cell_forward
+from numbakit.cpu.jit import frame_type, helper, routine
+from numbakit.cpu.llvm.frame import call, frame_at
+from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Ints, Items, address_of, copy_items, pointer_to
+from numbakit.cpu.rnn.pointwise import StageData, row_of
 from numbakit.cpu.rnn.product import panel_width, product
-from numbakit.cpu.rnn.teams import NO_SHARE, Teams, next_share
+from numbakit.cpu.rnn.teams import NO_SHARE, Teams, active_rows, next_share, rows_of_team
 from numbakit.cpu.threads import DONE
 from numbakit.indexmath import share
-from numbakit.rnn.gates import Cell
 
-
-class PackedWeights(NamedTuple):
-    input: Items
-    hidden: Items
-    input_bias: Items
-    hidden_bias: Items
+_STAGE_BYTES = 8 * len(StageData._fields)
 
 
 class Workspace(NamedTuple):
-    """Each share's scratch memory: a chunk of inputs, their products, and one step's product."""
+    """A share's scratch: a chunk of inputs, a recurrent product, each stage's input product."""
 
-    memory: Items
-    share_size: int
-    rows: int  # the most batch rows that go through the steps together
-    chunk: int  # steps whose input product is taken at once, to reuse the weights
+    chunk_rows: int  # of several steps, whose input product is taken at once to reuse the weights
     input_row: int
+    share_size: int
 
 
 class Forward(NamedTuple):
-    at: Layout
     teams: Teams
-    weights: PackedWeights
     space: Workspace
+    board: Ints
+    scratch: Items  # with a cache line to spare
+    turn: int  # 1 to begin with the last weights, which the last call left in the cache
     steps: int
+    counts: Ints  # may be null
     inputs: int
-    x: Items  # (T, B, I), with contiguous rows
+    x: Items  # a sequence, as in `StageData`
     x_step: int
+    x_packed: int
     x_row: int
-    first_hidden: Items  # (B, H)
-    state: Items  # (S, B, H), advanced in place
-    y: Items  # (T, B, H)
-    saved: Items  # (T, B, saved_row), or null
+    hidden: Items  # (B, P)
+    stages: int
+    first_stage: StageData  # any second one follows
 
 
 class Backward(NamedTuple):
-    at: Layout
     teams: Teams
+    board: Ints
     steps: int
-    weight: Items  # weight_hh, packed
-    saved: Items
-    dy: Items  # (T, B, H)
-    d_state: Items  # (S, B, H), taken back in place
-    d_from_input: Items  # (T, B, gates_row)
-    d_from_hidden: Items
+    counts: Ints
+    total: int  # rows in all steps
+    stages: int
+    first_stage: StageData
+
+
+@helper
+def _rows_at(job: Forward, step: int, row: int, rows: int) -> tuple[int, int]:
+    """How many rows a step has, and how many of them are among these `rows` of a team."""
+    count = 0
+    if step < job.steps:
+        count = job.counts[step] if address_of(job.counts) else job.teams.batch
+    return count, active_rows(job.teams, count, row, rows)
 
 
 @routine
-def forward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
-    multiply, apply_gates, claim = product(dtype), cell_forward(dtype, cell), next_share()
-    width, gates, saved_count = panel_width(dtype), cell.gates, cell.saved
+def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
+    multiply, claim, element = product(dtype), next_share(), numba.from_dtype(dtype)
+    width, stage_type, chunk_at = (
+        panel_width(dtype),
+        frame_type(StageData, dtype),
+        input_chunk(dtype),
+    )
 
     def run(job: Forward, worker: int, workers: int) -> int:
-        at, weights, space = job.at, job.weights, job.space
-        team, shares = worker // job.teams.members, job.teams.members * job.teams.shares_each
-        team_start, team_stop = share(at.batch, 1, team, job.teams.teams)
-        meeting = 0
-        for row in range(team_start, team_stop, space.rows):
-            rows = min(space.rows, team_stop - row)
-            for t in range(job.steps):
-                mine = claim(job.teams, worker, meeting, NO_SHARE)
-                while mine != NO_SHARE:
-                    unit, last_unit = share(at.hidden, width, mine, shares)
-                    column = unit * gates
-                    columns = (last_unit - unit + width - 1) // width * width * gates
-                    chunk_inputs = space.memory + (team * shares + mine) * space.share_size
-                    from_hidden = chunk_inputs + space.chunk * space.rows * space.input_row
-                    from_input = from_hidden + space.rows * at.gates_row
-                    if t % space.chunk == 0:
-                        count = min(space.chunk, job.steps - t) * rows
-                        x, x_row = job.x + (t * job.x_step + row * job.x_row), job.x_row
-                        if count > rows and job.x_step != rows * x_row:  # not evenly spaced
-                            for n in range(count):
-                                source = x + (n // rows * job.x_step + n % rows * x_row)
-                                copy_items(chunk_inputs + n * space.input_row, source, job.inputs)
-                            x, x_row = chunk_inputs, space.input_row
-                        multiply(
-                            count, columns, job.inputs,
-                            x, x_row,
-                            weights.input + column * job.inputs, job.inputs,
-                            weights.input_bias + column, 0,
-                            from_input, at.gates_row,
-                            False,
+        teams, space, mode = job.teams, job.space, flush_subnormals()
+        team, shares = worker // teams.members, teams.members * teams.shares_each
+        scratch = pointer_to(element, (address_of(job.scratch) + CACHE_LINE - 1) & -CACHE_LINE)
+        last_stage = frame_at(
+            stage_type, address_of(job.first_stage) + (job.stages - 1) * _STAGE_BYTES
+        )
+        null, meeting = pointer_to(element, 0), 0
+        row, rows_left = rows_of_team(teams, team)
+        while rows_left > 0:
+            group = teams.group_rows if teams.group_rows < rows_left else rows_left
+            operand, operand_row, depth = (
+                job.hidden + row * last_stage.units,
+                last_stage.units,
+                last_stage.units,
+            )
+            step = first = chunk_end = in_chunk = 0
+            count, rows = _rows_at(job, 0, row, group)
+            while rows:
+                starts_chunk, backwards = step == chunk_end, (step + job.turn) & 1
+                if starts_chunk:
+                    chunk_end, in_chunk = step + space.chunk_rows // rows, 0
+                n = 0
+                while n < job.stages:
+                    stage = frame_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
+                    mine = claim(teams, job.board, worker, meeting, backwards, NO_SHARE)
+                    while mine != NO_SHARE:
+                        unit, last_unit = (
+                            (0, stage.units)
+                            if shares == 1
+                            else share(stage.units, width, mine, shares)
+                        )
+                        column = unit * stage.gates
+                        columns = (last_unit - unit + width - 1) // width * width * stage.gates
+                        inputs = scratch + (team * shares + mine) * space.share_size
+                        from_hidden = inputs + space.chunk_rows * space.input_row
+                        from_input = (
+                            from_hidden
+                            + (teams.group_rows + n * space.chunk_rows) * stage.gates_row
+                        )
+                        if columns and starts_chunk and address_of(stage.weight_ih):
+                            weight = stage.weight_ih + column * job.inputs
+                            chunk_at(
+                                job,
+                                step,
+                                chunk_end,
+                                first,
+                                row,
+                                group,
+                                columns,
+                                weight,
+                                inputs,
+                                from_input,
+                            )
+                        if columns:
+                            multiply(
+                                rows, columns, depth,
+                                operand, operand_row * teams.spread,
+                                stage.weight_hh + column * depth, depth,
+                                null, 0,
+                                from_hidden, stage.gates_row,
+                                backwards,
+                            )  # fmt: skip
+                        call(
+                            stage.apply, stage, step, first, row, rows, teams.spread, unit, last_unit,
+                            from_input + in_chunk * stage.gates_row, from_hidden,
                         )  # fmt: skip
-                    now = t * at.batch + row
-                    before = (
-                        job.y + (now - at.batch) * at.hidden
-                        if t
-                        else job.first_hidden + row * at.hidden
+                        mine = claim(teams, job.board, worker, meeting, backwards, mine)
+                    operand, operand_row, depth = (
+                        row_of(stage, step, first, row),
+                        stage.out_row,
+                        stage.units,
                     )
-                    multiply(
-                        rows, columns, at.hidden,
-                        before, at.hidden,
-                        weights.hidden + column * at.hidden, at.hidden,
-                        weights.hidden_bias + column, 0,
-                        from_hidden, at.gates_row,
-                        t % 2,
-                    )  # fmt: skip
-                    saved = now * at.saved_row + unit * saved_count if address_of(job.saved) else 0
-                    apply_gates(
-                        at, rows, last_unit - unit,
-                        from_input + t % space.chunk * rows * at.gates_row,
-                        from_hidden,
-                        job.state + (row * at.hidden + unit),
-                        job.y + (now * at.hidden + unit),
-                        job.saved + saved,
-                    )  # fmt: skip
-                    mine = claim(job.teams, worker, meeting, mine)
-                meeting += 1
+                    n, meeting = n + 1, meeting + 1
+
+                step, first, in_chunk, ended = step + 1, first + count, in_chunk + rows, rows
+                count, rows = _rows_at(job, step, row, group)
+                while ended > rows and worker == team * teams.members:  # their state is final
+                    ended -= 1
+                    final = job.hidden + (row + ended * teams.spread) * depth
+                    copy_items(final, operand + ended * teams.spread * operand_row, depth)
+            row, rows_left = row + group * teams.spread, rows_left - group
+        restore_mode(mode)
         return DONE
 
     return run
 
 
 @routine
-def backward_kernel(dtype: np.dtype, cell: Cell) -> Callable[..., int]:
-    multiply, apply_gates, claim = product(dtype), cell_backward(dtype, cell), next_share()
-    width, gates, saved_count = panel_width(dtype), cell.gates, cell.saved
+def input_chunk(dtype: np.dtype) -> Callable[..., None]:
+    """The input product of a team's rows, for the steps from `step` to `last_step`."""
+    multiply, element = product(dtype), numba.from_dtype(dtype)
+
+    def take(
+        job: Forward,
+        step: int,
+        last_step: int,
+        first: int,
+        row: int,
+        group: int,
+        columns: int,
+        weight: Items,
+        inputs: Items,
+        out: Items,
+    ) -> None:
+        x_row, total = job.x_row * job.teams.spread, 0
+        x = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
+        is_even = job.x_step == group * x_row and not job.x_packed
+        copies = not is_even and job.steps > step + 1 and last_step > step + 1
+        while step < last_step and step < job.steps:
+            count, rows = _rows_at(job, step, row, group)
+            source = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
+            for n in range(rows if copies else 0):
+                copy_items(
+                    inputs + (total + n) * job.space.input_row, source + n * x_row, job.inputs
+                )
+            step, first, total = step + 1, first + count, total + rows
+        multiply(
+            total, columns, job.inputs,
+            inputs if copies else x, job.space.input_row if copies else x_row,
+            weight, job.inputs,
+            pointer_to(element, 0), 0,
+            out, job.first_stage.gates_row,
+            job.turn,
+        )  # fmt: skip
+
+    return take
+
+
+@routine
+def backward_kernel(dtype: np.dtype) -> Callable[..., int]:
+    multiply, claim, element = product(dtype), next_share(), numba.from_dtype(dtype)
+    width, stage_type = panel_width(dtype), frame_type(StageData, dtype)
 
     def run(job: Backward, worker: int, workers: int) -> int:
-        at = job.at
-        team, shares = worker // job.teams.members, job.teams.members * job.teams.shares_each
-        row, last_row = share(at.batch, 1, team, job.teams.teams)
-        rows, depth = last_row - row, gates * at.hidden
-        # Between meetings: end step t + 1 with the product that needs all its units, begin step t.
-        for meeting in range(job.steps + 1):
-            t = job.steps - 1 - meeting
-            now = t * at.batch + row
-            mine = claim(job.teams, worker, meeting, NO_SHARE)
+        teams, mode = job.teams, flush_subnormals()
+        team, shares = worker // teams.members, teams.members * teams.shares_each
+        row, group = rows_of_team(teams, team)
+        step, first, n, meeting, rows = job.steps, job.total, 0, 0, 0
+        stage = job.first_stage
+        # Between meetings: end the later stage with the product that needs all its units, and
+        # begin the one before it.
+        while step >= 0:
+            later, later_rows, later_first, n = stage, rows, first, n - 1
+            if n < 0:
+                n, step, rows = job.stages - 1, step - 1, 0
+                if step >= 0:
+                    count = job.counts[step] if address_of(job.counts) else teams.batch
+                    first, rows = first - count, active_rows(teams, count, row, group)
+            stage = frame_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
+            mine = claim(teams, job.board, worker, meeting, step & 1, NO_SHARE)
             while mine != NO_SHARE:
-                unit, last_unit = share(at.hidden, width, mine, shares)
-                d_state = job.d_state + (row * at.hidden + unit)
-                if meeting > 0:
+                unit, last_unit = (
+                    (0, stage.units) if shares == 1 else share(stage.units, width, mine, shares)
+                )
+                depth = later.gates * later.units
+                if later_rows and unit < last_unit:
                     multiply(
-                        rows, last_unit - unit, depth,
-                        job.d_from_hidden + (now + at.batch) * at.gates_row, at.gates_row,
-                        job.weight + unit * depth, depth,
-                        d_state, at.hidden,
-                        d_state, at.hidden,
-                        meeting % 2,
+                        later_rows, last_unit - unit, depth,
+                        later.d_from_hidden + (later_first + row) * later.gates_row,
+                        later.gates_row * teams.spread,
+                        later.weight_hh + unit * depth, depth,
+                        pointer_to(element, 0), 0,
+                        stage.d_out + (row * stage.units + unit), stage.units * teams.spread,
+                        step & 1,
                     )  # fmt: skip
-                if t >= 0:
-                    apply_gates(
-                        at, rows, last_unit - unit,
-                        job.d_from_input + (now * at.gates_row + unit),
-                        job.d_from_hidden + (now * at.gates_row + unit),
-                        d_state,
-                        job.dy + (now * at.hidden + unit),
-                        job.saved + (now * at.saved_row + unit * saved_count),
-                    )  # fmt: skip
-                mine = claim(job.teams, worker, meeting, mine)
+                call(stage.apply, stage, step, first, row, rows, teams.spread, unit, last_unit)
+                mine = claim(teams, job.board, worker, meeting, step & 1, mine)
+            meeting += 1
+        restore_mode(mode)
         return DONE
 
     return run

@@ -10,16 +10,14 @@ core relieves a slower one.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.cpu import threads
-from numbakit.cpu.jit import routine
+from numbakit.cpu.jit import helper, routine
 from numbakit.cpu.llvm.atomic import compare_and_swap, increment, load_acquire, pause, yield_core
 from numbakit.cpu.llvm.pointer import Ints
-from numbakit.cpu.rnn.product import panel_width
-from numbakit.indexmath import ceil_div
+from numbakit.indexmath import ceil_div, share
 
 NO_SHARE = -1
 
@@ -29,37 +27,63 @@ _SPINS_BEFORE_TAKING, _SPINS_BEFORE_YIELDING = 32, 256
 
 _MEETING_NS = 600  # a member needs this much work in a step to repay meeting
 _SHARE_NS, _MOST_SHARES = 15_000, 8
+_WORKER_NS = 5_000  # the least that repays a thread which then keeps its weights in its own cache
 _CACHED_WEIGHT_BYTES = 256 << 10
+MOST_ROWS = 64  # in one product: enough to repay reading the weights, few enough for L2
 
 
 class Teams(NamedTuple):
     teams: int
     members: int
     shares_each: int
-    board: Ints  # every member's counters
+    batch: int
+    group_rows: int  # of a team's, that go forward through the steps together
+    spread: int = 1  # between a team's rows: rows sorted by length are dealt out in turn
 
     @property
     def workers(self) -> int:
         return self.teams * self.members
 
 
-def form_teams(steps: int, batch: int, weight: np.ndarray, step_work: float) -> Teams:
-    """Share out a recurrence whose every step multiplies by `weight` (G * H, H)."""
-    workers = threads.workers_for(steps * step_work)
+def form_teams(
+    meetings: int, batch: int, work: float, weight_bytes: int, panels: int, allowed: int
+) -> Teams:
+    """Share out a recurrence with this much work between meetings, and `panels` unit groups."""
+    workers = min(int(meetings * work // _WORKER_NS), allowed)
     teams = members = shares_each = 1
-    if workers > 1:
-        panels = ceil_div(weight.shape[1], panel_width(weight.dtype))
-        # Rows alone are best while each core can keep all the weights, and has a tile's worth.
-        prefers_rows = weight.nbytes <= _CACHED_WEIGHT_BYTES
-        for count in range(1, min(workers, batch) + 1):
-            size = max(min(workers // count, panels, int(step_work / count / _MEETING_NS)), 1)
-            gain = count * size - teams * members
-            if gain > 0 or (gain == 0 and prefers_rows and batch // count >= 4):
-                teams, members = count, size
-        if members > 1:
-            worthwhile = int(step_work / (teams * members) / _SHARE_NS)
-            shares_each = max(min(worthwhile, panels // members, _MOST_SHARES), 1)
-    return Teams(teams, members, shares_each, np.zeros(teams * members * MEMBER_WORDS, np.int64))
+    # Rows alone are best while each core can keep all the weights, and has a tile's worth.
+    prefers_rows = weight_bytes <= _CACHED_WEIGHT_BYTES
+    for count in range(1, min(workers, batch) + 1):
+        size = max(min(workers // count, panels, int(work / count / _MEETING_NS)), 1)
+        gain = count * size - teams * members
+        if gain > 0 or (gain == 0 and prefers_rows and batch // count >= 4):
+            teams, members = count, size
+    if members > 1:
+        worthwhile = int(work / (teams * members) / _SHARE_NS)
+        shares_each = max(min(worthwhile, panels // members, _MOST_SHARES), 1)
+    rows = ceil_div(batch, teams)
+    return Teams(teams, members, shares_each, batch, ceil_div(rows, ceil_div(rows, MOST_ROWS)))
+
+
+def new_board(teams: Teams) -> Any:
+    """Every member's counters, or null if nobody has to meet."""
+    return np.zeros(teams.workers * MEMBER_WORDS, np.int64) if teams.members > 1 else 0
+
+
+@helper
+def rows_of_team(teams: Teams, team: int) -> tuple[int, int]:
+    """Its first row, and how many it has."""
+    if teams.spread > 1:
+        return team, ceil_div(teams.batch - team, teams.spread)
+    first, last = share(teams.batch, 1, team, teams.teams)
+    return first, last - first
+
+
+@helper
+def active_rows(teams: Teams, count: int, row: int, rows: int) -> int:
+    """How many of a team's `rows` rows, from `row` on, are among the batch's first `count`."""
+    active = count - row if teams.spread == 1 else ceil_div(count - row, teams.spread)
+    return 0 if active < 0 else active if active < rows else rows
 
 
 @routine
@@ -69,12 +93,14 @@ def next_share() -> Callable[..., int]:
     Shares are numbered within the team. Returns NO_SHARE once all of this step's are done.
     """
 
-    def claim(teams: Teams, worker: int, step: int, finished: int) -> int:
+    def claim(
+        teams: Teams, boards: Ints, worker: int, step: int, backwards: bool, finished: int
+    ) -> int:
         members, each = teams.members, teams.shares_each
         if members == 1:
             return 0 if finished == NO_SHARE else NO_SHARE
         me = worker % members
-        board, goal = teams.board + (worker - me) * MEMBER_WORDS, (step + 1) * each
+        board, goal = boards + (worker - me) * MEMBER_WORDS, (step + 1) * each
         if finished != NO_SHARE:
             increment(board + (finished // each * MEMBER_WORDS + _DONE))
         spins = 0
@@ -89,7 +115,7 @@ def next_share() -> Callable[..., int]:
                         if begun < goal and compare_and_swap(counters, begun, begun + 1):
                             # Back and forth, so that the last weights read are still in cache.
                             left = goal - 1 - begun
-                            return owner * each + (left if step % 2 else each - 1 - left)
+                            return owner * each + (left if backwards else each - 1 - left)
                 owner, seen = owner + 1 if owner + 1 < members else 0, seen + 1
             if is_over:
                 return NO_SHARE

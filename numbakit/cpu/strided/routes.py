@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from numbakit.cpu.jit import Routine
+from numbakit.cpu.llvm.frame import flattened
 from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.cpu.strided import movers
 from numbakit.cpu.strided.patterns import PERIOD_BYTES, find_pattern
@@ -198,7 +197,7 @@ def _leg(mover: Routine, box: Box, width: int, **more: Any) -> Leg:
         mover.address, items, table, len(outer), outer[-1][1], outer[-1][2],
         columns, target_step, source_step, width, **more,
     )  # fmt: skip
-    words = np.array([w.ctypes.data if type(w) is np.ndarray else w for w in loop], np.int64)
+    words = flattened(loop)
     is_run = width == target_step == source_step
     work = items * width * _BYTE_NS + (items // columns if is_run else items) * _ITEM_NS
     return Leg(words.ctypes.data, box.target_at, box.source_at, work, (words, loop))

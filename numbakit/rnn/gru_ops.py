@@ -1,0 +1,98 @@
+"""TensorFlow's GRU cell op and its gradient."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakit.cpu.memory import aligned_empty
+from numbakit.rnn import gates
+from numbakit.rnn.blocks import Block, as_tape
+from numbakit.rnn.engine import StageWeights, State
+from numbakit.rnn.stepwise import BlasEngine
+
+
+class GRUCellOutputs(NamedTuple):
+    r: np.ndarray
+    u: np.ndarray
+    c: np.ndarray
+    h: np.ndarray
+
+
+class GRUCellGradients(NamedTuple):
+    d_x: np.ndarray
+    d_h_prev: np.ndarray
+    d_c_bar: np.ndarray
+    d_r_bar_u_bar: np.ndarray
+
+
+def _engine(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> BlasEngine:
+    stages = [
+        (gates.RESET, block.w, block.bias(b_ru, "b_ru", 2)),
+        (gates.UPDATE, block.matrix(w_c, "w_c", 1), block.bias(b_c, "b_c", 1)),
+    ]
+    return BlasEngine(
+        [
+            StageWeights(stage, *block.halves(w), b.astype(block.dtype, "C"))
+            for stage, w, b in stages
+        ]
+    )
+
+
+def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any) -> GRUCellOutputs:
+    """One step of a GRU whose reset gate acts before the recurrent product: ``GRUBlockCell``.
+
+    >>> import numpy as np
+    >>> from numbakit.rnn import gru_block_cell
+    >>> gru_block_cell([[1.0]], [[2.0]], np.zeros((2, 2)), np.zeros((2, 1)), [0, 0], [0]).h
+    array([[1.]])
+
+    Parameters
+    ----------
+    x, h_prev : array_like
+        (B, I) and (B, H).
+    w_ru, w_c : array_like
+        (I + H, 2 * H) and (I + H, H), with the input's rows first.
+    b_ru, b_c : array_like
+        (2 * H,) and (H,).
+
+    Returns
+    -------
+    r, u, c, h : ndarray, (B, H)
+        The reset and update gates, the candidate, and ``u * h_prev + (1 - u) * c``.
+    """
+    block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
+    engine = _engine(block, w_c, b_ru, b_c)
+    planes = np.zeros((9, block.batch, block.hidden), block.dtype)
+    planes[6:8] = block.h_prev
+    if planes.size:
+        saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
+        engine.forward(block.x[None], None, State(planes[6], planes[7:]), [None, None], saved)
+    return GRUCellOutputs(*planes[[0, 1, 3, 6]])
+
+
+def gru_block_cell_grad(
+    x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any, r: Any, u: Any, c: Any, d_h: Any
+) -> GRUCellGradients:
+    """The gradient of `gru_block_cell`: ``GRUBlockCellGrad``.
+
+    Takes that op's arguments, its outputs `r`, `u` and `c`, and the gradient of `h`.
+
+    Returns
+    -------
+    d_x, d_h_prev : ndarray
+    d_c_bar, d_r_bar_u_bar : ndarray, (B, H) and (B, 2 * H)
+        The gradients before the activations. Those of the weights are
+        ``[x, r * h_prev].T @ d_c_bar`` and ``[x, h_prev].T @ d_r_bar_u_bar``.
+    """
+    block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
+    engine, dtype, shape = _engine(block, w_c, b_ru, b_c), block.dtype, block.h_prev.shape
+    r, u, c, d_h = map(block.per_row, (r, u, c, d_h), ("r", "u", "c", "d_h"))
+    if not d_h.size:
+        shapes = block.x.shape, shape, shape, (block.batch, 2 * block.hidden)
+        return GRUCellGradients(*(np.zeros(each, dtype) for each in shapes))
+    planes = np.array([r, u, block.h_prev, c, u, block.h_prev, d_h], dtype)
+    d_state = State(np.zeros(shape, dtype), np.zeros((2, *shape), dtype))
+    saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
+    (d_ru,), (d_c,) = engine.backward(planes[6:], None, d_state, saved, aligned_empty)
+    d_x = engine.input_gradient(0, d_ru) + engine.input_gradient(1, d_c)
+    return GRUCellGradients(d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)

@@ -1,0 +1,72 @@
+"""A stack's state, as the engines hold it and as users see it."""
+
+from typing import Any
+
+import numpy as np
+
+from numbakit.cpu.memory import aligned_zeros
+from numbakit.rnn.arguments import as_reals
+from numbakit.rnn.engine import State
+from numbakit.rnn.options import Options
+
+UserState = Any  # (h, c) for an LSTM, h for a GRU
+
+
+def parts_of(options: Options, state: UserState, name: str) -> tuple[Any, ...]:
+    letters = options.cell.states
+    if state is None:
+        return (None,) * len(letters)
+    if len(letters) == 1:
+        return (state,)
+    if not isinstance(state, tuple | list) or len(state) != len(letters):
+        given = type(state).__name__ + (
+            f" of {len(state)}" if isinstance(state, tuple | list) else ""
+        )
+        raise TypeError(f"{name} must be a tuple ({', '.join(letters)}) or None, not {given}")
+    return tuple(state)
+
+
+class States:
+    """A new state for each direction of each layer, or a new gradient for it.
+
+    `rows` is (B,), or () for unbatched input. None in `given` stands for zeros.
+    """
+
+    def __init__(
+        self, options: Options, given: UserState, rows: tuple[int, ...], is_gradient: bool = False
+    ) -> None:
+        cell, count, batch = options.cell, len(options.shapes), rows[0] if rows else 1
+        planes = cell.stages[0].memory + is_gradient * cell.stages[0].d_extras
+        self.rows, self._is_gradient, self._has_cell = rows, is_gradient, len(cell.states) > 1
+        self.hidden = aligned_zeros((count, batch, options.output_size), options.dtype)
+        self.memory = aligned_zeros((count, planes, batch, options.hidden_size), options.dtype)
+        if given is None:
+            return
+        name = "dstate" if is_gradient else "state"
+        for letter, part, array in zip(
+            cell.states,
+            parts_of(options, given, name),
+            (self.hidden, self.memory[:, 0]),
+            strict=False,
+        ):
+            if part is not None:
+                label = f"{name}'s {letter}" if self._has_cell else name
+                array[...] = as_reals(part, label, (count, *rows, array.shape[2])).reshape(
+                    array.shape
+                )
+        if not (self._has_cell or is_gradient):
+            self.memory[:, 0] = self.hidden
+
+    def __getitem__(self, direction: int) -> State:
+        return State(self.hidden[direction], self.memory[direction])
+
+    def for_user(self) -> UserState:
+        """Contiguous arrays, which may be this object's own."""
+        parts = [self.hidden]
+        if self._has_cell:
+            parts.append(np.ascontiguousarray(self.memory[:, 0]))
+        elif self._is_gradient:  # the hidden state was the memory as well
+            parts = [self.hidden + self.memory[:, 0]]
+        if not self.rows:
+            parts = [part[:, 0] for part in parts]
+        return tuple(parts) if self._has_cell else parts[0]

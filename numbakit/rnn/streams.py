@@ -1,0 +1,110 @@
+"""A layer that is fed a step or a chunk at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from numbakit.backend import backend_of
+from numbakit.cpu.memory import aligned_zeros
+from numbakit.rnn.arguments import as_input, as_lengths, as_reals, time_major
+from numbakit.rnn.stack import Stack
+from numbakit.rnn.states import States, UserState, parts_of
+
+
+class Stream:
+    """Keeps a layer's state and workspace between calls. Made by the layer's `stream`.
+
+    It has the weights that the layer had then, and belongs to one thread at a time. A copy or a
+    pickle of it goes on from the same state.
+    """
+
+    def __init__(self, stack: Stack, batch: int, state: UserState) -> None:
+        self._stack = stack
+        self._start(batch, state)
+
+    def _start(self, batch: int, state: UserState) -> None:
+        options = self._stack.options
+        is_unbatched = batch == 1 and self._batch_of(state) == ()
+        states = States(options, state, () if is_unbatched else (batch,))
+        x = aligned_zeros((batch, options.input_size), options.dtype)
+        layers = zip(self._stack.directions, [x, *states.hidden], strict=False)
+        steps = [
+            layer.engine.stepper(inputs, states[n])
+            for n, (layer, inputs) in enumerate(layers)
+            if batch
+        ]
+        y = states.hidden[-1]
+        self._states, self._steps, self._has_cell = states, steps, len(options.cell.states) > 1
+        # By the shape of a step's input: where it goes, and where its output then lies.
+        self._ends = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
+
+    def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
+        """What lies between a state's first axis and its last."""
+        given = [part for part in parts_of(self._stack.options, state, "state") if part is not None]
+        return as_reals(given[0], "state").shape[1:-1] if given else None
+
+    @property
+    def batch_size(self) -> int:
+        return self._states.hidden.shape[1]
+
+    @property
+    def state(self) -> UserState:
+        """A copy of the state, each array (L, B, H). Assigning copies one in, and may change B."""
+        hidden = self._states.hidden.copy()
+        return (hidden, self._states.memory[:, 0].copy()) if self._has_cell else hidden
+
+    @state.setter
+    def state(self, state: UserState) -> None:
+        rows = self._batch_of(state)
+        batch = self.batch_size if rows is None else (*rows, 1)[0]
+        if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
+            given = States(self._stack.options, state, () if rows == () else (batch,))
+            self._states.hidden[...], self._states.memory[...] = given.hidden, given.memory
+        else:
+            self._start(batch, state)
+
+    def reset(self, rows: Any = None) -> None:
+        """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
+        chosen = slice(None) if rows is None else self._as_rows(rows)
+        self._states.hidden[:, chosen] = self._states.memory[:, :, chosen] = 0
+
+    def _as_rows(self, value: Any) -> np.ndarray:
+        rows, batch = backend_of(value).as_array(value, "rows"), self.batch_size
+        if rows.dtype.kind == "b":
+            return as_reals(rows, "rows", (batch,))
+        if rows.dtype.kind not in "iu" and rows.size:
+            raise TypeError(f"rows must be integers or a mask, not {rows.dtype}")
+        if len(bad := rows[(rows < -batch) | (rows >= batch)]):
+            raise IndexError(f"rows holds {bad[0]}, which is not in [{-batch}, {batch})")
+        return rows.astype(np.intp)
+
+    def step(self, x_t: Any) -> np.ndarray:
+        """Advance by one step: from (B, I) to a new (B, H), or from (I,) to (H,) if B is 1."""
+        if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
+            x_t = as_reals(x_t, "x_t")
+        try:
+            x, y = self._ends[x_t.shape]
+        except KeyError:
+            shapes = " or ".join(map(str, self._ends))
+            raise ValueError(f"x_t must have shape {shapes}, not {x_t.shape}") from None
+        x[...] = x_t
+        for step in self._steps:
+            step()
+        return y.copy()
+
+    def __call__(self, x: Any, *, lengths: Any = None) -> np.ndarray:
+        """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
+        options = self._stack.options
+        x = as_input(options, x)
+        steps, batch, _ = time_major(options, x).shape
+        if batch != self.batch_size:
+            raise ValueError(
+                f"x of shape {x.shape} has a batch of {batch}, not the stream's {self.batch_size}"
+            )
+        return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self._stack, self.batch_size, self.state)  # the workspace holds addresses
+
+    def __repr__(self) -> str:
+        return f"<Stream with batch_size={self.batch_size}>"
