@@ -1,5 +1,6 @@
 """Matrix products on SciPy's BLAS."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,20 +40,34 @@ class _Job(NamedTuple):
 
 def gemm(a: np.ndarray, b: np.ndarray, alpha: float, beta: float, out: np.ndarray) -> None:
     """`out = alpha * a @ b + beta * out`, for matrices of one dtype and any layout."""
+    bind_gemm(a, b, alpha, beta, out)()
+
+
+def bind_gemm(
+    a: np.ndarray, b: np.ndarray, alpha: float, beta: float, out: np.ndarray
+) -> Callable[[], object]:
+    """`gemm`, to run many times. An operand with no contiguous axis may be read only now."""
     (m, k), n = a.shape, b.shape[1]
     if not (m and n and k):
-        out[...] = beta * out if beta else 0
-    elif max(m, n, k) > BLAS_INT_MAX:
-        _gemm_in_halves(a, b, alpha, beta, out)
-    elif (result := _in_place(out)) is None:
-        staged = np.array(out, a.dtype, order="C") if beta else np.empty(out.shape, a.dtype)
-        gemm(a, b, alpha, beta, staged)
-        out[...] = staged
-    elif result.transpose == _TRANSPOSED:
-        gemm(b.T, a.T, alpha, beta, out.T)
-    else:
-        job = _Job(_blas_address(a.dtype), m, n, k, alpha, beta, _readable(a), _readable(b), result)
-        threads.run(blas_call(a.dtype), job)  # BLAS has threads of its own
+        return lambda: np.copyto(out, beta * out if beta else 0)
+    if max(m, n, k) > BLAS_INT_MAX:
+        return functools.partial(_gemm_in_halves, a, b, alpha, beta, out)
+    if (result := _in_place(out)) is None or (result[2] == _TRANSPOSED and m == 1):
+        return functools.partial(_gemm_staged, a, b, alpha, beta, out)
+    if result[2] == _TRANSPOSED or (n == 1 < m and result[1] == 1):
+        return bind_gemm(b.T, a.T, alpha, beta, out.T)
+    launch, matrix_product, vector_product = _blas(a.dtype)
+    # The fields of a `_Job`. GEMM would repack all of `b` for a single row, so that takes GEMV.
+    blas = vector_product if m == 1 else matrix_product
+    return functools.partial(
+        launch, (blas, m, n, k, alpha, beta, _readable(a), _readable(b), result)
+    )
+
+
+def _gemm_staged(a: np.ndarray, b: np.ndarray, alpha: float, beta: float, out: np.ndarray) -> None:
+    staged = np.array(out, a.dtype, order="C") if beta else np.empty(out.shape, a.dtype)
+    gemm(a, b, alpha, beta, staged)
+    out[...] = staged
 
 
 def _gemm_in_halves(
@@ -70,26 +85,37 @@ def _gemm_in_halves(
         gemm(a, b[:, n // 2 :], alpha, beta, out[:, n // 2 :])
 
 
-def _in_place(matrix: np.ndarray) -> _Matrix | None:
-    """How BLAS can use `matrix` where it lies: it needs one axis contiguous."""
-    if matrix.flags.aligned and matrix.dtype.isnative:
-        for view, transpose in ((matrix, _PLAIN), (matrix.T, _TRANSPOSED)):
-            (rows, columns), (row_bytes, column_bytes) = view.shape, view.strides
-            stride, excess = divmod(row_bytes, view.itemsize) if rows > 1 else (columns, 0)
-            is_contiguous = columns == 1 or column_bytes == view.itemsize
-            if is_contiguous and not excess and columns <= stride <= BLAS_INT_MAX:
-                return _Matrix(matrix, stride, transpose)
+def _in_place(matrix: np.ndarray) -> tuple[np.ndarray, int, int] | None:
+    """The fields of a `_Matrix`, if BLAS can use `matrix` where it lies."""
+    if matrix.flags.aligned and (layout := _layout(matrix.shape, matrix.strides, matrix.itemsize)):
+        return matrix, *layout
     return None
 
 
-def _readable(matrix: np.ndarray) -> _Matrix:
-    return _in_place(matrix) or _Matrix(np.array(matrix, order="C"), matrix.shape[1], _PLAIN)
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, int], strides: tuple[int, int], size: int) -> tuple[int, int] | None:
+    for order, transpose in ((1, _PLAIN), (-1, _TRANSPOSED)):
+        (rows, columns), (row_bytes, column_bytes) = shape[::order], strides[::order]
+        stride, excess = divmod(row_bytes, size) if rows > 1 else (columns, 0)
+        is_contiguous = columns == 1 or column_bytes == size
+        if is_contiguous and not excess and columns <= stride <= BLAS_INT_MAX:
+            return stride, transpose
+    return None
+
+
+def _readable(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+    return _in_place(matrix) or (np.array(matrix, order="C"), matrix.shape[1], _PLAIN)
 
 
 @once
-def _blas_address(dtype: np.dtype) -> int:
-    name = "sgemm" if dtype == np.float32 else "dgemm"
-    return int(get_cython_function_address("scipy.linalg.cython_blas", name))
+def _blas(dtype: np.dtype) -> tuple[Callable[..., int], int, int]:
+    """The function that runs a job, and the addresses of GEMM and GEMV."""
+    letter = "s" if dtype == np.float32 else "d"
+    gemm, gemv = (
+        get_cython_function_address("scipy.linalg.cython_blas", letter + name)
+        for name in ("gemm", "gemv")
+    )
+    return threads.runner(blas_call(dtype), 1), gemm, gemv  # BLAS has threads of its own
 
 
 @routine
@@ -104,9 +130,15 @@ def blas_call(dtype: np.dtype) -> Callable[..., int]:
         ints[5], ints[6], ints[7] = job.b.row_stride, job.a.row_stride, job.out.row_stride
         reals[0], reals[1] = job.alpha, job.beta
         # Column-major BLAS sees our matrices transposed, so it computes out.T = b.T @ a.T.
-        shape = ints, ints + 1, ints + 2, ints + 3, ints + 4
-        factors = reals, job.b.items, ints + 5, job.a.items, ints + 6
-        call(job.blas, *shape, *factors, reals + 1, job.out.items, ints + 7)
+        factors, result = (reals, job.b.items, ints + 5, job.a.items, ints + 6), job.out.items
+        if job.m == 1:
+            if job.b.transpose == _TRANSPOSED:
+                ints[2], ints[4] = job.k, job.n
+            ints[6] = job.a.row_stride if job.a.transpose == _TRANSPOSED else 1
+            call(job.blas, ints, ints + 2, ints + 4, *factors, reals + 1, result, ints + 3)
+        else:
+            shape = ints, ints + 1, ints + 2, ints + 3, ints + 4
+            call(job.blas, *shape, *factors, reals + 1, result, ints + 7)
         return threads.DONE
 
     return multiply

@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.cpu import gemm
+from numbakit.cpu.blas import bind_gemm, gemm
 from numbakit.cpu.memory import Allocate
 from numbakit.cpu.rnn.pointwise import bind_backward, bind_forward
 from numbakit.ops.tile import tile_grad
@@ -115,7 +115,7 @@ class BlasEngine:
 def _advance(
     stages: list[_ForwardStage], x: np.ndarray, counts: Counts, hidden: np.ndarray
 ) -> None:
-    batch = len(hidden)
+    batch, bound_rows = len(hidden), 0
     walk, chunk = _steps(extent(x, counts)[0], batch, counts), len(stages[0].products) // batch - 1
     while several := list(itertools.islice(walk, chunk)):
         (start, base, _), (_, first, rows) = several[0], several[-1]
@@ -126,13 +126,22 @@ def _advance(
             if stage.weight_ih is not None:
                 gemm(inputs, stage.weight_ih.T, 1.0, 0.0, stage.products[batch : batch + total])
         for t, first, rows in several:
-            operand = hidden[:rows]
-            for _, weight_hh_t, products, out, sequence, apply in stages:
-                gemm(operand, weight_hh_t, 1.0, 0.0, products[:rows])
+            if rows != bound_rows:
+                bound_rows, bound = rows, _bind(stages, hidden, rows)
+            for multiply, apply, out, sequence in bound:
+                multiply()
                 apply(first, rows, batch + first - base)
-                operand = out[:rows]
                 if sequence is not None:
-                    sequence[t if counts is None else slice(first, first + rows)] = operand
+                    sequence[t if counts is None else slice(first, first + rows)] = out
+
+
+def _bind(stages: list[_ForwardStage], hidden: np.ndarray, rows: int) -> list[tuple[Any, ...]]:
+    """For each stage: its recurrent product, its gates, their output and the sequence for it."""
+    bound, operand = [], hidden[:rows]
+    for _, weight_hh_t, products, out, sequence, apply in stages:
+        multiply, operand = bind_gemm(operand, weight_hh_t, 1.0, 0.0, products[:rows]), out[:rows]
+        bound.append((multiply, apply, operand, sequence))
+    return bound
 
 
 def sum_of_rows(matrix: np.ndarray) -> np.ndarray:
