@@ -8,7 +8,7 @@ from numbakit import rnn
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, laid_out
 
-SIZES = [(4, 3, 2, 5), (1, 1, 1, 1), (9, 70, 13, 37)]
+SIZES = [(4, 3, 2, 5), (1, 1, 1, 1), (9, 70, 13, 37), (20, 9, 13, 70)]
 LSTM_OPS = {
     "LSTMBlockCell": (rnn.lstm_block_cell, "LSTMBlockCellGrad", rnn.lstm_block_cell_grad),
     "BlockLSTM": (rnn.block_lstm, "BlockLSTMGrad", rnn.block_lstm_grad),
@@ -97,9 +97,10 @@ def test_gru_ops_match_tensorflow(tf, sizes):
 
 
 @pytest.mark.parametrize("op", LSTM_OPS)
-def test_lstm_gradients_are_exact_given_the_clip(op):
+@pytest.mark.parametrize("steps", [3, 17])
+def test_lstm_gradients_are_exact_given_the_clip(op, steps):
     (forward, _, backward), options = LSTM_OPS[op], {"use_peephole": True, "cell_clip": 0.4}
-    given, seeds = lstm_arguments(op, SIZES[0], "f8", 3)
+    given, seeds = lstm_arguments(op, (steps + 1, 2, 2, 3), "f8", steps)
 
     def loss():
         outputs = forward(**given, **options)

@@ -1,8 +1,10 @@
 """`warmup`: compile the usual kernels now, so that no later call waits for them."""
 
-import functools
+import itertools
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -24,15 +26,33 @@ def lookups() -> None:
             nk.gather_grad(np.zeros((2, width), dtype), [0, 1], (2, width))
 
 
+def copies() -> None:
+    for width in _ROW_BYTES:
+        rows = np.zeros((5000, 3, width), np.uint8)
+        nk.strided_slice(rows, np.s_[:2, 0])
+        for key in (np.s_[::-1], np.s_[::2], np.s_[:, 0], np.s_[:, ::-1]):
+            nk.strided_slice_assign(rows, key, nk.strided_slice(rows, key))
+    for dtype in _FLOATS:
+        matrix = np.zeros((128, 128), dtype)
+        nk.tile_grad(nk.strided_slice(matrix.T, ...), (1, 128), (128, 1))
+        nk.tile_grad(matrix.T, (128, 1), (1, 128))
+        for parts in (2, 3, 4, 8):
+            nk.concat(nk.split(np.zeros((5000, parts), dtype), parts, 1), 1)
+
+
 def layers(dtype: type) -> None:
-    for engine in ("auto", "blas"):
-        (y, _), pullback = nk.LSTM(2, 2, dtype=dtype, engine=engine).vjp(np.zeros((2, 2, 2)))
+    forms: list[Callable[..., Any]] = [nk.LSTM, nk.GRU]
+    forms += [partial(nk.LSTM, peepholes=True, proj_size=1), partial(nk.GRU, reset_after=False)]
+    for form, engine in itertools.product(forms, ("auto", "blas")):
+        layer = form(2, 2, dtype=dtype, engine=engine)
+        (y, _), pullback = layer.vjp(np.zeros((2, 2, 2)))
         pullback(y)
+        layer.stream().step(np.zeros(2))
 
 
 def run() -> None:
-    jobs: list[Callable[[], object]] = [threads.parallel_form, lookups]
-    jobs += [functools.partial(layers, dtype) for dtype in _FLOATS]
+    jobs: list[Callable[[], object]] = [threads.parallel_form, lookups, copies]
+    jobs += [partial(layers, dtype) for dtype in _FLOATS]
     for job in tqdm(jobs, desc="Compiling", unit="group"):
         job()
     folder = cache.directory()

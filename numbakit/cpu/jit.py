@@ -5,11 +5,13 @@ called by address: Numba would otherwise optimise a callee again in every caller
 multiplies the time to compile.
 """
 
+import contextlib
 import functools
+import gc
 import os
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 import numba
@@ -52,6 +54,18 @@ def once(build: Function) -> Function:
     return typing.cast(Function, functools.cache(global_compiler_lock(functools.cache(build))))
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that collecting them would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Routine:
     """A compiled C function. Compiled code calls it as it would any function."""
 
@@ -61,7 +75,8 @@ class Routine:
         function.__name__ = function.__qualname__ = name
         compiled: Any = CFunc(function, (tuple(args), result), {}, OPTIONS)
         compiled._cache = KernelCache(name)
-        compiled.compile()
+        with _collector_paused():
+            compiled.compile()
         self.compiled = compiled
         self.address: int = compiled.address
         self.symbol = f"numbakit.{name}"
@@ -102,7 +117,8 @@ def entry_point(function: Callable[..., Any], signature: Any, **options: Any) ->
     dispatcher = CPUDispatcher(function, locals={}, targetoptions=options)
     dispatcher._cache = KernelCache(function.__name__)
     _dispatchers.append(dispatcher)
-    return dispatcher.compile(signature)
+    with _collector_paused():
+        return dispatcher.compile(signature)
 
 
 _dispatchers: list[Any] = []  # a dispatcher owns the code of its entry point

@@ -27,6 +27,7 @@ DONE = sys.maxsize  # the status of a part that met no fault; the least status i
 
 # Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
 GRAIN = 10_000
+MOST = numba.config.NUMBA_NUM_THREADS
 
 # What `numba.get_num_threads` calls, by a name that cached code can link to.
 _allowed_threads = types.ExternalFunction("get_num_threads", types.intp())
@@ -35,7 +36,7 @@ _LAUNCH = types.int64, types.int64, ANY_FRAME
 
 def most_workers(work: float) -> int:
     """How many threads `work` deserves, whatever limit `numba.set_num_threads` has set."""
-    return max(min(int(work // GRAIN), numba.config.NUMBA_NUM_THREADS), 1)
+    return max(min(int(work // GRAIN), MOST), 1)
 
 
 def allowed() -> int:

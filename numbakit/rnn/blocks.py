@@ -22,7 +22,7 @@ class Block:
         if h_prev.ndim != 2 or len(h_prev) != self.batch:
             raise ValueError(f"h_prev must have shape ({self.batch}, H), not {h_prev.shape}")
         self.hidden, self.dtype = h_prev.shape[1], np.dtype(w.dtype.type)
-        self.x, self.h_prev = np.asarray(x, self.dtype, "C"), h_prev
+        self.x, self.h_prev = np.require(x, self.dtype, ["C", "A"]), h_prev
         self.w = self.matrix(w, w_name, gates)
 
     def matrix(self, value: Any, name: str, gates: int) -> np.ndarray:

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakit.backend import backend_of
 from numbakit.cpu import gemm
 from numbakit.cpu.memory import aligned_empty
+from numbakit.cpu.rnn.packed import PackedEngine
 from numbakit.cpu.rnn.pointwise import bind_backward
 from numbakit.ops.arguments import as_flag, as_int, as_real
+from numbakit.ops.copying import copy_of
 from numbakit.rnn import gates
 from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.blocks import Block, as_tape
-from numbakit.rnn.engine import StageWeights, State
+from numbakit.rnn.engine import Engine, StageWeights, State
 from numbakit.rnn.stepwise import BlasEngine, sum_of_rows
 
 
@@ -45,6 +48,8 @@ class LSTMGradients(NamedTuple):
     b_grad: np.ndarray
 
 
+_STEPS_TO_PACK = 16  # BLAS repacks the weights at every step, so from here on once is faster
+_CACHED_BYTES = 4 << 20
 ONE_STEP = object()  # in place of `seq_len_max`, for the cell ops
 _SAVED = LSTMOutputs._fields[:6]
 
@@ -85,18 +90,25 @@ class LSTMBlock(Block):
         )
         self._has_work = self.steps * self.batch * self.hidden > 0
 
+    def _engine(self, weights: StageWeights) -> Engine:
+        is_bound_by_memory = self.batch == 1 and self.w.nbytes > _CACHED_BYTES  # as GEMV is
+        if self.steps < _STEPS_TO_PACK or is_bound_by_memory or not self.inputs:
+            return BlasEngine([weights])
+        weight_ih, weight_hh = (copy_of(backend_of(half), half) for half in self.halves(self.w))
+        return PackedEngine([weights._replace(weight_ih=weight_ih, weight_hh=weight_hh)])
+
     def _run_steps(self, array: np.ndarray) -> np.ndarray:
         """The (steps, B, width) part of an array laid out like `x`."""
         return array[None] if array.ndim == 2 else array[: self.steps]
 
     def forward(self) -> LSTMOutputs:
-        planes = np.empty((7, *self.x.shape[:-1], self.hidden), self.dtype)
+        planes = aligned_empty((7, *self.x.shape[:-1], self.hidden), self.dtype)
         if self.x.ndim == 3:
             planes[:, self.steps :] = 0
         if self._has_work:
             h, c = (part.astype(self.dtype, "C") for part in (self.h_prev, self.cs_prev))
             x, y = self._run_steps(self.x), self._run_steps(planes[6])
-            BlasEngine([self._forward]).forward(
+            self._engine(self._forward).forward(
                 x, None, State(h, c[None]), [y], [as_tape(planes[:6])]
             )
         return LSTMOutputs(*planes)
@@ -140,7 +152,7 @@ class LSTMBlock(Block):
             np.zeros(shape, dtype) for shape in (self.x.shape, self.w.shape, 4 * self.hidden)
         )
         if self._has_work:
-            engine = BlasEngine([self._backward])
+            engine = self._engine(self._backward)
             ((d_gates,),) = engine.backward(dy, None, d_state, [as_tape(tape)], aligned_empty)
             rows = len(d_gates), self.inputs
             before = np.concatenate(

@@ -9,7 +9,7 @@ import numpy as np
 from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, pointer_to, prefetch, stack
+from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, keep_rolled, pointer_to, prefetch, stack
 from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, transpose, zeros
 from numbakit.cpu.memory import Allocate
 from numbakit.cpu.rnn.packing import pack
@@ -101,6 +101,7 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
                     store_each(target + k, turned_row, values, side)
                 for k in range(depth // side * side, depth):
                     for lane in range(side):
+                        keep_rolled()
                         target[lane * turned_row + k] = source[k * stride + lane]
             multiply(
                 outputs, job.inputs, depth,

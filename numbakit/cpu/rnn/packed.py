@@ -118,7 +118,9 @@ class PackedEngine:
         """The fields of a `recurrence.Forward`, and any second stage."""
         sizes, batch, (steps, total) = self._sizes, len(state.hidden), extent(x, counts)
         dtype, width = sizes.dtype, panel_width(sizes.dtype)
-        plan = _forward_plan(sizes, steps, batch, total // steps, threads.allowed())
+        plan = _forward_plan(sizes, steps, batch, total // steps, threads.MOST)
+        if plan.teams.workers > 1:  # asking for the present limit takes a microsecond
+            plan = _forward_plan(sizes, steps, batch, total // steps, threads.allowed())
         job: tuple[Any, ...] = (
             plan.teams, plan.space, new_board(plan.teams), np.empty(plan.scratch, dtype), 0,
             steps, 0 if counts is None else counts,

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbakit.cpu import threads
 from numbakit.cpu.jit import routine
-from numbakit.cpu.llvm.pointer import Items
+from numbakit.cpu.llvm.pointer import Items, keep_rolled
 from numbakit.cpu.llvm.vector import Vector, load_each, store_each, transpose
 from numbakit.cpu.memory import Allocate, aligned_empty
 from numbakit.cpu.rnn.product import panel_width
@@ -65,6 +65,7 @@ def plain_packer(dtype: np.dtype) -> Callable[..., int]:
             for column in range(0, job.columns, width):
                 source, packed = job.source + column, job.packed + column * job.depth
                 for k in range(first, min(first + _ROWS_AT_ONCE, stop)):
+                    keep_rolled()
                     values = load_each(panel_row, source + k * job.columns, 0, job.columns - column)
                     store_each(packed + k * width, 0, values, width)
         return threads.DONE
@@ -98,6 +99,7 @@ def gate_packer(dtype: np.dtype) -> Callable[..., int]:
                     k += side
                 else:
                     for lane in range(side):
+                        keep_rolled()
                         packed[k * width + lane] = rows[lane * width] if unit + lane < hidden else 0
                     k += 1
         return threads.DONE

@@ -15,7 +15,14 @@ import numpy as np
 
 from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.frame import address_table, call
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, address_of, prefetch, row_starts
+from numbakit.cpu.llvm.pointer import (
+    CACHE_LINE,
+    Items,
+    address_of,
+    keep_rolled,
+    prefetch,
+    row_starts,
+)
 from numbakit.cpu.llvm.vector import (
     Vector,
     add_each,
@@ -45,9 +52,10 @@ def product_work(rows: int, weights: int, dtype: np.dtype) -> float:
 
 
 def widest_span(rows: int) -> int:
-    """The most panels whose sums, one row of `b` and one value of `a` fit the registers."""
-    row_of_b = 1 if rows > 1 else 0  # with a single use, it is read straight from memory
-    return max(s for s in _SPANS if 2 * s * (rows + row_of_b) + 1 <= vector_unit().registers)
+    """Enough panels to keep the FMAs busy, if they fit the registers with a row of `b`."""
+    if rows == 1:  # a row of `b` has a single use, and is read straight from memory
+        return 4
+    return 2 if 4 * (rows + 1) + 1 <= vector_unit().registers else 1
 
 
 @routine
@@ -82,9 +90,10 @@ def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
                     prefetch(ahead)
                     ahead += ahead_step
             b, k = b + _UNROLL * width, k + _UNROLL
-        for n in range((depth - k) & (_UNROLL - 1)):
-            b_row = join(load_each(panel_rows, b + n * width, b_panel, width))
-            total = add_outer(total, a_rows, k + n, b_row)
+        while k < depth:
+            keep_rolled()
+            total = add_outer(total, a_rows, k, join(load_each(panel_rows, b, b_panel, width)))
+            b, k = b + width, k + 1
         used = columns if span == 1 else width * span
         if address_of(start):
             total = add_each(total, load_each(sums, start, start_row, used))

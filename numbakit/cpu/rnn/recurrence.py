@@ -9,12 +9,20 @@ import numpy as np
 from numbakit.cpu.jit import frame_type, helper, routine
 from numbakit.cpu.llvm.frame import call, frame_at
 from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Ints, Items, address_of, copy_items, pointer_to
+from numbakit.cpu.llvm.pointer import (
+    CACHE_LINE,
+    Ints,
+    Items,
+    address_of,
+    copy_items,
+    keep_rolled,
+    pointer_to,
+)
 from numbakit.cpu.rnn.pointwise import StageData, row_of
 from numbakit.cpu.rnn.product import panel_width, product
 from numbakit.cpu.rnn.teams import NO_SHARE, Teams, active_rows, next_share, rows_of_team
 from numbakit.cpu.threads import DONE
-from numbakit.indexmath import share
+from numbakit.indexmath import ceil_div, share
 
 _STAGE_BYTES = 8 * len(StageData._fields)
 
@@ -64,97 +72,72 @@ def _rows_at(job: Forward, step: int, row: int, rows: int) -> tuple[int, int]:
     return count, active_rows(job.teams, count, row, rows)
 
 
+@helper
+def _units_of(stage: StageData, width: int, mine: int, shares: int) -> tuple[int, int]:
+    return (0, stage.units) if shares == 1 else share(stage.units, width, mine, shares)
+
+
 @routine
 def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
-    multiply, claim, element = product(dtype), next_share(), numba.from_dtype(dtype)
-    width, stage_type, chunk_at = (
-        panel_width(dtype),
-        frame_type(StageData, dtype),
-        input_chunk(dtype),
-    )
+    multiply, multiply_inputs, claim = product(dtype), input_chunk(dtype), next_share()
+    element, width = numba.from_dtype(dtype), panel_width(dtype)
+    stage_type = frame_type(StageData, dtype)
 
     def run(job: Forward, worker: int, workers: int) -> int:
-        teams, space, mode = job.teams, job.space, flush_subnormals()
+        teams, space, spread, mode = job.teams, job.space, job.teams.spread, flush_subnormals()
         team, shares = worker // teams.members, teams.members * teams.shares_each
         scratch = pointer_to(element, (address_of(job.scratch) + CACHE_LINE - 1) & -CACHE_LINE)
-        last_stage = frame_at(
-            stage_type, address_of(job.first_stage) + (job.stages - 1) * _STAGE_BYTES
-        )
-        null, meeting = pointer_to(element, 0), 0
+        stages, meeting = address_of(job.first_stage), 0
+        outputs = frame_at(stage_type, stages + (job.stages - 1) * _STAGE_BYTES).units
         row, rows_left = rows_of_team(teams, team)
         while rows_left > 0:
             group = teams.group_rows if teams.group_rows < rows_left else rows_left
-            operand, operand_row, depth = (
-                job.hidden + row * last_stage.units,
-                last_stage.units,
-                last_stage.units,
-            )
-            step = first = chunk_end = in_chunk = 0
+            operand, operand_row, depth = job.hidden + row * outputs, outputs * spread, outputs
+            step = first = chunk_end = in_chunk = n = 0
             count, rows = _rows_at(job, 0, row, group)
             while rows:
-                starts_chunk, backwards = step == chunk_end, (step + job.turn) & 1
-                if starts_chunk:
+                stage, backwards = frame_at(stage_type, stages + n * _STAGE_BYTES), step + job.turn
+                if step == chunk_end:
                     chunk_end, in_chunk = step + space.chunk_rows // rows, 0
-                n = 0
-                while n < job.stages:
-                    stage = frame_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
-                    mine = claim(teams, job.board, worker, meeting, backwards, NO_SHARE)
-                    while mine != NO_SHARE:
-                        unit, last_unit = (
-                            (0, stage.units)
-                            if shares == 1
-                            else share(stage.units, width, mine, shares)
-                        )
-                        column = unit * stage.gates
-                        columns = (last_unit - unit + width - 1) // width * width * stage.gates
-                        inputs = scratch + (team * shares + mine) * space.share_size
-                        from_hidden = inputs + space.chunk_rows * space.input_row
-                        from_input = (
-                            from_hidden
-                            + (teams.group_rows + n * space.chunk_rows) * stage.gates_row
-                        )
-                        if columns and starts_chunk and address_of(stage.weight_ih):
-                            weight = stage.weight_ih + column * job.inputs
-                            chunk_at(
-                                job,
-                                step,
-                                chunk_end,
-                                first,
-                                row,
-                                group,
-                                columns,
-                                weight,
-                                inputs,
-                                from_input,
-                            )
-                        if columns:
-                            multiply(
-                                rows, columns, depth,
-                                operand, operand_row * teams.spread,
-                                stage.weight_hh + column * depth, depth,
-                                null, 0,
-                                from_hidden, stage.gates_row,
-                                backwards,
-                            )  # fmt: skip
-                        call(
-                            stage.apply, stage, step, first, row, rows, teams.spread, unit, last_unit,
-                            from_input + in_chunk * stage.gates_row, from_hidden,
+                mine = claim(teams, job.board, worker, meeting, backwards & 1, NO_SHARE)
+                while mine != NO_SHARE:
+                    unit, last_unit = _units_of(stage, width, mine, shares)
+                    column = unit * stage.gates
+                    columns = ceil_div(last_unit - unit, width) * width * stage.gates
+                    inputs = scratch + (team * shares + mine) * space.share_size
+                    from_hidden = inputs + space.chunk_rows * space.input_row
+                    from_input = from_hidden + (group + n * space.chunk_rows) * stage.gates_row
+                    if columns and in_chunk == 0 and address_of(stage.weight_ih):
+                        multiply_inputs(
+                            job, step, chunk_end, first, row, group,
+                            columns, stage.weight_ih + column * job.inputs, inputs, from_input,
                         )  # fmt: skip
-                        mine = claim(teams, job.board, worker, meeting, backwards, mine)
-                    operand, operand_row, depth = (
-                        row_of(stage, step, first, row),
-                        stage.out_row,
-                        stage.units,
-                    )
-                    n, meeting = n + 1, meeting + 1
-
-                step, first, in_chunk, ended = step + 1, first + count, in_chunk + rows, rows
-                count, rows = _rows_at(job, step, row, group)
-                while ended > rows and worker == team * teams.members:  # their state is final
-                    ended -= 1
-                    final = job.hidden + (row + ended * teams.spread) * depth
-                    copy_items(final, operand + ended * teams.spread * operand_row, depth)
-            row, rows_left = row + group * teams.spread, rows_left - group
+                    if columns:
+                        multiply(
+                            rows, columns, depth,
+                            operand, operand_row,
+                            stage.weight_hh + column * depth, depth,
+                            pointer_to(element, 0), 0,
+                            from_hidden, stage.gates_row,
+                            backwards & 1,
+                        )  # fmt: skip
+                    call(
+                        stage.apply, stage, step, first, row, rows, spread, unit, last_unit,
+                        from_input + in_chunk * stage.gates_row, from_hidden,
+                    )  # fmt: skip
+                    mine = claim(teams, job.board, worker, meeting, backwards & 1, mine)
+                operand, operand_row = row_of(stage, step, first, row), stage.out_row * spread
+                depth, n, meeting = stage.units, n + 1, meeting + 1
+                if n == job.stages:
+                    step, first, in_chunk, n = step + 1, first + count, in_chunk + rows, 0
+                    ended = rows if worker == team * teams.members else 0
+                    count, rows = _rows_at(job, step, row, group)
+                    while ended > rows:  # these rows have taken their last step
+                        keep_rolled()
+                        ended -= 1
+                        final = job.hidden + (row + ended * spread) * outputs
+                        copy_items(final, operand + ended * operand_row, outputs)
+            row, rows_left = row + group * spread, rows_left - group
         restore_mode(mode)
         return DONE
 
@@ -183,9 +166,11 @@ def input_chunk(dtype: np.dtype) -> Callable[..., None]:
         is_even = job.x_step == group * x_row and not job.x_packed
         copies = not is_even and job.steps > step + 1 and last_step > step + 1
         while step < last_step and step < job.steps:
+            keep_rolled()
             count, rows = _rows_at(job, step, row, group)
             source = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
             for n in range(rows if copies else 0):
+                keep_rolled()
                 copy_items(
                     inputs + (total + n) * job.space.input_row, source + n * x_row, job.inputs
                 )
@@ -225,9 +210,7 @@ def backward_kernel(dtype: np.dtype) -> Callable[..., int]:
             stage = frame_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
             mine = claim(teams, job.board, worker, meeting, step & 1, NO_SHARE)
             while mine != NO_SHARE:
-                unit, last_unit = (
-                    (0, stage.units) if shares == 1 else share(stage.units, width, mine, shares)
-                )
+                unit, last_unit = _units_of(stage, width, mine, shares)
                 depth = later.gates * later.units
                 if later_rows and unit < last_unit:
                     multiply(
