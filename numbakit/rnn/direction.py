@@ -122,19 +122,34 @@ class Direction:
         operands = schedule.previous(tape.outputs[-1]), tape.outputs[0][batch:]
         dx, grads = engine.input_gradient(0, d_gates[0][0]), {}
         for n, stage in enumerate(self._cell.stages):
-            d_from_input, d_from_hidden = d_gates[n][0], d_gates[n][-1]
-            d_weight, d_bias = engine.weight_gradient(d_from_hidden, operands[n], allocate)
             if not stage.takes_input:
-                grads["weight_hr"] = d_weight
+                _, grads["weight_hr"] = engine.weight_gradients(
+                    d_gates[n][0], [operands[n]], allocate
+                )
                 continue
-            rows = {"weight_hh": d_weight, "bias_hh": d_bias}
-            rows["weight_ih"], rows["bias_ih"] = engine.weight_gradient(
-                d_from_input, tape.x, allocate
-            )
+            rows = self._gate_gradients(d_gates[n], tape.x, operands[n], allocate)
             if n:
-                dx += engine.input_gradient(n, d_from_input)
+                dx += engine.input_gradient(n, d_gates[n][0])
                 rows = {name: np.concatenate([grads[name], rows[name]]) for name in rows}
             grads.update(rows)
         if "weight_ch" in self._names:
             grads["weight_ch"] = np.stack([sum_of_rows(plane) for plane in d_state.memory[1:]])
         return dx.reshape(*schedule.shape, -1), {name: grads[name] for name in self._names}
+
+    def _gate_gradients(
+        self, d_gates: np.ndarray, x: np.ndarray, operand: np.ndarray, allocate: Allocate
+    ) -> Arrays:
+        """The gradients of one stage's rows of the weights."""
+        gradients = self.engine.weight_gradients
+        if len(d_gates) == 1:
+            bias_ih, weight_ih, weight_hh = gradients(d_gates[0], [x, operand], allocate)
+            bias_hh = bias_ih.copy()
+        else:
+            bias_ih, weight_ih = gradients(d_gates[0], [x], allocate)
+            bias_hh, weight_hh = gradients(d_gates[1], [operand], allocate)
+        return {
+            "weight_ih": weight_ih,
+            "weight_hh": weight_hh,
+            "bias_ih": bias_ih,
+            "bias_hh": bias_hh,
+        }

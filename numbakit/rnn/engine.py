@@ -72,10 +72,10 @@ class Engine(Protocol):
     def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
         """`d_gates @ weight_ih`, for an (N, G * U) result of `backward`."""
 
-    def weight_gradient(
-        self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`d_gates.T @ inputs` and `d_gates.sum(0)`."""
+    def weight_gradients(
+        self, d_gates: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
+    ) -> list[np.ndarray]:
+        """`d_gates.sum(0)`, then `d_gates.T @ each` of the inputs."""
 
 
 def units_of(weights: StageWeights) -> int:

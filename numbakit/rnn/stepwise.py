@@ -106,10 +106,10 @@ class BlasEngine:
         assert weight_ih is not None
         return _product(d_gates, weight_ih)
 
-    def weight_gradient(
-        self, d_gates: np.ndarray, inputs: np.ndarray, allocate: Allocate
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return _product(d_gates.T, inputs), sum_of_rows(d_gates)
+    def weight_gradients(
+        self, d_gates: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
+    ) -> list[np.ndarray]:
+        return [sum_of_rows(d_gates), *(_product(d_gates.T, each) for each in inputs)]
 
 
 def _advance(

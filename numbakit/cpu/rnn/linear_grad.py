@@ -1,15 +1,24 @@
 """The gradients of `inputs @ weight.T + bias`, over all steps at once, on the packed product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numba
 import numpy as np
 
 from numbakit.cpu import threads
-from numbakit.cpu.jit import routine
+from numbakit.cpu.jit import frame_type, routine
+from numbakit.cpu.llvm.frame import frame_at
 from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
-from numbakit.cpu.llvm.pointer import CACHE_LINE, Items, keep_rolled, pointer_to, prefetch, stack
+from numbakit.cpu.llvm.pointer import (
+    CACHE_LINE,
+    Items,
+    address_of,
+    keep_rolled,
+    pointer_to,
+    prefetch,
+    stack,
+)
 from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each, transpose, zeros
 from numbakit.cpu.memory import Allocate
 from numbakit.cpu.rnn.packing import pack
@@ -20,38 +29,44 @@ from numbakit.indexmath import ceil_div
 _BAND = 48  # rows of a result that make one part: whole tiles, and whole vectors on every target
 
 
+class _Product(NamedTuple):
+    packed: Items  # the weight, or the inputs
+    result: Items
+    columns: int
+
+
 class _Job(NamedTuple):
     rows: int
     outputs: int
-    inputs: int
     d_out: Items  # (rows, outputs), with a cache line to spare after each row
     d_out_row: int
-    packed: Items  # the weight, or the inputs
-    result: Items
-    d_bias: Items = 0
+    d_bias: Items
+    products: int
+    first: _Product  # any second one follows
 
 
 def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) -> np.ndarray:
     """`d_out @ weight`."""
     (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
     result = np.empty((rows, inputs), dtype)
-    job = _Job(rows, outputs, inputs, d_out, stride, packed_weight, result)
+    job = _Job(rows, outputs, d_out, stride, 0, 1, _Product(packed_weight, result, inputs))
     workers = threads.most_workers(product_work(rows, outputs * inputs, dtype))
     threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(rows, _BAND))
     return result
 
 
-def weight_gradient(
-    d_out: np.ndarray, inputs: np.ndarray, allocate: Allocate
-) -> tuple[np.ndarray, np.ndarray]:
-    """`d_out.T @ inputs` and `d_out.sum(0)`, for at least one row."""
+def weight_gradients(
+    d_out: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
+) -> list[np.ndarray]:
+    """`d_out.sum(0)`, then `d_out.T @ each` of the inputs, for at least one row."""
     (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
-    d_weight, d_bias = np.empty((outputs, inputs.shape[1]), dtype), np.zeros(outputs, dtype)
-    packed = pack(inputs, allocate)
-    job = _Job(rows, outputs, inputs.shape[1], d_out, stride, packed, d_weight, d_bias)
-    workers = threads.most_workers(product_work(rows, d_weight.size, dtype))
+    d_bias, widths = np.zeros(outputs, dtype), [each.shape[1] for each in inputs]
+    d_weights = [np.empty((outputs, width), dtype) for width in widths]
+    products = zip([pack(each, allocate) for each in inputs], d_weights, widths, strict=True)
+    job = rows, outputs, d_out, stride, d_bias, len(inputs), *products
+    workers = threads.most_workers(product_work(rows, outputs * sum(widths), dtype))
     threads.run(weight_gradient_kernel(dtype), job, workers, ceil_div(outputs, _BAND))
-    return d_weight, d_bias
+    return [d_bias, *d_weights]
 
 
 @routine
@@ -61,11 +76,11 @@ def input_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
     def run(job: _Job, band: int, bands: int) -> int:
         row, mode = band * _BAND, flush_subnormals()
         multiply(
-            min(_BAND, job.rows - row), job.inputs, job.outputs,
+            min(_BAND, job.rows - row), job.first.columns, job.outputs,
             job.d_out + row * job.d_out_row, job.d_out_row,
-            job.packed, job.outputs,
+            job.first.packed, job.outputs,
             pointer_to(element, 0), 0,
-            job.result + row * job.inputs, job.inputs,
+            job.first.result + row * job.first.columns, job.first.columns,
             False,
         )  # fmt: skip
         restore_mode(mode)
@@ -81,11 +96,12 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
     line = CACHE_LINE // dtype.itemsize
     turned_row = DEPTH_BLOCK + line
     turned_size = _BAND * turned_row
+    product_type, product_bytes = frame_type(_Product, dtype), 8 * len(_Product._fields)
 
     def run(job: _Job, band: int, bands: int) -> int:
         first, stride, mode = band * _BAND, job.d_out_row, flush_subnormals()
         outputs = min(_BAND, job.outputs - first)
-        turned, out = stack(element, turned_size), job.result + first * job.inputs
+        turned = stack(element, turned_size)
         for row in range(0, job.rows, DEPTH_BLOCK):
             depth, block = min(DEPTH_BLOCK, job.rows - row), job.d_out + (row * stride + first)
             for output in range(0, outputs, side):
@@ -103,14 +119,18 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
                     for lane in range(side):
                         keep_rolled()
                         target[lane * turned_row + k] = source[k * stride + lane]
-            multiply(
-                outputs, job.inputs, depth,
-                turned, turned_row,
-                job.packed + row * 2 * side, job.rows,
-                out if row else pointer_to(element, 0), job.inputs,
-                out, job.inputs,
-                False,
-            )  # fmt: skip
+            for n in range(job.products):
+                keep_rolled()
+                each = frame_at(product_type, address_of(job.first) + n * product_bytes)
+                out = each.result + first * each.columns
+                multiply(
+                    outputs, each.columns, depth,
+                    turned, turned_row,
+                    each.packed + row * 2 * side, job.rows,
+                    out if row else pointer_to(element, 0), each.columns,
+                    out, each.columns,
+                    False,
+                )  # fmt: skip
         restore_mode(mode)
         return threads.DONE
 

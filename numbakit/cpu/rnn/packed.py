@@ -200,4 +200,4 @@ class PackedEngine:
         assert weight_ih is not None
         return linear_grad.input_gradient(d_gates, weight_ih, self._sizes.inputs)
 
-    weight_gradient = staticmethod(linear_grad.weight_gradient)
+    weight_gradients = staticmethod(linear_grad.weight_gradients)

@@ -11,7 +11,7 @@ from numbakit.cpu import threads
 from numbakit.cpu.jit import helper, once, routine
 from numbakit.cpu.llvm.frame import call
 from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
-from numbakit.cpu.llvm.pointer import Items, address_of
+from numbakit.cpu.llvm.pointer import Items, address_of, prefetch_far
 from numbakit.cpu.llvm.vector import Vector, add_each, load_each, store_each
 from numbakit.cpu.rnn.product import panel_width
 from numbakit.rnn import gates
@@ -28,6 +28,7 @@ class StageData(NamedTuple):
     apply: int
     gates: int
     units: int
+    batch: int
     constants: Items
     memory: Items  # or its gradient
     memory_plane: int
@@ -72,6 +73,7 @@ def common_fields(
         apply,
         stage.gates,
         constants.shape[1],
+        memory.shape[1],
         constants,
         memory,
         memory.size // len(memory),
@@ -83,6 +85,14 @@ def common_fields(
 def row_of(stage: StageData, step: int, first: int, row: int) -> Items:
     """A row of the stage's sequence, at a step whose rows begin at `first` if they are packed."""
     return stage.out + (step * stage.out_step + (first * stage.out_packed + row) * stage.out_row)
+
+
+@helper
+def _prefetch_group(first: Items, stride: int, planes: int, width: int) -> None:
+    """Ask now for what the next step will touch of the tape, which is too long for the caches."""
+    for plane in range(planes):
+        prefetch_far(first + plane * stride)
+        prefetch_far(first + (plane * stride + width // 2))
 
 
 _compilable = once(helper)
@@ -105,7 +115,7 @@ def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
     vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
     product, biases = vector.times(stage.gates), vector.times(bias_count)
     planes, extras = vector.times(stage.memory), vector.times(stage.extras)
-    takes_input, sums_products = stage.takes_input, stage.sums_products
+    takes_input, sums_products, saved = stage.takes_input, stage.sums_products, stage.saved
 
     def forward(
         at: StageData,
@@ -143,6 +153,7 @@ def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
                 if address_of(at.saved):
                     tape = at.saved + ((first + mine) * at.saved_row + u)
                     store_each(tape, at.saved_plane, to_save, count)
+                    _prefetch_group(tape + at.batch * at.saved_row, at.saved_plane, saved, width)
 
     return forward
 
@@ -153,6 +164,7 @@ def stage_backward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
     width, equations, gate_count = panel_width(dtype), _compilable(stage.backward), stage.gates
     vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
     one, kept, extras = vector.times(1), vector.times(stage.saved), vector.times(stage.extras)
+    saved = stage.saved
     planes, sums_products = vector.times(stage.memory + stage.d_extras), stage.sums_products
 
     def backward(
@@ -182,8 +194,12 @@ def stage_backward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
                 store_each(at.memory + here, at.memory_plane, d_before, count)
                 gate = (first + mine) * at.gates_row + u
                 store_each(at.d_from_input + gate, at.units, d_gates[:gate_count], count)
+                earlier = gate - at.batch * at.gates_row
+                _prefetch_group(tape + (u - at.batch * at.saved_row), at.saved_plane, saved, width)
+                _prefetch_group(at.d_from_input + earlier, at.units, gate_count, width)
                 if not sums_products:
                     store_each(at.d_from_hidden + gate, at.units, d_gates[gate_count:], count)
+                    _prefetch_group(at.d_from_hidden + earlier, at.units, gate_count, width)
 
     return backward
 
