@@ -15,7 +15,8 @@ import numba
 import numpy as np
 
 from asv_bench import limits, peers
-from asv_bench.benchmarks.workloads import SUITES, Call, Workload
+from asv_bench.benchmarks.suites import SUITES
+from asv_bench.benchmarks.workloads import Call, Workload
 from numbakit.cpu.target import vector_unit
 
 ROUNDS, PAUSE_SECONDS, TURN_SECONDS = 3, 0.1, 0.15

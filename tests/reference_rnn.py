@@ -18,10 +18,8 @@ def gru_step(w, x, h, reset_after=True, **_):
     def hidden_gates(h):
         return np.split(h @ w["weight_hh"].T + w.get("bias_hh", 0), 3, axis=-1)
 
-    from_x, from_h = (
-        np.split(x @ w["weight_ih"].T + w.get("bias_ih", 0), 3, axis=-1),
-        hidden_gates(h),
-    )
+    from_x = np.split(x @ w["weight_ih"].T + w.get("bias_ih", 0), 3, axis=-1)
+    from_h = hidden_gates(h)
     r, z = expit(from_x[0] + from_h[0]), expit(from_x[1] + from_h[1])
     n = np.tanh(from_x[2] + (r * from_h[2] if reset_after else hidden_gates(r * h)[2]))
     return (z * h + (1 - z) * n,)

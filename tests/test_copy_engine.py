@@ -74,16 +74,12 @@ def test_random_views_onto_random_views(seed):
         dtype = rng.choice(["u1", "u1", "u2", "u4", "u4", "u8", "V3", "V12", "V16", "V40"])
         shape = random_shape(rng, rng.choice([6_000, 20_000, 90_000]))
         repeated = tuple(1 if rng.random() < 0.15 else size for size in shape)
-        (source_room, view_source), (room, view) = (
-            random_view(rng, repeated),
-            random_view(rng, shape),
-        )
+        (source_room, view_source) = random_view(rng, repeated)
+        (room, view) = random_view(rng, shape)
         if max(np.prod(source_room), np.prod(room)) > 3e6:
             continue
-        source, target = (
-            view_source(random_bits(rng, source_room, dtype)),
-            Guarded(np.zeros(room, dtype)),
-        )
+        source = view_source(random_bits(rng, source_room, dtype))
+        target = Guarded(np.zeros(room, dtype))
         expected = target.array.copy()
         view(expected)[...] = source
         nk.strided_slice_assign(view(target.array), ..., source)

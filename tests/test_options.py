@@ -163,10 +163,8 @@ def test_padding_is_never_read(engine, seed):
     problem = draw(seed)
     lengths = np.resize([3, 1, 0], problem.x.shape[1])
     problem = problem._replace(lengths=lengths)
-    expected, is_padding = (
-        problem.train(engine=engine),
-        np.arange(len(problem.x))[:, None] >= lengths,
-    )
+    expected = problem.train(engine=engine)
+    is_padding = np.arange(len(problem.x))[:, None] >= lengths
     problem.x[is_padding] = problem.dy[is_padding] = np.nan
     results = problem.train(engine=engine)
     for ours, theirs in zip(results, expected, strict=True):
@@ -257,10 +255,8 @@ def test_a_clipped_cell_passes_no_gradient():
 def test_long_ragged_input_goes_in_pieces(rng, kind, form):
     layer = kind(300, 8, **form, bidirectional=True)
     x, lengths = rng.standard_normal((700, 4, 300), np.float32), [700, 0, 333, 218]
-    (y, last), (expected, expected_last) = (
-        layer(x, lengths=lengths),
-        layer.vjp(x, lengths=lengths)[0],
-    )
+    (y, last) = layer(x, lengths=lengths)
+    (expected, expected_last) = layer.vjp(x, lengths=lengths)[0]
     for ours, theirs in zip((y, *parts(last)), (expected, *parts(expected_last)), strict=True):
         assert_same(ours, theirs)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import numbakit as nk
 
-from .workloads import SUITES
+from .suites import SUITES
 
 _BY_NAME = {workload.name: workload for suite in SUITES.values() for workload in suite}
 

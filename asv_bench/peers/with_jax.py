@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
+from asv_bench.benchmarks.copies import tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights
 from asv_bench.peers import advance
 
 VERSION = jax.__version__

@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
+from asv_bench.benchmarks.copies import tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights
 from asv_bench.peers import advance
 
 VERSION = np.__version__

@@ -6,7 +6,8 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, ranges_of, tiles_of
+from asv_bench.benchmarks.copies import ranges_of, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights
 
 VERSION = onnxruntime.__version__
 

@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, tiles_of
+from asv_bench.benchmarks.copies import tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights
 
 VERSION = tf.__version__
 
@@ -75,10 +76,8 @@ def layer(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
 def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> list[Call]:
     if cell != "LSTM":
         return []
-    inputs, seeds = (
-        _block_inputs(weights, x),
-        {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)},
-    )
+    inputs = _block_inputs(weights, x)
+    seeds = {"h_grad": tf.constant(dy), "cs_grad": tf.zeros_like(dy)}
 
     def call() -> Any:
         outputs = tf.raw_ops.BlockLSTMV2(**inputs)._asdict()

@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, ranges_of, tiles_of
+from asv_bench.benchmarks.copies import ranges_of, tiles_of
+from asv_bench.benchmarks.workloads import Call, Shape, Weights
 
 VERSION = torch.__version__
 timing_context = torch.inference_mode
@@ -97,11 +98,9 @@ def layer_with_options(cell: str, weights: Weights, x: np.ndarray, lengths: Any)
 
 
 def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
-    module, inputs, seed = (
-        _module(cell, weights),
-        torch.tensor(x, requires_grad=True),
-        torch.from_numpy(dy),
-    )
+    module = _module(cell, weights)
+    inputs = torch.tensor(x, requires_grad=True)
+    seed = torch.from_numpy(dy)
     return lambda: torch.autograd.grad(module(inputs)[0], [inputs, *module.parameters()], seed)[0]
 
 

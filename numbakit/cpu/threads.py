@@ -109,10 +109,8 @@ def parallel_form() -> Any:
         parts = parts if parts else workers
         counters = stack(types.int64, 2)
         counters[0], counters[1] = DONE, workers  # the least status, and the next part to take
-        job_address, counters_address = (
-            address_of(job),
-            address_of(counters),
-        )  # prange wants numbers
+        job_address = address_of(job)  # prange wants numbers
+        counters_address = address_of(counters)
         for worker in prange(workers):  # releases the GIL
             least_status, part = pointer_to(types.int64, counters_address), types.int64(worker)
             while part < parts:

@@ -115,11 +115,9 @@ def _tile_kernel(
     backend: Backend, shape: Shape, strides: Shape, multiples: Shape, tiled: Shape, itemsize: int
 ) -> CopyKernel:
     rank = len(tiled)
-    shape, strides, multiples = (
-        _padded(shape, rank),
-        _padded(strides, rank),
-        _padded(multiples, rank),
-    )
+    shape = _padded(shape, rank)
+    strides = _padded(strides, rank)
+    multiples = _padded(multiples, rank)
     axes: list[Axis] = []
     for n in range(rank):
         axes += [(multiples[n], shape[n] * tiled[n], 0, 0), (shape[n], tiled[n], strides[n], 0)]

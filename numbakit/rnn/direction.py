@@ -37,10 +37,8 @@ def stage_weights(
             weight = arrays["weight_hr"]
             stages.append(StageWeights(stage, None, weight, np.zeros((1, len(weight)), dtype)))
             continue
-        rows, biases = (
-            slice(start, start + stage.gates * hidden),
-            stage.gates * (2 - stage.sums_products),
-        )
+        rows = slice(start, start + stage.gates * hidden)
+        biases = stage.gates * (2 - stage.sums_products)
         constants = np.zeros((biases + stage.extras, hidden), dtype)
         if "bias_ih" in arrays:
             constants[: stage.gates] = arrays["bias_ih"][rows].reshape(-1, hidden)

@@ -14,6 +14,7 @@ from numbakit.rnn.schedules import Lengths
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState
 from numbakit.rnn.streams import Stream
+from numbakit.rnn.training import Recording
 
 Gradients = tuple[np.ndarray, UserState, dict[str, np.ndarray]]
 
@@ -137,15 +138,14 @@ class Layer:
         stack, options = self._stack, self._stack.options
         x, states, lengths = _checked(options, x, state, lengths)
         generator = as_generator(rng) if options.dropout or rng is not None else None
-        y, pull_back = stack.record(
-            x, states, lengths, generator if options.dropout else None, Arena(self._spares)
-        )
+        recording = Recording(stack, lengths, Arena(self._spares))
+        y = recording.forward(x, states, generator)
         shape, rows = y.shape, states.rows
 
         def pullback(dy: Any, dstate: UserState = None) -> Gradients:
             dy = np.zeros(shape, options.dtype) if dy is None else as_reals(dy, "dy", shape)
             d_states = States(options, dstate, rows, is_gradient=True)
-            dx, grads = pull_back(dy, d_states)
+            dx, grads = recording.backward(dy, d_states)
             return dx, d_states.for_user(), grads
 
         return (y, states.for_user()), pullback
@@ -169,10 +169,15 @@ class Layer:
                 raise ValueError(
                     f"a layer with {name}=True cannot stream: its outputs depend on future steps"
                 )
-        return Stream(self._stack, as_size(batch_size, "batch_size", least=0), state)
+        return Stream(self, as_size(batch_size, "batch_size", least=0), state)
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))  # a stack never changes, so it can be shared
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        # Plain values only, so that a pickle outlives any change to the classes inside.
+        # Plain values only: packed weights fit one CPU, and the classes inside may change.
         options = self._stack.options.values() | {"dtype": self.dtype.name}
         return {"options": options, "weights": self.state_dict()}
 

@@ -43,17 +43,12 @@ class States:
         if given is None:
             return
         name = "dstate" if is_gradient else "state"
-        for letter, part, array in zip(
-            cell.states,
-            parts_of(options, given, name),
-            (self.hidden, self.memory[:, 0]),
-            strict=False,
-        ):
+        arrays = self.hidden, self.memory[:, 0]
+        for n, part in enumerate(parts_of(options, given, name)):
             if part is not None:
-                label = f"{name}'s {letter}" if self._has_cell else name
-                array[...] = as_reals(part, label, (count, *rows, array.shape[2])).reshape(
-                    array.shape
-                )
+                label = f"{name}'s {cell.states[n]}" if self._has_cell else name
+                checked = as_reals(part, label, (count, *rows, arrays[n].shape[2]))
+                arrays[n][...] = checked.reshape(arrays[n].shape)
         if not (self._has_cell or is_gradient):
             self.memory[:, 0] = self.hidden
 

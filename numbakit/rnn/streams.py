@@ -1,5 +1,7 @@
 """A layer that is fed a step or a chunk at a time."""
 
+import copy
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,9 @@ class Stream:
     pickle of it goes on from the same state.
     """
 
-    def __init__(self, stack: Stack, batch: int, state: UserState) -> None:
-        self._stack = stack
+    def __init__(self, layer: Any, batch: int, state: UserState) -> None:
+        self._layer = copy.copy(layer)  # shares the weights, and misses later loads
+        self._stack: Stack = self._layer._stack
         self._start(batch, state)
 
     def _start(self, batch: int, state: UserState) -> None:
@@ -104,7 +107,8 @@ class Stream:
         return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self._stack, self.batch_size, self.state)  # the workspace holds addresses
+        # The workspace holds addresses, so a copy starts anew from the layer.
+        return operator.methodcaller("stream", self.batch_size, self.state), (self._layer,)
 
     def __repr__(self) -> str:
-        return f"<Stream with batch_size={self.batch_size}>"
+        return f"<Stream of {self._layer!r}, batch_size={self.batch_size}>"

@@ -20,10 +20,8 @@ def checked_weights(options: Options, weights: Mapping[str, Any]) -> dict[str, n
     _check_mapping(weights)
     shapes = options.keyed_shapes
     if weights.keys() != shapes.keys():
-        missing, surplus = (
-            [k for k in shapes if k not in weights],
-            [k for k in weights if k not in shapes],
-        )
+        missing = [k for k in shapes if k not in weights]
+        surplus = [k for k in weights if k not in shapes]
         faults = [
             f"{fault} {keys}"
             for fault, keys in (("lacks", missing), ("has surplus", surplus))

@@ -61,9 +61,8 @@ def _forward_plan(sizes: _Sizes, steps: int, batch: int, rows: int, allowed: int
     )
     input_row, gates_row = padded_row(sizes.inputs, dtype), padded_row(columns, dtype)
     chunk_rows = min(MOST_ROWS, steps * teams.group_rows)
-    share_size = (
-        chunk_rows * input_row + (teams.group_rows + len(sizes.stages) * chunk_rows) * gates_row
-    )
+    products = teams.group_rows + len(sizes.stages) * chunk_rows
+    share_size = chunk_rows * input_row + products * gates_row
     scratch = teams.teams * shares * share_size + CACHE_LINE
     return _ForwardPlan(teams, Workspace(chunk_rows, input_row, share_size), scratch, gates_row)
 
@@ -86,26 +85,17 @@ class PackedEngine:
         self._transposed: list[tuple[Any, np.ndarray]] = []
 
     def weights(self) -> Sequence[StageWeights]:
-        inputs = self._sizes.inputs
-        return [
-            StageWeights(
-                stage, None if ih is None else unpack(ih, inputs), unpack(hh, depth), constants
-            )
-            for (stage, ih, hh, constants), (_, _, depth) in zip(
-                self._packed, self._sizes.stages, strict=True
-            )
-        ]
+        weights = []
+        for n, (stage, ih, hh, constants) in enumerate(self._packed):
+            weight_ih = None if ih is None else unpack(ih, self._sizes.inputs)
+            weight_hh = unpack(hh, self._sizes.stages[n][2])
+            weights.append(StageWeights(stage, weight_ih, weight_hh, constants))
+        return weights
 
-    def _forward_weights(self) -> list[tuple[Any, np.ndarray]]:
-        if not self._transposed:
-            inputs = self._sizes.inputs
-            self._transposed = [
-                (0 if ih is None else pack_gates(ih, inputs, gates), pack_gates(hh, depth, gates))
-                for (_, ih, hh, _), (gates, _, depth) in zip(
-                    self._packed, self._sizes.stages, strict=True
-                )
-            ]
-        return self._transposed
+    def _transpose(self, n: int) -> tuple[Any, np.ndarray]:
+        (_, ih, hh, _), (gates, _, depth) = self._packed[n], self._sizes.stages[n]
+        weight_ih = 0 if ih is None else pack_gates(ih, self._sizes.inputs, gates)
+        return weight_ih, pack_gates(hh, depth, gates)
 
     def _forward_job(
         self,
@@ -126,17 +116,14 @@ class PackedEngine:
             steps, 0 if counts is None else counts,
             sizes.inputs, *sequence_fields(x), state.hidden, len(outputs),
         )  # fmt: skip
-        for n, matrices in enumerate(self._forward_weights()):
-            (gates, units, _), output = sizes.stages[n], outputs[n]
-            out = (
-                (aligned_empty((batch, units), dtype), 0, 0, units)
-                if output is None
-                else sequence_fields(output)
-            )
-            common = common_fields(
-                self._packed[n], state.memory, saved[n] if saved else None, is_forward=True
-            )
-            job += ((*common, *out, plan.gates_row, width, gates, *matrices, 0, 0, 0),)
+        if not self._transposed:
+            self._transposed = [self._transpose(n) for n in range(len(outputs))]
+        for n, (gates, units, _) in enumerate(sizes.stages):
+            out, tape = sequence_fields(outputs[n]), saved[n] if saved else None
+            if outputs[n] is None:  # every step writes over the last
+                out = aligned_empty((batch, units), dtype), 0, 0, units
+            common = common_fields(self._packed[n], state.memory, tape, is_forward=True)
+            job += ((*common, *out, plan.gates_row, width, gates, *self._transposed[n], 0, 0, 0),)
         return job
 
     def forward(
@@ -159,9 +146,13 @@ class PackedEngine:
             for n in (0, 1)
         ]
         in_turn = itertools.cycle(runs).__next__
-        if teams.members == 1:
-            return lambda: in_turn()()
-        return lambda: board.fill(0) or in_turn()()
+
+        def step() -> None:
+            if teams.members > 1:
+                board.fill(0)
+            in_turn()()
+
+        return step
 
     def backward(
         self,

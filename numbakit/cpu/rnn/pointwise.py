@@ -66,19 +66,11 @@ def common_fields(
     """A `StageData` up to its `out`."""
     stage, constants, size = weights.stage, weights.constants, memory.itemsize
     apply = (stage_forward if is_forward else stage_backward)(memory.dtype, stage).address
-    tape = (
-        (0, 0, 0) if saved is None else (saved, saved.strides[0] // size, saved.strides[1] // size)
-    )
-    return (
-        apply,
-        stage.gates,
-        constants.shape[1],
-        memory.shape[1],
-        constants,
-        memory,
-        memory.size // len(memory),
-        *tape,
-    )
+    tape: tuple[Any, int, int] = 0, 0, 0
+    if saved is not None:
+        tape = saved, saved.strides[0] // size, saved.strides[1] // size
+    units, (_, batch, hidden) = constants.shape[1], memory.shape
+    return apply, stage.gates, units, batch, constants, memory, batch * hidden, *tape
 
 
 @helper

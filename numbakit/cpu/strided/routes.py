@@ -10,7 +10,7 @@ from numbakit.cpu.llvm.frame import flattened
 from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.cpu.strided import movers
 from numbakit.cpu.strided.patterns import PERIOD_BYTES, find_pattern
-from numbakit.cpu.target import byte_shuffle
+from numbakit.cpu.target import ByteShuffle, byte_shuffle
 from numbakit.indexmath import ceil_div
 from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
 
@@ -131,36 +131,45 @@ def _by_pattern(box: Box, width: int) -> list[Leg]:
     shuffle = byte_shuffle()
     if shuffle is None or 2 * width > shuffle.width:
         return []
-    axes, first = box.axes, len(box.axes) - 1
-    while first > 0 and axes[first][0] * axes[first][1] <= PERIOD_BYTES:
-        first -= 1
-    stride = axes[first][1]
-    repeats, whole_vectors = (
-        PERIOD_BYTES // stride,
-        shuffle.width // math.gcd(shuffle.width, stride),
-    )
-    repeats = repeats // whole_vectors * whole_vectors or repeats or 1
+    # A period is the axes that fit whole and some of the next, in whole vectors if possible.
+    axes, cut = box.axes, len(box.axes) - 1
+    while cut > 0 and axes[cut][0] * axes[cut][1] <= PERIOD_BYTES:
+        cut -= 1
+    most = PERIOD_BYTES // axes[cut][1]
+    whole_vectors = shuffle.width // math.gcd(shuffle.width, axes[cut][1])
     legs: list[Leg] = []
-    for part in box.cut(first, repeats):
-        outer, period = part.axes[: first + 1], merge_axes(part.axes[first + 1 :])
-        pattern = None
-        if count_elements(part.axes) >= _FEW_ITEMS // 4:
-            pattern = find_pattern(tuple(period), width, shuffle)
-        cost = math.inf  # of a period, in moves of one item
-        if pattern:
-            is_ragged = pattern.width % shuffle.width or pattern.short_source
-            cost = 2 + pattern.starts.size * shuffle.width / 40 + len(pattern.starts) / 2
-            cost += 8 if is_ragged and not shuffle.masks_bytes else 0
-        if pattern and cost < count_elements(period) * (1 if width.bit_count() == 1 else 2):
-            mover = movers.pattern_mover(pattern.windows, pattern.has_gaps)
-            tables = {name: getattr(pattern, name) for name in ("starts", "orders", "short_source")}
-            lead = _lead(merge_axes(outer), pattern.starts.size * shuffle.width)
-            legs.append(_leg(mover, part.with_axes(outer), pattern.width, **tables, lead=lead))
-        elif legs:
-            legs += _by_long_loops(part.with_axes(merge_axes(part.axes)), width)
+    for part in box.cut(cut, most // whole_vectors * whole_vectors or most or 1):
+        if leg := _periodic(part, cut + 1, width, shuffle):
+            legs.append(leg)
+        elif not legs:
+            return []
         else:
-            break
+            legs += _by_long_loops(part.with_axes(merge_axes(part.axes)), width)
     return legs
+
+
+def _periodic(box: Box, outer_rank: int, width: int, shuffle: ByteShuffle) -> Leg | None:
+    """The leg that shuffles the inner axes, if that beats moving their items."""
+    outer, period = box.axes[:outer_rank], merge_axes(box.axes[outer_rank:])
+    if count_elements(box.axes) < _FEW_ITEMS // 4:
+        return None
+    if (pattern := find_pattern(tuple(period), width, shuffle)) is None:
+        return None
+    loaded = pattern.starts.size * shuffle.width
+    moves = 2 + loaded / 40 + len(pattern.starts) / 2
+    if not shuffle.masks_bytes and (pattern.width % shuffle.width or pattern.short_source):
+        moves += 8  # for part of a vector, byte by byte
+    if moves >= count_elements(period) * (1 if width == _unit(width) else 2):
+        return None
+    return _leg(
+        movers.pattern_mover(pattern.windows, pattern.has_gaps),
+        box.with_axes(outer),
+        pattern.width,
+        starts=pattern.starts,
+        orders=pattern.orders,
+        short_source=pattern.short_source,
+        lead=_lead(merge_axes(outer), loaded),
+    )
 
 
 def _lead(axes: list[Axis], loaded: int) -> int:

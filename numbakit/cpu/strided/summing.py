@@ -146,10 +146,8 @@ def row_summer(dtype: np.dtype) -> Callable[..., None]:
             totals, at = load_each(square, rows, length, length), side
             while at < length:
                 keep_rolled()
-                totals, at = (
-                    add_each(totals, load_each(square, rows + at, length, length - at)),
-                    at + side,
-                )
+                totals = add_each(totals, load_each(square, rows + at, length, length - at))
+                at = at + side
             store(segment + row, sum_each(totals))
             row += side
 
@@ -184,11 +182,9 @@ def summer(dtype: np.dtype) -> Callable[..., int]:
                 if count - (group - 1) * cut_step < plan.length and group > 1 and cut_step:
                     group -= 1  # the last term is shorter
                 count = count if count < plan.length else plan.length
-                first, step, n = (
-                    pointer_to(element, job.source) + (item_at + term_at),
-                    source_step,
-                    0,
-                )
+                first = pointer_to(element, job.source) + (item_at + term_at)
+                step = source_step
+                n = 0
                 if reader:
                     while n < group:
                         call(reader, job, item_at + term_at + n * step, count, fetched + n * room)

@@ -85,9 +85,8 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
     elif dtype.kind == "i":  # which wrap as unsigned ones do
         stored = np.dtype(f"{dtype.byteorder}u{dtype.itemsize}")
     element = summing.element_for(stored)
-    is_direct = (
-        element == stored and source_axes[0][1:2] == (stored.itemsize,) and len(source_axes) == 1
-    )
+    is_contiguous = len(source_axes) == 1 and source_axes[0][1] == stored.itemsize
+    is_direct = is_contiguous and element == stored
     fetcher = 0 if is_direct else summing.fetcher(element, stored.name, stored.isnative).address
     row_summer = row_length = 0
     if is_summed[-1] and sizes[-1] <= LONGEST_ROW and math.prod(sizes[:-1]) >= _MANY_ROWS:
@@ -97,13 +96,13 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
     source_layout = *rows, fetcher, axis_table(source_axes), len(source_axes)
 
     segments, work = _segments(sizes, is_summed)
-    work += math.prod(sizes) * (row_length and 1 + row_length * 0.07)
+    if row_summer:
+        work += math.prod(sizes) * (1 + row_length / 16)
     results = math.prod(n for n, summed in zip(sizes, is_summed, strict=True) if not summed)
     worthwhile = segments.terms * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
     stretches = max(min(_ENOUGH_TASKS // segments.items, worthwhile), 1)
-    run = threads.runner(
-        summing.summer(element), threads.most_workers(work * (1 if is_direct else 4))
-    )
+    workers = threads.most_workers(work * (1 if is_direct else 4))
+    run = threads.runner(summing.summer(element), workers)
     wide = summing.wide_for(element)
     wide_result = np.dtype(np.complex128) if dtype.kind == "c" else wide
 

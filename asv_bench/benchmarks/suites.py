@@ -1,0 +1,125 @@
+"""The table of workloads, which feeds both asv and the race."""
+
+import numpy as np
+
+from .copies import slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
+from .layers import block_op, inference, one_step, ragged, stack, training
+from .lookups import gather_columns, gather_grad, gather_rows
+from .workloads import Workload
+
+_CELLS = "LSTM", "GRU"
+# (T, B, I, H)
+_LAYERS = [
+    (100, 1, 64, 64),
+    (100, 1, 256, 256),
+    (100, 1, 512, 512),
+    (100, 8, 128, 128),
+    (100, 32, 128, 128),
+    (50, 64, 256, 256),
+    (50, 64, 512, 512),
+]
+_ODD_LAYERS = [
+    (137, 1, 40, 100),
+    (61, 3, 300, 333),
+    (83, 13, 57, 91),
+    (29, 50, 200, 410),
+    (20, 301, 24, 50),
+]
+
+SUITES: dict[str, list[Workload]] = {
+    "gather": [
+        gather_rows(2000, 1),
+        gather_rows(2000, 10),
+        gather_rows(2000, 10, ordered=True),
+        *(gather_rows(2000, width) for width in (20, 63, 64, 65, 100)),
+        gather_rows(2000, 128, ordered=True),
+        gather_rows(200, 1000),
+        gather_rows(20, 10000),
+        gather_rows(20000, 10),
+        gather_rows(1000000, 1),
+        gather_rows(500000, 16),
+        gather_rows(200000, 128),
+        gather_columns(1024, 4096, 4096),
+        gather_grad(200000, 64, 50000),
+        gather_grad(4096, 128, 256),
+        gather_grad(1000000, 1, 1000),
+    ],
+    "copies": [
+        strided_slice("f4", (256, 256, 256), np.s_[::2, ::2, ::2]),
+        strided_slice("f4", (2048, 2048), np.s_[::-1, ::-1]),
+        strided_slice("u1", (2160, 3840, 3), np.s_[..., ::-1]),
+        strided_slice("u1", (2160, 3840, 3), np.s_[::2, ::2]),
+        strided_slice("f4", (4000000, 3), np.s_[:, 1]),
+        strided_slice("f4", (16, 128, 128, 32), np.s_[:, 1:-1, 1:-1]),
+        slice_grad((256, 256, 256), np.s_[::2, ::2, ::2]),
+        slice_assign((256, 256, 256), np.s_[::2, ::2, ::2]),
+        strided_slice("f4", (2048, 2048), order=(1, 0)),
+        *tile_and_grad((256, 256), (8, 8)),
+        *tile_and_grad((500000, 1), (1, 8)),
+        *tile_and_grad((1000, 3), (4, 300)),
+        *tile_and_grad((3, 4, 3, 4, 3, 4, 3), (2,) * 7),
+        *split_and_concat((2048, 2048), 4),
+        *split_and_concat((1000000, 4), 4),
+        *split_and_concat((4096, 1024), 256),
+    ],
+    "lstm": [inference("LSTM", sizes) for sizes in _LAYERS],
+    "lstm-training": [training("LSTM", sizes) for sizes in _LAYERS],
+    "gru": [inference("GRU", sizes) for sizes in _LAYERS],
+    "gru-training": [training("GRU", sizes) for sizes in _LAYERS],
+    "streaming": [
+        one_step(cell, *sizes) for cell in _CELLS for sizes in ((16, 32), (128, 128), (256, 256))
+    ],
+    "options": [
+        stack("LSTM", (100, 1, 128, 128)),
+        stack("LSTM", (100, 16, 128, 128)),
+        ragged("LSTM", (100, 32, 128, 128)),
+        ragged("LSTM", (50, 64, 256, 256)),
+    ],
+    "block-ops": [
+        *(block_op("BlockLSTM", sizes) for sizes in _LAYERS[:6]),
+        *(
+            block_op(op, (1, *sizes))
+            for op in ("LSTMBlockCell", "GRUBlockCell")
+            for sizes in ((1, 64, 64), (32, 128, 128), (64, 512, 512))
+        ),
+    ],
+    # Sizes that are not round show whether the speed holds between the rows above.
+    "gather-odd": [
+        gather_rows(777, 3),
+        gather_rows(5003, 37),
+        gather_rows(1234, 300),
+        gather_rows(70001, 7),
+        gather_rows(3001, 50, rows=2503),
+        gather_rows(9001, 96, rows=20011),
+        gather_rows(100003, 1, rows=150001),
+        gather_columns(3, 300001, 11),
+        gather_columns(2500, 777, 1999),
+        gather_grad(30011, 50, 9973),
+        gather_grad(250007, 3, 100003),
+    ],
+    "copies-odd": [
+        strided_slice("u1", (1081, 1923, 4), np.s_[:, ::-1, 2::-1]),
+        strided_slice("i2", (3000001, 2), np.s_[::3, 0]),
+        strided_slice("f8", (1203, 1501), np.s_[5:-7:3, ::-5]),
+        strided_slice("f4", (300007, 11), np.s_[:, 2:9]),
+        strided_slice("f4", (1777, 1301), order=(1, 0)),
+        strided_slice("u1", (1081, 1923, 3), order=(2, 0, 1)),
+        strided_slice("u1", (1081, 1923, 3), order=(1, 0, 2)),
+        strided_slice("f4", (9, 37, 61, 67), order=(0, 2, 3, 1)),
+        slice_grad((13, 101, 103, 19), np.s_[:, 1:-1, 2:-2]),
+        slice_grad((1203, 1501), np.s_[:, 1::3]),
+        slice_assign((701, 903, 3), np.s_[..., 1]),
+        *tile_and_grad((301, 77), (5, 13)),
+        *tile_and_grad((200003, 2), (1, 5)),
+        *tile_and_grad((1, 1001), (2003, 1)),
+        *tile_and_grad((10007, 1), (1, 211)),
+        *split_and_concat((500009, 6), 3),
+        *split_and_concat((3001, 999), 37),
+        *split_and_concat((3000, 999), 100, axis=0),
+    ],
+    "layers-odd": [inference(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
+    "training-odd": [training(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
+    "streaming-odd": [
+        one_step(cell, *sizes) for cell in _CELLS for sizes in ((13, 50), (80, 200), (333, 411))
+    ],
+}
