@@ -55,7 +55,7 @@ def enter(workload: Workload, rivals: dict[str, ModuleType]) -> list[Contender]:
     expected = np.array(contenders[0].call())
     for name, call, context in contenders[1:]:
         with context():
-            result = np.array(call())
+            result = np.asarray(call())
         tolerance = 1e-4 * np.abs(expected).max()  # the peers' long float32 sums drift this far
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
     return contenders

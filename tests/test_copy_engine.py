@@ -27,7 +27,7 @@ PATHS = [
     ("u2", (50_003, 50), None, S[:, 7], "item_mover"),
     ("u1", (301, 403, 3), (2, 0, 1), ..., "pattern_mover"),
     ("u1", (3, 301, 403), (1, 2, 0), ..., "pattern_mover"),
-    ("u1", (301, 403, 3), (1, 0, 2), ..., "item_mover"),
+    ("u4", (301, 403, 3), (1, 0, 2), ..., "item_mover"),
     ("V16", (201, 303), (1, 0), ..., "item_mover"),
     *((f"u{n}", (3, 301, 403), (0, 2, 1), ..., "square_mover") for n in (1, 2, 4, 8)),
 ]
@@ -74,8 +74,8 @@ def test_random_views_onto_random_views(seed):
         dtype = rng.choice(["u1", "u1", "u2", "u4", "u4", "u8", "V3", "V12", "V16", "V40"])
         shape = random_shape(rng, rng.choice([6_000, 20_000, 90_000]))
         repeated = tuple(1 if rng.random() < 0.15 else size for size in shape)
-        (source_room, view_source) = random_view(rng, repeated)
-        (room, view) = random_view(rng, shape)
+        source_room, view_source = random_view(rng, repeated)
+        room, view = random_view(rng, shape)
         if max(np.prod(source_room), np.prod(room)) > 3e6:
             continue
         source = view_source(random_bits(rng, source_room, dtype))

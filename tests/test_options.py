@@ -255,7 +255,7 @@ def test_a_clipped_cell_passes_no_gradient():
 def test_long_ragged_input_goes_in_pieces(rng, kind, form):
     layer = kind(300, 8, **form, bidirectional=True)
     x, lengths = rng.standard_normal((700, 4, 300), np.float32), [700, 0, 333, 218]
-    (y, last) = layer(x, lengths=lengths)
+    y, last = layer(x, lengths=lengths)
     (expected, expected_last) = layer.vjp(x, lengths=lengths)[0]
     for ours, theirs in zip((y, *parts(last)), (expected, *parts(expected_last)), strict=True):
         assert_same(ours, theirs)
