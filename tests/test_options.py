@@ -252,9 +252,10 @@ def test_a_clipped_cell_passes_no_gradient():
 
 
 @forms
-def test_long_ragged_input_goes_in_pieces(rng, kind, form):
-    layer = kind(300, 8, **form, bidirectional=True)
-    x, lengths = rng.standard_normal((700, 4, 300), np.float32), [700, 0, 333, 218]
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_long_ragged_input_goes_in_pieces(rng, kind, form, dtype):
+    layer = kind(100, 8, **form, bidirectional=True)
+    x, lengths = rng.standard_normal((2200, 5, 100), dtype), [2100, 0, 1024, 218, 1025]
     y, last = layer(x, lengths=lengths)
     (expected, expected_last) = layer.vjp(x, lengths=lengths)[0]
     for ours, theirs in zip((y, *parts(last)), (expected, *parts(expected_last)), strict=True):

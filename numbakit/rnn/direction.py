@@ -7,10 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from numbakit.cpu.memory import Allocate, aligned_empty
+from numbakit.cpu.rnn.packed import PackedEngine
 from numbakit.rnn.engine import Engine, StageWeights, State, units_of
 from numbakit.rnn.gates import Cell
-from numbakit.rnn.schedules import Schedule
+from numbakit.rnn.schedules import Ragged, Schedule
 from numbakit.rnn.stepwise import sum_of_rows
+
+_COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
 Arrays = dict[str, np.ndarray]
 MakeEngine = Callable[[Sequence[StageWeights]], Engine]
@@ -82,17 +85,21 @@ class Direction:
 
     def infer(self, x: np.ndarray, schedule: Schedule, state: State, y: np.ndarray) -> None:
         """Advance `state` over `x` (T, B, I), and write the steps of `y` (T, B, P) that exist."""
-        dtype = y.dtype
-        if schedule.is_even and has_contiguous_rows(x, dtype):
-            self.engine.forward(
-                schedule.read(x), None, state, [*self._unwanted, schedule.read(y)], None
-            )
-            return
+        engine, dtype = self.engine, y.dtype
+        if has_contiguous_rows(x, dtype):
+            if not isinstance(schedule, Ragged):
+                outputs = [*self._unwanted, schedule.read(y)]
+                engine.forward(schedule.read(x), None, state, outputs, None)
+                return
+            if isinstance(engine, PackedEngine):
+                for steps in schedule.cut(_COUNTED_STEPS):
+                    engine.forward_in_place(x, y, steps, state)
+                return
         for piece in schedule.pieces(x.shape[2] + y.shape[2]):
             inputs = np.require(piece.read(x), dtype, ["C", "A"])
-            outputs = aligned_empty((*piece.shape, y.shape[2]), dtype)
-            self.engine.forward(inputs, piece.counts, state, [*self._unwanted, outputs], None)
-            piece.write(y, outputs)
+            sequence = aligned_empty((*piece.shape, y.shape[2]), dtype)
+            engine.forward(inputs, piece.counts, state, [*self._unwanted, sequence], None)
+            piece.write(y, sequence)
 
     def record(
         self, x: np.ndarray, schedule: Schedule, state: State, y: np.ndarray, allocate: Allocate

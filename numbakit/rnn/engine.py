@@ -86,4 +86,4 @@ def extent(sequence: np.ndarray, counts: Counts) -> tuple[int, int]:
     """T and N."""
     if counts is None:
         return len(sequence), len(sequence) * sequence.shape[1]
-    return len(counts), len(sequence)
+    return len(counts), int(counts.sum())

@@ -19,8 +19,6 @@ def _piece_steps(batch: int, width: int) -> int:
 class Schedule(Protocol):
     """Some consecutive steps of a direction. A sequence is as `engine` describes it."""
 
-    is_even: bool
-
     @property
     def counts(self) -> Counts: ...
 
@@ -43,7 +41,7 @@ class Schedule(Protocol):
 class Even:
     """Every row has every step."""
 
-    is_even, counts = True, None
+    counts = None
 
     def __init__(self, times: range, batch: int) -> None:
         self._times, self.shape = times, (len(times), batch)
@@ -83,8 +81,6 @@ class Lengths:
 class Ragged:
     """Each row has its own length, and a reversed one begins at its own end."""
 
-    is_even = False
-
     def __init__(self, lengths: Lengths, steps: range, reverse: bool) -> None:
         self._lengths, self._steps, self._reverse = lengths, steps, reverse
 
@@ -112,9 +108,21 @@ class Ragged:
         return self._places[0].shape
 
     def pieces(self, width: int) -> Iterator[Schedule]:
-        length = _piece_steps(len(self._lengths.order), width)
+        return self.cut(_piece_steps(len(self._lengths.order), width))
+
+    def cut(self, length: int) -> Iterator["Ragged"]:
         for start in range(0, len(self._steps), length):
             yield Ragged(self._lengths, self._steps[start : start + length], self._reverse)
+
+    def oriented(self, batch: np.ndarray) -> np.ndarray:
+        """A view whose first axis runs the way that the steps do."""
+        return batch[::-1] if self._reverse else batch
+
+    def starts(self, oriented: np.ndarray) -> np.ndarray:
+        """Where each row's first step lies in such a view, in elements, longest row first."""
+        skipped = len(oriented) - self._lengths.sorted if self._reverse else 0
+        step, row = (stride // oriented.itemsize for stride in oriented.strides[:2])
+        return (skipped + self._steps.start) * step + self._lengths.order * row
 
     def read(self, batch: np.ndarray) -> np.ndarray:
         return batch[self._key]

@@ -5,7 +5,7 @@ import numpy as np
 from numbakit.cpu.memory import Arena
 from numbakit.rnn.arguments import time_major
 from numbakit.rnn.direction import Arrays, Tape
-from numbakit.rnn.schedules import Lengths, Schedule
+from numbakit.rnn.schedules import Even, Lengths, Schedule
 from numbakit.rnn.stack import Stack, has_no_steps
 from numbakit.rnn.states import States
 
@@ -59,7 +59,7 @@ class Recording:
     ) -> np.ndarray:
         """A contiguous array in the user's layout, which may take over the sequence's memory."""
         shape = *rows, sequence.shape[-1]
-        if schedule.is_even:  # both reading it and turning it time-major undo themselves
+        if isinstance(schedule, Even):  # reading it undoes itself, as does `time_major`
             batch = time_major(self._options, schedule.read(sequence))
             return np.ascontiguousarray(batch).reshape(shape)
         batch = np.zeros(shape, sequence.dtype)

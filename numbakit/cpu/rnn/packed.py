@@ -14,12 +14,14 @@ from numbakit.cpu.rnn import linear_grad, recurrence
 from numbakit.cpu.rnn.packing import pack, pack_gates, unpack
 from numbakit.cpu.rnn.pointwise import backward_data, common_fields, sequence_fields
 from numbakit.cpu.rnn.product import panel_width, product_work
-from numbakit.cpu.rnn.recurrence import Workspace
+from numbakit.cpu.rnn.recurrence import Scattered, Workspace
 from numbakit.cpu.rnn.teams import MOST_ROWS, Teams, form_teams, new_board
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Counts, StageWeights, State, extent, units_of
+from numbakit.rnn.schedules import Ragged
 
 _GATE_NS = 0.5
+_IN_ORDER = Scattered()
 
 
 class _Sizes(NamedTuple):
@@ -61,9 +63,8 @@ def _forward_plan(sizes: _Sizes, steps: int, batch: int, rows: int, allowed: int
     )
     input_row, gates_row = padded_row(sizes.inputs, dtype), padded_row(columns, dtype)
     chunk_rows = min(MOST_ROWS, steps * teams.group_rows)
-    products = teams.group_rows + len(sizes.stages) * chunk_rows
-    share_size = chunk_rows * input_row + products * gates_row
-    scratch = teams.teams * shares * share_size + CACHE_LINE
+    share_size = (teams.group_rows + len(sizes.stages) * chunk_rows) * gates_row
+    scratch = teams.workers * (chunk_rows * input_row + teams.shares_each * share_size) + CACHE_LINE
     return _ForwardPlan(teams, Workspace(chunk_rows, input_row, share_size), scratch, gates_row)
 
 
@@ -104,6 +105,7 @@ class PackedEngine:
         state: State,
         outputs: Sequence[np.ndarray | None],
         saved: Sequence[np.ndarray] | None,
+        scattered: Scattered = _IN_ORDER,
     ) -> tuple[Any, ...]:
         """The fields of a `recurrence.Forward`, and any second stage."""
         sizes, batch, (steps, total) = self._sizes, len(state.hidden), extent(x, counts)
@@ -114,14 +116,14 @@ class PackedEngine:
         job: tuple[Any, ...] = (
             plan.teams, plan.space, new_board(plan.teams), np.empty(plan.scratch, dtype), 0,
             steps, 0 if counts is None else counts,
-            sizes.inputs, *sequence_fields(x), state.hidden, len(outputs),
+            sizes.inputs, *sequence_fields(x), scattered, state.hidden, len(outputs),
         )  # fmt: skip
         if not self._transposed:
             self._transposed = [self._transpose(n) for n in range(len(outputs))]
         for n, (gates, units, _) in enumerate(sizes.stages):
             out, tape = sequence_fields(outputs[n]), saved[n] if saved else None
-            if outputs[n] is None:  # every step writes over the last
-                out = aligned_empty((batch, units), dtype), 0, 0, units
+            if outputs[n] is None:
+                out = aligned_empty((2, batch, units), dtype), batch * units, 1, 0, units
             common = common_fields(self._packed[n], state.memory, tape, is_forward=True)
             job += ((*common, *out, plan.gates_row, width, gates, *self._transposed[n], 0, 0, 0),)
         return job
@@ -135,6 +137,14 @@ class PackedEngine:
         saved: Sequence[np.ndarray] | None,
     ) -> None:
         job = self._forward_job(x, counts, state, outputs, saved)
+        threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
+
+    def forward_in_place(self, x: np.ndarray, y: np.ndarray, steps: Ragged, state: State) -> None:
+        """`forward` from the batch `x` to the batch `y`, with no packed copy of either."""
+        x, y = steps.oriented(x), steps.oriented(y)
+        x_starts, y_starts = steps.starts(x), steps.starts(y)
+        scattered = Scattered(x_starts, y_starts, y, y.strides[0] // y.itemsize)
+        job = self._forward_job(x, steps.counts, state, [None] * len(self._packed), None, scattered)
         threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
 
     def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:

@@ -37,6 +37,7 @@ class StageData(NamedTuple):
     saved_plane: int
     out: Items  # a sequence, see `row_of`; backwards it is dy, which may be null
     out_step: int
+    out_steps: int  # a mask for the step's number: 1 keeps only the last two
     out_packed: int
     out_row: int
     # Gate g of the group that starts at unit u lies at `u * unit_stride + g * gate_stride`.
@@ -50,14 +51,14 @@ class StageData(NamedTuple):
     d_from_hidden: Items = 0
 
 
-def sequence_fields(sequence: np.ndarray | None) -> tuple[Any, int, int, int]:
-    """The data, the stride of a step, 1 if it is packed, and the stride of a row."""
+def sequence_fields(sequence: np.ndarray | None) -> tuple[Any, int, int, int, int]:
+    """Those of a `StageData` from `out` to `out_row`."""
     if sequence is None:
-        return 0, 0, 0, 0
+        return 0, 0, 0, 0, 0
     strides, size = sequence.strides, sequence.itemsize
     if len(strides) == 2:
-        return sequence, 0, 1, strides[0] // size
-    return sequence, strides[0] // size, 0, strides[1] // size
+        return sequence, 0, 0, 1, strides[0] // size
+    return sequence, strides[0] // size, -1, 0, strides[1] // size
 
 
 def common_fields(
@@ -76,7 +77,8 @@ def common_fields(
 @helper
 def row_of(stage: StageData, step: int, first: int, row: int) -> Items:
     """A row of the stage's sequence, at a step whose rows begin at `first` if they are packed."""
-    return stage.out + (step * stage.out_step + (first * stage.out_packed + row) * stage.out_row)
+    at_step = stage.out + (step & stage.out_steps) * stage.out_step
+    return at_step + (first * stage.out_packed + row) * stage.out_row
 
 
 @helper
@@ -231,7 +233,7 @@ def bind_forward(
     """A function of a step's first packed row, its rows, and its input product's first row."""
     units, run = out.shape[1], threads.runner(whole_stage(out.dtype), 1)
     common = common_fields(weights, memory, saved, is_forward=True)
-    at = (*common, out, 0, 0, units, products.shape[1], units, 1, 0, 0, 0, 0, 0)
+    at = (*common, out, 0, 0, 0, units, products.shape[1], units, 1, 0, 0, 0, 0, 0)
     return lambda first, rows, input_row: run((at, 0, first, rows, products, input_row))
 
 

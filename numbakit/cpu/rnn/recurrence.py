@@ -28,11 +28,20 @@ _STAGE_BYTES = 8 * len(StageData._fields)
 
 
 class Workspace(NamedTuple):
-    """A share's scratch: a chunk of inputs, a recurrent product, each stage's input product."""
+    """A chunk of inputs for each worker; then each share's recurrent and input products."""
 
     chunk_rows: int  # of several steps, whose input product is taken at once to reuse the weights
     input_row: int
     share_size: int
+
+
+class Scattered(NamedTuple):
+    """Ragged rows that stay where they are in (T, B, width) arrays, if `x_starts` is not null."""
+
+    x_starts: Ints = 0  # where each row's first step lies
+    y_starts: Ints = 0
+    y: Items = 0  # gets a copy of the last stage's output
+    y_step: int = 0
 
 
 class Forward(NamedTuple):
@@ -46,8 +55,10 @@ class Forward(NamedTuple):
     inputs: int
     x: Items  # a sequence, as in `StageData`
     x_step: int
+    x_steps: int
     x_packed: int
     x_row: int
+    scattered: Scattered
     hidden: Items  # (B, P)
     stages: int
     first_stage: StageData  # any second one follows
@@ -80,13 +91,15 @@ def _units_of(stage: StageData, width: int, mine: int, shares: int) -> tuple[int
 @routine
 def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
     multiply, multiply_inputs, claim = product(dtype), input_chunk(dtype), next_share()
-    element, width = numba.from_dtype(dtype), panel_width(dtype)
+    element, width, scatter = numba.from_dtype(dtype), panel_width(dtype), output_scatter(dtype)
     stage_type = frame_type(StageData, dtype)
 
     def run(job: Forward, worker: int, workers: int) -> int:
         teams, space, spread, mode = job.teams, job.space, job.teams.spread, flush_subnormals()
         team, shares = worker // teams.members, teams.members * teams.shares_each
         scratch = pointer_to(element, (address_of(job.scratch) + CACHE_LINE - 1) & -CACHE_LINE)
+        inputs = scratch + worker * space.chunk_rows * space.input_row
+        products, copied = scratch + workers * space.chunk_rows * space.input_row, -1
         stages, meeting = address_of(job.first_stage), 0
         outputs = frame_at(stage_type, stages + (job.stages - 1) * _STAGE_BYTES).units
         row, rows_left = rows_of_team(teams, team)
@@ -104,14 +117,15 @@ def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
                     unit, last_unit = _units_of(stage, width, mine, shares)
                     column = unit * stage.gates
                     columns = ceil_div(last_unit - unit, width) * width * stage.gates
-                    inputs = scratch + (team * shares + mine) * space.share_size
-                    from_hidden = inputs + space.chunk_rows * space.input_row
+                    from_hidden = products + (team * shares + mine) * space.share_size
                     from_input = from_hidden + (group + n * space.chunk_rows) * stage.gates_row
                     if columns and in_chunk == 0 and address_of(stage.weight_ih):
                         multiply_inputs(
                             job, step, chunk_end, first, row, group,
-                            columns, stage.weight_ih + column * job.inputs, inputs, from_input,
+                            inputs, copied == meeting - n,
+                            columns, stage.weight_ih + column * job.inputs, from_input,
                         )  # fmt: skip
+                        copied = meeting - n
                     if columns:
                         multiply(
                             rows, columns, depth,
@@ -125,6 +139,8 @@ def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
                         stage.apply, stage, step, first, row, rows, spread, unit, last_unit,
                         from_input + in_chunk * stage.gates_row, from_hidden,
                     )  # fmt: skip
+                    if address_of(job.scattered.y) and n + 1 == job.stages:
+                        scatter(job, stage, step, row, rows, unit, last_unit)
                     mine = claim(teams, job.board, worker, meeting, backwards & 1, mine)
                 operand, operand_row = row_of(stage, step, first, row), stage.out_row * spread
                 depth, n, meeting = stage.units, n + 1, meeting + 1
@@ -145,8 +161,26 @@ def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
 
 
 @routine
+def output_scatter(dtype: np.dtype) -> Callable[..., None]:
+    def scatter(
+        job: Forward, stage: StageData, step: int, row: int, rows: int, unit: int, last_unit: int
+    ) -> None:
+        y = job.scattered.y + (step * job.scattered.y_step + unit)
+        while rows:
+            keep_rolled()
+            output = row_of(stage, step, 0, row) + unit
+            copy_items(y + job.scattered.y_starts[row], output, last_unit - unit)
+            row, rows = row + job.teams.spread, rows - 1
+
+    return scatter
+
+
+@routine
 def input_chunk(dtype: np.dtype) -> Callable[..., None]:
-    """The input product of a team's rows, for the steps from `step` to `last_step`."""
+    """The input product of a team's rows, for the steps from `step` to `last_step`.
+
+    Rows that are not evenly spaced are first copied to `inputs`, unless they are there already.
+    """
     multiply, element = product(dtype), numba.from_dtype(dtype)
 
     def take(
@@ -156,24 +190,26 @@ def input_chunk(dtype: np.dtype) -> Callable[..., None]:
         first: int,
         row: int,
         group: int,
+        inputs: Items,
+        is_copied: bool,
         columns: int,
         weight: Items,
-        inputs: Items,
         out: Items,
     ) -> None:
         x_row, total = job.x_row * job.teams.spread, 0
         x = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
         is_even = job.x_step == group * x_row and not job.x_packed
-        copies = not is_even and job.steps > step + 1 and last_step > step + 1
+        starts = job.scattered.x_starts
+        copies = address_of(starts) or (not is_even and job.steps > step + 1 < last_step)
         while step < last_step and step < job.steps:
             keep_rolled()
             count, rows = _rows_at(job, step, row, group)
-            source = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
-            for n in range(rows if copies else 0):
+            source = job.x + (step * job.x_step + first * job.x_packed * job.x_row)
+            for n in range(rows if copies and not is_copied else 0):
                 keep_rolled()
-                copy_items(
-                    inputs + (total + n) * job.space.input_row, source + n * x_row, job.inputs
-                )
+                mine = row + n * job.teams.spread
+                start = starts[mine] if address_of(starts) else mine * job.x_row
+                copy_items(inputs + (total + n) * job.space.input_row, source + start, job.inputs)
             step, first, total = step + 1, first + count, total + rows
         multiply(
             total, columns, job.inputs,
