@@ -203,6 +203,13 @@ def test_empty_axes(sizes):
     )
 
 
+def test_an_infinite_cell_is_clipped():
+    given = [[0]], [[np.inf]], [[0]], np.zeros((2, 4)), [0], [0], [0], np.zeros(4)
+    assert rnn.lstm_block_cell(*given).cs == 3
+    assert rnn.lstm_block_cell(*given, cell_clip=0).h == 0.5
+    assert nk.LSTM(1, 1, cell_clip=3)([[0]], (None, [[-np.inf]]))[1][1] == -3
+
+
 def test_nan_passes_the_clip_and_stays_in_its_row():
     given, _ = lstm_arguments("BlockLSTM", SIZES[0], "f4")
     given["x"][0, 1, 0] = np.nan

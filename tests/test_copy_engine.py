@@ -120,8 +120,14 @@ def test_no_read_passes_either_end_of_an_array():
 def test_extra_memory_is_small(layout):
     x = Guarded(np.ones((1200, 1000), np.float32), layout).array
     out, parts = x.copy(), [part.copy() for part in np.split(x, 10, 1)]
+    halves = x.astype(np.float16)
     for call in (
         lambda: nk.strided_slice(x, S[::-1], out=out),
+        lambda: nk.strided_slice_assign(x, ..., halves),
+        lambda: nk.strided_slice_assign(x[:100], ..., np.broadcast_to(np.int8(1), (100, 1000))),
+        lambda: nk.concat([halves[:600], out[:600]], out=x),
+        lambda: nk.tile_grad(out, (2, 1), (600, 1000), out=x[:600]),
+        lambda: nk.tile_grad(halves[:800], (2, 1), (400, 1000), out=halves[800:]),
         lambda: nk.strided_slice_grad(x[::2], S[1::2], x.shape, out=out),
         lambda: nk.strided_slice_assign(x, S[::2], x[1::2]),
         lambda: nk.tile(x[:600, :500], (2, 2), out=out),

@@ -270,6 +270,11 @@ def test_torch_tensors(torch):
     assert nk.scatter_add(table, [0], 1) is table
     assert table[0].tolist() == [1, 2]
     assert nk.gather(table.bfloat16(), [2]).dtype == ml_dtypes.bfloat16
+    assert nk.gather(torch.tensor([1j]).conj(), 0) == -1j
+    with pytest.raises(TypeError, match="target is a tensor that NumPy cannot read"):
+        nk.scatter_add(torch.tensor([1j]).conj(), 0, 1)
+    with pytest.raises(TypeError, match=r"params holds.*detach"):
+        nk.gather([torch.ones(2, requires_grad=True)], [0])
     with pytest.raises(TypeError, match=r"params\.detach\(\)"):
         nk.gather(table.requires_grad_(), [0])
 

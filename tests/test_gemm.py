@@ -60,6 +60,11 @@ def test_overlap_swapped_bytes_and_broadcast_rows(rng):
     assert_same(nk.gemm(a, a, beta=1, out=a), expected)
 
 
+@pytest.mark.parametrize("size", [2, 200])
+def test_alpha_zero_reads_neither_matrix(size):
+    assert not nk.gemm(np.full((size, size), np.nan), np.eye(size), alpha=np.array(0.0)).any()
+
+
 def test_sizes_past_the_integers_of_blas(rng, monkeypatch):
     monkeypatch.setattr(blas, "BLAS_INT_MAX", 5)
     a, b, c = (random_array(rng, shape, "f4") for shape in ((13, 17), (17, 11), (13, 11)))

@@ -25,7 +25,8 @@ def plan_copy_and_sum(shape, strides):
     axes.check_addressable(shape, 4)
     source = axes.broadcast_strides(shape[1:], strides[1:], shape, "value")
     copy = strided.plan_copy(strided.copy_axes(shape, strides, source), 4)
-    return copy, strided.plan_sum(shape, (True, False, False), shape, strides)
+    whole, rest = strided.own_axes(shape, strides), strided.own_axes(shape[1:], strides[1:])
+    return copy, strided.plan_sum(shape, (True, False, False), whole, rest)
 
 
 def test_a_lookup_plan():

@@ -87,6 +87,12 @@ def test_values_broadcast_and_are_cast():
     assert x.tolist() == [[7, 1, 1], [0, 2, 2]]
 
 
+def test_a_large_value_is_cast_even_over_itself():
+    x = np.arange(400_000, dtype=np.int32)
+    expected = x.view(np.uint32)[::-1].astype(np.int32)
+    assert_same(nk.strided_slice_assign(x, ..., x.view(np.uint32)[::-1]), expected)
+
+
 def test_numpy_integers_and_huge_bounds_in_a_key():
     x = np.arange(6).reshape(2, 3)
     assert nk.strided_slice(x, (np.int8(1), np.array(-1))) == 5

@@ -17,6 +17,7 @@ from tests.arrays import (
     assert_same,
     laid_out,
     random_array,
+    random_bits,
 )
 
 layouts = st.sampled_from(LAYOUTS)
@@ -122,6 +123,14 @@ def test_every_short_float_is_read_exactly(dtype):
     with np.errstate(invalid="ignore"):
         assert_same(nk.tile_grad(values, 1, values.shape).astype("f4"), values.astype("f4"))
     assert nk.tile_grad(np.ones(4096, dtype), 4096, ()) == 4096
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ">f2"])
+def test_sums_of_short_floats_are_rounded_as_numpy_rounds(rng, dtype):
+    pairs = random_bits(rng, (2, 200_000), dtype)
+    with np.errstate(all="ignore"):
+        expected = (pairs[0].astype("f4") + pairs[1].astype("f4")).astype(dtype).astype("f4")
+        assert_same(nk.tile_grad(pairs, (2, 1), (200_000,)).astype("f4"), expected)
 
 
 def test_nan_and_infinity_stay_in_their_own_sums():

@@ -19,9 +19,11 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled()")
     if _is_tensor(value):
-        return _tensor_memory(value, name)
+        return _tensor_memory(value.resolve_conj().resolve_neg(), name)
     try:
         return np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} holds something that NumPy cannot read: {error}") from None
     except ValueError as error:
         raise ValueError(f"{name} is not a regular array: {error}") from None
 
@@ -30,7 +32,9 @@ def as_writable(value: Any, name: str) -> np.ndarray:
     """The memory of `value`, which a call will write in place."""
     if type(value) is np.ndarray:
         array = value
-    elif isinstance(value, np.ndarray) or _is_tensor(value):
+    elif _is_tensor(value):
+        array = _tensor_memory(value, name)
+    elif isinstance(value, np.ndarray):
         array = as_array(value, name)
     else:
         try:

@@ -48,7 +48,7 @@ def bind_gemm(
 ) -> Callable[[], object]:
     """`gemm`, to run many times. An operand with no contiguous axis may be read only now."""
     (m, k), n = a.shape, b.shape[1]
-    if not (m and n and k):
+    if not (m and n and k and alpha):  # OpenBLAS reads a and b for alpha = 0 only if they are small
         return lambda: np.copyto(out, beta * out if beta else 0)
     if max(m, n, k) > BLAS_INT_MAX:
         return functools.partial(_gemm_in_halves, a, b, alpha, beta, out)

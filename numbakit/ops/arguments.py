@@ -29,9 +29,12 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def as_real(value: Any, name: str) -> float:
-    if not isinstance(value, numbers.Real):
+    if type(value) is float:
+        return value
+    number = value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+    if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a real number, not {value!r}")
-    return float(value)
+    return float(number)
 
 
 def as_ints(value: Any, name: str) -> tuple[int, ...]:
@@ -57,7 +60,7 @@ def as_indices(backend: Backend, value: Any) -> Array:
         return indices
     if indices.size == 0 and not hasattr(value, "dtype"):  # NumPy takes [] for floats
         return indices.astype(np.intp)
-    raise TypeError(f"indices must be integers of at most 64 bits, not {indices.dtype}")
+    raise TypeError(f"indices must be integers of at most 64 bits, but read as {indices.dtype}")
 
 
 def check_summable(dtype: np.dtype, name: str) -> None:
@@ -79,6 +82,10 @@ def as_cast(backend: Backend, value: Any, name: str, target: Array) -> Array:
     given, dtype = backend.as_array(value, name), target.dtype
     if given.dtype == dtype and not backend.may_overlap(given, target):
         return given
+    if 0 in given.strides and given.size > 1:  # cast a repeated value only once
+        distinct = given[tuple(slice(None if stride else 1) for stride in given.strides)]
+        if distinct.size < given.size:
+            return np.broadcast_to(as_cast(backend, distinct, name, target), given.shape)
     values = backend.empty(given.shape, dtype)
     # A Python number has no dtype of its own, so 1 fits a uint8 target.
     source = value if isinstance(value, (int, float, complex)) else given
@@ -89,6 +96,15 @@ def as_cast(backend: Backend, value: Any, name: str, target: Array) -> Array:
     except OverflowError:
         raise ValueError(f"{name} = {value} does not fit {dtype}") from None
     return values
+
+
+def casts_surely(source: np.dtype, target: np.dtype) -> bool:
+    """Whether NumPy may cast straight into a target, since no value can make it stop halfway."""
+    return (
+        source.kind in "biufc"
+        and target.kind in "biufc"
+        and np.can_cast(source, target, "same_kind")
+    )
 
 
 def as_broadcast(values: Array, name: str, shape: tuple[int, ...]) -> Array:

@@ -34,6 +34,7 @@ def gemm(
         Whether `op` transposes that matrix.
     alpha, beta : float
         With ``beta=0``, `out` is not read, so it may hold NaN. Any other `beta` needs `out`.
+        With ``alpha=0``, `a` and `b` are not read.
     out : array, optional
         Receives the result, whose shape and dtype it must have.
 

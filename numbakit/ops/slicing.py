@@ -3,8 +3,10 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from numbakit.backend import Array, Backend, backend_of
-from numbakit.ops.arguments import as_cast, as_out, as_shape
+from numbakit.ops.arguments import as_broadcast, as_cast, as_out, as_shape, casts_surely
 from numbakit.ops.axes import Axis, check_addressable
 from numbakit.ops.copying import Shape, apart_from, copy_into, copy_of, moves_as_bytes
 from numbakit.ops.keys import as_key, select, selected_ranges
@@ -13,6 +15,7 @@ from numbakit.ops.strided import CopyKernel, CopyPlan, copy_axes, plan_copy
 # A smaller gradient stays in the cache while it is zeroed, and a larger one comes as fresh pages,
 # which the system has zeroed already.
 _ZEROED_AROUND_BYTES = range(256 << 10, 32 << 20)
+_STAGED_CAST_BYTES = 1 << 20  # a larger value is cast where it goes, with no temporary
 
 
 def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
@@ -149,5 +152,12 @@ def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """
     backend = backend_of(x, value)
     view = select(backend.as_writable(x, "x"), as_key(key))
+    if view.nbytes > _STAGED_CAST_BYTES:
+        given = backend.as_array(value, "value")
+        is_large_cast = given.dtype != view.dtype and given.nbytes > _STAGED_CAST_BYTES
+        if is_large_cast and casts_surely(given.dtype, view.dtype):
+            with np.errstate(all="ignore"):  # a warning could be an error, after the writing
+                np.copyto(view, as_broadcast(given, "value", view.shape))
+            return x
     copy_into(backend, view, as_cast(backend, value, "value", view))
     return x

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
 from numbakit.errors import BadValueError
-from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out
+from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out, casts_surely
 from numbakit.ops.axes import c_strides, check_addressable, normalize_axis
 from numbakit.ops.copying import Shape, copy_into, copy_of, moves_as_bytes
 from numbakit.ops.strided import MOST_ARRAYS, CopyKernel, copy_axes, plan_copy
@@ -97,21 +97,29 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
             raise TypeError(f"arrays must be a sequence of arrays, not {type(arrays).__name__}")
         arrays = list(arrays)
     backend, axis = backend_of(*arrays, out), as_int(axis, "axis")
-    parts = tuple([backend.as_array(part, "an entry of arrays") for part in arrays])
+    parts = tuple(
+        [
+            part if type(part) is np.ndarray else backend.as_array(part, f"arrays[{n}]")
+            for n, part in enumerate(arrays)
+        ]
+    )
     layouts = tuple([(part.shape, part.strides, part.dtype) for part in parts])
     shape, dtype, kernels = _joining(backend, layouts, axis)
     result = None if out is None else as_out(backend, out, shape, dtype)
+    is_direct = result is not None and not any(backend.may_overlap(p, result) for p in parts)
     if kernels is None:
-        joined = np.concatenate(parts, axis, backend.empty(shape, dtype))
-    elif result is None or any(backend.may_overlap(part, result) for part in parts):
-        joined = backend.empty(shape, dtype)
-        _run(kernels, joined, parts)
+        is_direct = is_direct and all(casts_surely(part.dtype, dtype) for part in parts)
+    elif result is not None and is_direct:
+        kernels = _joining(backend, layouts, axis, result.strides)[2]
+    joined = result if is_direct else backend.empty(shape, dtype)
+    if kernels is None:
+        np.concatenate(parts, axis, joined)
     else:
-        _run(_joining(backend, layouts, axis, result.strides)[2], result, parts)
-        return out
+        _run(kernels, joined, parts)
     if result is None:
         return joined
-    copy_into(backend, result, joined)
+    if not is_direct:
+        copy_into(backend, result, joined)
     return out
 
 

@@ -30,11 +30,12 @@ class SumPlan(NamedTuple):
 
     sizes: list[int]
     first_is_summed: bool
-    source_axes: list[Axis]  # the source's own sizes and strides
+    source_axes: list[Axis]  # each array's own sizes and strides
+    result_axes: list[Axis]
 
 
 CopyKernel = Callable[[tuple[Any, ...]], object]  # takes the arrays that the plans number
-SumKernel = Callable[[Any, Any], None]  # takes the result, of any layout, and the source
+SumKernel = Callable[[Any, Any], object]  # takes the result and the source
 
 
 def plan_copy(
@@ -66,10 +67,14 @@ def copy_axes(shape: Sequence[int], target: Sequence[int], source: Sequence[int]
     return [(shape[n], target[n], source[n], 0) for n in range(len(shape))]
 
 
+def own_axes(shape: Sequence[int], strides: Sequence[int]) -> list[Axis]:
+    return merge_axes([(shape[n], strides[n], 0, 0) for n in range(len(shape))])
+
+
 def plan_sum(
-    sizes: Sequence[int], is_summed: Sequence[bool], shape: Sequence[int], strides: Sequence[int]
+    sizes: Sequence[int], is_summed: Sequence[bool], source: list[Axis], result: list[Axis]
 ) -> SumPlan:
-    """Plan for a source of `shape` and `strides`, which is not empty, seen as `sizes`."""
+    """Plan for a source that is not empty, seen as `sizes`."""
     merged, summing = [1], False
     for n, size in enumerate(sizes):
         if size > 1 and is_summed[n] != summing:
@@ -77,5 +82,4 @@ def plan_sum(
             summing = not summing
         merged[-1] *= size
     first_is_summed = merged[0] == 1 and len(merged) > 1
-    source_axes = merge_axes([(shape[n], strides[n], 0, 0) for n in range(len(shape))])
-    return SumPlan(merged[int(first_is_summed) :], first_is_summed, source_axes)
+    return SumPlan(merged[int(first_is_summed) :], first_is_summed, source, result)

@@ -12,9 +12,9 @@ import numpy as np
 from numbakit.backend import Array, Backend, backend_of
 from numbakit.errors import BadValueError
 from numbakit.ops.arguments import as_ints, as_out, as_shape, check_summable
-from numbakit.ops.axes import Axis, check_addressable
+from numbakit.ops.axes import Axis, c_strides, check_addressable
 from numbakit.ops.copying import Shape, apart_from, copy_into, moves_as_bytes
-from numbakit.ops.strided import CopyKernel, SumKernel, plan_copy, plan_sum
+from numbakit.ops.strided import CopyKernel, SumKernel, own_axes, plan_copy, plan_sum
 
 
 def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
@@ -82,10 +82,11 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
     backend = backend_of(grad, out)
     terms, multiples = backend.as_array(grad, "grad"), as_ints(multiples, "multiples")
     dtype, shape = terms.dtype, as_shape(shape, "shape")
+    strides = None
     if out is not None:
         result = as_out(backend, out, shape, dtype)
-        terms = apart_from(backend, result, terms)
-    add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, dtype)
+        terms, strides = apart_from(backend, result, terms), result.strides
+    add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, strides, dtype)
     if out is None:
         out = result = backend.empty(shape, dtype)
     if add is None:
@@ -126,7 +127,13 @@ def _tile_kernel(
 
 @functools.lru_cache(maxsize=1024)
 def _sum_kernel(
-    backend: Backend, tiled: Shape, strides: Shape, multiples: Shape, shape: Shape, dtype: np.dtype
+    backend: Backend,
+    tiled: Shape,
+    tiled_strides: Shape,
+    multiples: Shape,
+    shape: Shape,
+    strides: Shape | None,
+    dtype: np.dtype,
 ) -> SumKernel | None:
     """None if there is nothing to add."""
     check_summable(dtype, "grad")
@@ -140,4 +147,6 @@ def _sum_kernel(
     rank = len(tiled)
     pairs = zip(_padded(multiples, rank), _padded(shape, rank), strict=True)
     sizes = [size for pair in pairs for size in pair]
-    return backend.strided_sum(plan_sum(sizes, [True, False] * rank, tiled, strides), dtype)
+    source = own_axes(tiled, tiled_strides)
+    result = own_axes(shape, strides or c_strides(shape, dtype.itemsize))
+    return backend.strided_sum(plan_sum(sizes, [True, False] * rank, source, result), dtype)

@@ -13,6 +13,8 @@ from numbakit.activations import clip, sigmoid, tanh, unless_clipped
 
 Values = tuple[Any, ...]
 
+_FINITE = 3e38  # unused peepholes are 0, which times an infinite cell would be NaN
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -68,10 +70,11 @@ def peephole_forward(gates: Values, memory: Values, extras: Values) -> tuple[Any
     """An LSTM whose gates see the cell, which is clipped."""
     c_prev = memory[0]
     peep_i, peep_f, peep_o, limit = extras
-    i, f = sigmoid(gates[0] + peep_i * c_prev), sigmoid(gates[1] + peep_f * c_prev)
+    seen = clip(c_prev, _FINITE)
+    i, f = sigmoid(gates[0] + peep_i * seen), sigmoid(gates[1] + peep_f * seen)
     g = tanh(gates[2])
     c = clip(f * c_prev + i * g, limit)
-    o, squashed = sigmoid(gates[3] + peep_o * c), tanh(c)
+    o, squashed = sigmoid(gates[3] + peep_o * clip(c, _FINITE)), tanh(c)
     return o * squashed, (c,), (i, c, f, o, g, squashed, c_prev)
 
 

@@ -105,7 +105,7 @@ def from_lstm_block(
     )
     if missing := [name for name, value in peepholes.items() if value is None]:
         if len(missing) < len(peepholes):
-            raise ValueError(f"give wci, wcf and wco together, but {' and '.join(missing)} is None")
+            raise ValueError(f"give wci, wcf and wco together, not with {missing[0]} = None")
     else:
         arrays["weight_ch_l0"] = np.stack(
             [as_reals(value, name, (hidden,)) for name, value in peepholes.items()]

@@ -10,25 +10,23 @@ the number of terms.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
-from numba import types
 
 from numbakit.cpu import threads
-from numbakit.cpu.jit import helper, routine
+from numbakit.cpu.jit import routine
 from numbakit.cpu.llvm.frame import call
 from numbakit.cpu.llvm.pointer import (
     CACHE_LINE,
-    Bytes,
     Ints,
     Items,
+    address_of,
     copy_items,
     keep_rolled,
     pointer_to,
     stack,
-    swap_bytes,
     zero_items,
 )
 from numbakit.cpu.llvm.vector import (
@@ -41,6 +39,7 @@ from numbakit.cpu.llvm.vector import (
     store_each,
     sum_each,
 )
+from numbakit.cpu.strided.conversion import Strided
 from numbakit.indexmath import Axes, inner_strides, locate, share
 
 SEGMENT = 1024
@@ -71,10 +70,9 @@ class Job(NamedTuple):
     row_length: int
     row_count: int
     fetcher: int  # given unless the source can be read where it lies
-    source_axes: Axes
-    source_rank: int
-    source: Bytes
-    result: Bytes
+    deliverer: int  # given unless the result can be written where it lies
+    source: Strided
+    result: Strided
     stretches: int  # ranges of the terms, each with sums of its own
     stretch_stride: int  # given if the sums are to stay wide
 
@@ -90,41 +88,6 @@ def wide_for(element: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if element.kind == "f" else element
 
 
-@helper
-def _float16_bits(half: int) -> Any:
-    """The bits of the equal float32."""
-    magnitude, sign = half & 0x7FFF, (half & 0x8000) << 16
-    if magnitude < 0x400:  # subnormal
-        return sign | types.int64(np.float32(magnitude * 2.0**-24).view(np.int32))
-    rebias = 255 - 31 if magnitude >= 0x7C00 else 127 - 15
-    return sign | ((magnitude << 13) + (rebias << 23))
-
-
-@routine
-def fetcher(element: np.dtype, stored: str, is_native: bool) -> Callable[..., None]:
-    """Copy a segment of a source that is strided, swapped or in short floats."""
-    is_float16, is_bfloat16 = stored == "float16", stored == "bfloat16"
-    bits = numba.from_dtype(np.dtype(f"u{element.itemsize}"))
-    stored_bits = types.uint16 if is_float16 or is_bfloat16 else bits
-
-    def fetch(job: Job, position: int, count: int, segment: Items) -> None:
-        step, to = inner_strides(job.source_axes, job.source_rank)[0], pointer_to(bits, segment)
-        while count:
-            run, at, _, _ = locate(job.source_axes, job.source_rank, position)
-            run = run if run < count else count
-            for n in range(run):
-                value = load(stored_bits, job.source + (at + n * step))
-                if not is_native:
-                    value = swap_bytes(value)
-                if is_float16:
-                    to[n] = _float16_bits(types.int64(value))
-                else:
-                    to[n] = value << 16 if is_bfloat16 else value
-            to, position, count = to + run, position + run, count - run
-
-    return fetch
-
-
 @routine
 def row_summer(dtype: np.dtype) -> Callable[..., None]:
     """A segment of the sums of rows, a vector of them at a time."""
@@ -134,12 +97,12 @@ def row_summer(dtype: np.dtype) -> Callable[..., None]:
     def sum_rows(job: Job, position: int, count: int, segment: Items) -> None:
         length, fetched, row = job.row_length, stack(element, room), 0
         while row < count:
-            rows = pointer_to(element, job.source) + (position + row) * length
+            rows = pointer_to(element, job.source.data) + (position + row) * length
             if job.fetcher or position + row + side > job.row_count:
                 valid = (side if row + side < count else count - row) * length
                 zero_items(fetched + valid, side * length - valid)
                 if job.fetcher:
-                    call(job.fetcher, job, (position + row) * length, valid, fetched)
+                    call(job.fetcher, job.source, (position + row) * length, valid, fetched)
                 else:
                     copy_items(fetched, rows, valid)
                 rows = fetched
@@ -164,6 +127,7 @@ def summer(dtype: np.dtype) -> Callable[..., int]:
 
     def add(job: Job, part: int, parts: int) -> int:
         plan, reader = job.segments, job.row_summer if job.row_summer else job.fetcher
+        given = address_of(job) if job.row_summer else address_of(job.source)
         lanes, folded, fetched = stack(wide, room), stack(wide, room), stack(element, group_room)
         source_step, _, cut_step = inner_strides(plan.term_axes, plan.term_rank)
         task, last_task = share(plan.items * job.stretches, 1, part, parts)
@@ -182,12 +146,12 @@ def summer(dtype: np.dtype) -> Callable[..., int]:
                 if count - (group - 1) * cut_step < plan.length and group > 1 and cut_step:
                     group -= 1  # the last term is shorter
                 count = count if count < plan.length else plan.length
-                first = pointer_to(element, job.source) + (item_at + term_at)
+                first = pointer_to(element, job.source.data) + (item_at + term_at)
                 step = source_step
                 n = 0
                 if reader:
                     while n < group:
-                        call(reader, job, item_at + term_at + n * step, count, fetched + n * room)
+                        call(reader, given, item_at + term_at + n * step, count, fetched + n * room)
                         n += 1
                     first, step, n = fetched, room, 0
                 while n < count:
@@ -211,17 +175,16 @@ def summer(dtype: np.dtype) -> Callable[..., int]:
             if plan.fold_count > 1:
                 fold(plan, results, lanes, folded)
                 sums = folded
-            while n < results:
-                value = load(vector, sums + n)
-                if job.stretch_stride:
-                    at = result_at + stretch * job.stretch_stride + n
-                    store_each(pointer_to(wide, job.result) + at, 0, (value,), results - n)
-                else:
-                    rounded = (convert(narrow, value),)
-                    store_each(
-                        pointer_to(element, job.result) + (result_at + n), 0, rounded, results - n
-                    )
-                n += width
+            if job.stretch_stride:
+                at = result_at + stretch * job.stretch_stride
+                copy_items(pointer_to(wide, job.result.data) + at, sums, results)
+            else:
+                out = fetched if job.deliverer else pointer_to(element, job.result.data) + result_at
+                while n < results:
+                    store_each(out + n, 0, (convert(narrow, load(vector, sums + n)),), results - n)
+                    n += width
+                if job.deliverer:
+                    call(job.deliverer, job.result, result_at, results, fetched)
             task += 1
         return threads.DONE
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from numbakit.cpu import threads
 from numbakit.cpu.strided import summing
+from numbakit.cpu.strided.conversion import converter
 from numbakit.cpu.strided.summing import LONGEST_ROW, SEGMENT, Segments
-from numbakit.indexmath import ceil_div
+from numbakit.indexmath import Axes, ceil_div
 from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
 from numbakit.ops.strided import SumKernel, SumPlan
 
@@ -70,52 +71,63 @@ def _segments(sizes: list[int], is_summed: list[bool]) -> tuple[Segments, float]
     return segments, work
 
 
+def _as_reals(dtype: np.dtype) -> np.dtype:
+    """Complex numbers add as pairs of reals, and signed integers as unsigned ones."""
+    kind, size = {"c": ("f", 2), "i": ("u", 1)}.get(dtype.kind, ("", 1))
+    return np.dtype(f"{dtype.byteorder}{kind}{dtype.itemsize // size}") if kind else dtype
+
+
+def _access(axes: list[Axis], dtype: np.dtype, reads: bool) -> tuple[int, Axes, int]:
+    """An array's converter, which is 0 if it needs none, and its axes."""
+    stored = _as_reals(dtype)
+    element = summing.element_for(stored)
+    axes = merge_axes([*axes, (dtype.itemsize // stored.itemsize, stored.itemsize, 0, 0)])
+    (size, stride, _, _), table = axes[0], axis_table(axes)
+    if element == stored and len(axes) == 1 and (size == 1 or stride == stored.itemsize):
+        return 0, table, 1
+    return converter(element, stored.name, stored.isnative, reads).address, table, len(axes)
+
+
 def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
-    sizes, source_axes = list(plan.sizes), list(plan.source_axes)
+    sizes = list(plan.sizes)
     is_summed = [(n % 2 == 0) == plan.first_is_summed for n in range(len(sizes))]
     if dtype.type in (np.longdouble, np.clongdouble):
         summed_axes = tuple(np.flatnonzero(is_summed))
         return lambda result, source: _deliver(result, source.reshape(sizes).sum(summed_axes))
-
-    stored = dtype
-    if dtype.kind == "c":  # pairs of reals
-        stored = np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
+    if dtype.kind == "c":
         sizes, is_summed = [*sizes, 2], [*is_summed, False]
-        source_axes = merge_axes([*source_axes, (2, stored.itemsize, 0, 0)])
-    elif dtype.kind == "i":  # which wrap as unsigned ones do
-        stored = np.dtype(f"{dtype.byteorder}u{dtype.itemsize}")
-    element = summing.element_for(stored)
-    is_contiguous = len(source_axes) == 1 and source_axes[0][1] == stored.itemsize
-    is_direct = is_contiguous and element == stored
-    fetcher = 0 if is_direct else summing.fetcher(element, stored.name, stored.isnative).address
+    element = summing.element_for(_as_reals(dtype))
+    fetcher, *source_axes = _access(plan.source_axes, dtype, reads=True)
+    deliverer, *result_axes = _access(plan.result_axes, dtype, reads=False)
+
     row_summer = row_length = 0
     if is_summed[-1] and sizes[-1] <= LONGEST_ROW and math.prod(sizes[:-1]) >= _MANY_ROWS:
         row_summer, row_length = summing.row_summer(element).address, sizes.pop()
         is_summed.pop()
-    rows = row_summer, row_length, math.prod(sizes)
-    source_layout = *rows, fetcher, axis_table(source_axes), len(source_axes)
-
     segments, work = _segments(sizes, is_summed)
     if row_summer:
         work += math.prod(sizes) * (1 + row_length / 16)
-    results = math.prod(n for n, summed in zip(sizes, is_summed, strict=True) if not summed)
+    job = segments, row_summer, row_length, math.prod(sizes), fetcher, deliverer
+    run = threads.runner(
+        summing.summer(element), threads.most_workers(work * (4 if fetcher else 1))
+    )
+
     worthwhile = segments.terms * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
-    stretches = max(min(_ENOUGH_TASKS // segments.items, worthwhile), 1)
-    workers = threads.most_workers(work * (1 if is_direct else 4))
-    run = threads.runner(summing.summer(element), workers)
+    stretches = min(_ENOUGH_TASKS // segments.items, worthwhile)
+    if stretches < 2:
+        return lambda result, source: run((*job, source, *source_axes, result, *result_axes, 1, 0))
+
+    results = math.prod(n for n, summed in zip(sizes, is_summed, strict=True) if not summed)
     wide = summing.wide_for(element)
-    wide_result = np.dtype(np.complex128) if dtype.kind == "c" else wide
 
-    def kernel(result: np.ndarray, source: np.ndarray) -> None:
-        if stretches == 1 and element == stored and result.flags.c_contiguous:
-            run((segments, *source_layout, source, result, 1, 0))
-            return
+    def in_stretches(result: np.ndarray, source: np.ndarray) -> None:
         sums = np.empty((stretches, results), wide)
-        run((segments, *source_layout, source, sums, stretches, results))
+        run((*job, source, *source_axes, sums, *result_axes, stretches, results))
         with np.errstate(all="ignore"):
-            _deliver(result, np.add.reduce(sums, 0, wide, initial=None).view(wide_result))
+            totals = np.add.reduce(sums, 0, wide, initial=None)
+            _deliver(result, totals.view(np.complex128) if dtype.kind == "c" else totals)
 
-    return kernel
+    return in_stretches
 
 
 def _deliver(result: np.ndarray, sums: np.ndarray) -> None:
