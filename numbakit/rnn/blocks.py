@@ -4,7 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.cpu.blas import gemm
+from numbakit.cpu.rnn.pointwise import bind_forward
 from numbakit.rnn.arguments import as_reals
+from numbakit.rnn.engine import StageWeights
+from numbakit.rnn.gates import Stage
 
 
 class Block:
@@ -22,7 +26,7 @@ class Block:
         if h_prev.ndim != 2 or len(h_prev) != self.batch:
             raise ValueError(f"h_prev must have shape ({self.batch}, H), not {h_prev.shape}")
         self.hidden, self.dtype = h_prev.shape[1], np.dtype(w.dtype.type)
-        self.x, self.h_prev = np.require(x, self.dtype, ["C", "A"]), h_prev
+        self.x, self.h_prev = np.asarray(x, self.dtype, "C"), h_prev
         self.w = self.matrix(w, w_name, gates)
 
     def matrix(self, value: Any, name: str, gates: int) -> np.ndarray:
@@ -34,7 +38,23 @@ class Block:
         return matrix[: self.inputs].T, matrix[self.inputs :].T
 
     def bias(self, value: Any, name: str, gates: int) -> np.ndarray:
-        return as_reals(value, name, (gates * self.hidden,)).reshape(gates, self.hidden)
+        bias = np.asarray(as_reals(value, name, (gates * self.hidden,)), self.dtype, "C")
+        return bias.reshape(gates, self.hidden)
+
+    def one_step(
+        self,
+        stage: Stage,
+        w: np.ndarray,
+        constants: np.ndarray,
+        operand: np.ndarray,
+        planes: np.ndarray,
+    ) -> None:
+        """Run a stage on `[x, operand] @ w`. `planes` holds what it saves, output, and memory."""
+        batch, saved = self.batch, stage.saved
+        products = np.zeros((2 * batch, w.shape[1]), self.dtype)  # the input's half stays zero
+        gemm(np.concatenate((self.x, operand), 1), w, 1.0, 0.0, products[:batch])
+        weights, tape = StageWeights(stage, None, w, constants), planes[:saved].swapaxes(0, 1)
+        bind_forward(weights, planes[saved + 1 :], planes[saved], tape, products)(0, batch, batch)
 
     def per_step(self, value: Any, name: str) -> np.ndarray:
         """An array with a value for each unit, laid out like `x`."""

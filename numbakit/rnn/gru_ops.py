@@ -25,17 +25,14 @@ class GRUCellGradients(NamedTuple):
     d_r_bar_u_bar: np.ndarray
 
 
-def _engine(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> BlasEngine:
-    stages = [
-        (gates.RESET, block.w, block.bias(b_ru, "b_ru", 2)),
-        (gates.UPDATE, block.matrix(w_c, "w_c", 1), block.bias(b_c, "b_c", 1)),
+def _stage_arrays(
+    block: Block, w_c: Any, b_ru: Any, b_c: Any
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each stage's matrix and bias."""
+    return [
+        (block.w, block.bias(b_ru, "b_ru", 2)),
+        (block.matrix(w_c, "w_c", 1), block.bias(b_c, "b_c", 1)),
     ]
-    return BlasEngine(
-        [
-            StageWeights(stage, *block.halves(w), b.astype(block.dtype, "C"))
-            for stage, w, b in stages
-        ]
-    )
 
 
 def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any) -> GRUCellOutputs:
@@ -61,13 +58,14 @@ def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any
         The reset and update gates, the candidate, and ``u * h_prev + (1 - u) * c``.
     """
     block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
-    engine = _engine(block, w_c, b_ru, b_c)
-    planes = np.zeros((9, block.batch, block.hidden), block.dtype)
-    planes[6:8] = block.h_prev
-    if planes.size:
-        saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
-        engine.forward(block.x[None], None, State(planes[6], planes[7:]), [None, None], saved)
-    return GRUCellOutputs(*planes[[0, 1, 3, 6]])
+    (w_ru, b_ru), (w_c, b_c) = _stage_arrays(block, w_c, b_ru, b_c)
+    first, second = np.empty((2, 6, block.batch, block.hidden), block.dtype)
+    if first.size:
+        first[4:] = block.h_prev
+        block.one_step(gates.RESET, w_ru, b_ru, first[4], first)
+        second[4:] = first[4:]
+        block.one_step(gates.UPDATE, w_c, b_c, first[3], second)
+    return GRUCellOutputs(first[0], first[1], second[0], second[3])
 
 
 def gru_block_cell_grad(
@@ -85,7 +83,9 @@ def gru_block_cell_grad(
         ``[x, r * h_prev].T @ d_c_bar`` and ``[x, h_prev].T @ d_r_bar_u_bar``.
     """
     block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
-    engine, dtype, shape = _engine(block, w_c, b_ru, b_c), block.dtype, block.h_prev.shape
+    stages = zip((gates.RESET, gates.UPDATE), _stage_arrays(block, w_c, b_ru, b_c), strict=True)
+    engine = BlasEngine([StageWeights(stage, *block.halves(w), b) for stage, (w, b) in stages])
+    dtype, shape = block.dtype, block.h_prev.shape
     r, u, c, d_h = map(block.per_row, (r, u, c, d_h), ("r", "u", "c", "d_h"))
     if not d_h.size:
         shapes = block.x.shape, shape, shape, (block.batch, 2 * block.hidden)

@@ -84,13 +84,14 @@ class LSTMBlock(Block):
             peephole = as_reals(peepholes[n], name, (self.hidden,))
             if self.use_peephole:
                 constants[4 + n] = peephole
-        stages = gates.BLOCK_STAGES[order]
-        self._forward, self._backward = (
-            StageWeights(s, *self.halves(self.w), constants) for s in stages
-        )
+        self._constants, (self._forward, self._backward) = constants, gates.BLOCK_STAGES[order]
         self._has_work = self.steps * self.batch * self.hidden > 0
 
-    def _engine(self, weights: StageWeights) -> Engine:
+    def _weights(self, stage: gates.Stage) -> StageWeights:
+        return StageWeights(stage, *self.halves(self.w), self._constants)
+
+    def _engine(self, stage: gates.Stage) -> Engine:
+        weights = self._weights(stage)
         is_bound_by_memory = self.batch == 1 and self.w.nbytes > _CACHED_BYTES  # as GEMV is
         if self.steps < _STEPS_TO_PACK or is_bound_by_memory or not self.inputs:
             return BlasEngine([weights])
@@ -101,13 +102,19 @@ class LSTMBlock(Block):
         """The (steps, B, width) part of an array laid out like `x`."""
         return array[None] if array.ndim == 2 else array[: self.steps]
 
+    def cell_forward(self) -> LSTMOutputs:
+        planes = np.empty((8, self.batch, self.hidden), self.dtype)
+        if self._has_work:
+            planes[6], planes[7] = self.h_prev, self.cs_prev
+            self.one_step(self._forward, self.w, self._constants, planes[6], planes)
+        return LSTMOutputs(*planes[:7])
+
     def forward(self) -> LSTMOutputs:
         planes = aligned_empty((7, *self.x.shape[:-1], self.hidden), self.dtype)
-        if self.x.ndim == 3:
-            planes[:, self.steps :] = 0
+        planes[:, self.steps :] = 0
         if self._has_work:
             h, c = (part.astype(self.dtype, "C") for part in (self.h_prev, self.cs_prev))
-            x, y = self._run_steps(self.x), self._run_steps(planes[6])
+            x, y = np.require(self.x[: self.steps], None, ["A"]), planes[6, : self.steps]
             self._engine(self._forward).forward(
                 x, None, State(h, c[None]), [y], [as_tape(planes[:6])]
             )
@@ -140,7 +147,12 @@ class LSTMBlock(Block):
         d_gates = np.empty((1, self.batch, 4 * self.hidden), self.dtype)
         if self._has_work:
             apply = bind_backward(
-                self._backward, d_state.memory, dy, as_tape(tape), d_state.hidden, d_gates
+                self._weights(self._backward),
+                d_state.memory,
+                dy,
+                as_tape(tape),
+                d_state.hidden,
+                d_gates,
             )
             apply(0, 0, self.batch)
         return LSTMCellGradients(d_state.memory[0], d_gates[0], *self._peephole_gradients(d_state))

@@ -53,7 +53,7 @@ def lstm_block_cell(
         output.
     """
     inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip, forget_bias).forward()
+    return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip, forget_bias).cell_forward()
 
 
 def lstm_block_cell_grad(

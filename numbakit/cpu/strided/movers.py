@@ -93,6 +93,14 @@ def joining_mover(unit: int, count: int) -> Callable[..., None]:
             to, of, n = target, source + -sources[0], columns
             while n:
                 keep_rolled()
+                if loop.target_step > 4 * CACHE_LINE:  # too far apart for the hardware to follow
+                    for line in range(0, count * loop.width, CACHE_LINE):
+                        keep_rolled()
+                        prefetch_far(to + (count * loop.width + CACHE_LINE + line))
+                    prefetch_far(of + (sources[n % count] + columns * loop.source_step))
+                    prefetch_far(
+                        of + (sources[(n + count // 2) % count] + columns * loop.source_step)
+                    )
                 for k in range(count):
                     if last:
                         store(to + (k * loop.width + last), load(word, of + (sources[k] + last)))
