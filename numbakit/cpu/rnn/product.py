@@ -23,15 +23,7 @@ from numbakit.cpu.llvm.pointer import (
     prefetch,
     row_starts,
 )
-from numbakit.cpu.llvm.vector import (
-    Vector,
-    add_each,
-    add_outer,
-    join,
-    load_each,
-    store_each,
-    zeros,
-)
+from numbakit.cpu.llvm.vector import Vector, add_each, add_outer, join, load_each, store_each, zeros
 from numbakit.cpu.target import lanes, vector_unit
 from numbakit.indexmath import ceil_div
 

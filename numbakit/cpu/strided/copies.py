@@ -13,20 +13,14 @@ from numba import types
 from numbakit.cpu import threads
 from numbakit.cpu.jit import frame_type, routine
 from numbakit.cpu.llvm.frame import call, frame_at
-from numbakit.cpu.llvm.pointer import (
-    Ints,
-    address_of,
-    pointer_to,
-)
+from numbakit.cpu.llvm.pointer import Ints, address_of, pointer_to
 from numbakit.cpu.strided.movers import Loop
 from numbakit.cpu.strided.routes import joined_route, most_joined, route
 from numbakit.indexmath import locate
 from numbakit.ops.axes import count_elements
 from numbakit.ops.strided import CopyKernel, CopyPlan
 
-_LEG_WORDS = (
-    5  # its loop, then the number of its array and its offset for the target and the source
-)
+_LEG_WORDS = 5  # its loop, then an array's number and an offset for the target and the source
 _BLOCK_BYTES = 128 << 10
 _VISIT_BYTES = 512  # the least that repays turning to a leg
 _MOST_BLOCKS = 1 << 20  # so that a count of items times a block's number fits 64 bits
@@ -68,11 +62,8 @@ def strided_copy(plans: Sequence[CopyPlan]) -> CopyKernel:
     if not legs:
         return lambda arrays: None
     workers = threads.most_workers(sum(leg.work for leg in legs))
-    blocks = (
-        total // max(_BLOCK_BYTES if len(legs) <= 8 else _BLOCK_BYTES // 4, least_block)
-        if len(legs) > 1
-        else 1
-    )
+    block = max(_BLOCK_BYTES if len(legs) <= 8 else _BLOCK_BYTES // 4, least_block)
+    blocks = total // block if len(legs) > 1 else 1
     blocks = min(max(blocks, 16 * workers if workers > 1 else 1), _MOST_BLOCKS)
     job = _Job(np.array(rows, np.int64), len(legs), blocks.bit_length() - 1)
     run = threads.runner(copy_walker(), workers)

@@ -97,10 +97,9 @@ def joining_mover(unit: int, count: int) -> Callable[..., None]:
                     for line in range(0, count * loop.width, CACHE_LINE):
                         keep_rolled()
                         prefetch_far(to + (count * loop.width + CACHE_LINE + line))
-                    prefetch_far(of + (sources[n % count] + columns * loop.source_step))
-                    prefetch_far(
-                        of + (sources[(n + count // 2) % count] + columns * loop.source_step)
-                    )
+                    next_block = of + columns * loop.source_step
+                    prefetch_far(next_block + sources[n % count])
+                    prefetch_far(next_block + sources[(n + count // 2) % count])
                 for k in range(count):
                     if last:
                         store(to + (k * loop.width + last), load(word, of + (sources[k] + last)))
