@@ -13,6 +13,12 @@ def may_overlap(a: np.ndarray, b: np.ndarray) -> bool:
     return np.may_share_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
+def addend_dtype(dtype: np.dtype) -> np.dtype:
+    """Complex numbers add as pairs of reals, and signed integers as unsigned ones."""
+    kind, size = {"c": ("f", 2), "i": ("u", 1)}.get(dtype.kind, ("", 1))
+    return np.dtype(f"{dtype.byteorder}{kind}{dtype.itemsize // size}") if kind else dtype
+
+
 def as_array(value: Any, name: str) -> np.ndarray:
     if type(value) is np.ndarray:
         return value

@@ -67,12 +67,8 @@ def runner(kernel: Routine, workers: int, parts: int = 0) -> Callable[[tuple[Any
 
 def repeater(kernel: Routine, job: tuple[Any, ...], workers: int) -> Callable[[], int]:
     """`run` for one job, with a part for each worker, that is flattened once for all its runs."""
-    words = flattened(job)
-    indirect, address = (kernel.address, words), _indirect().address
-    if workers == 1:
-        again = functools.partial(serial_form(), address, 1, indirect)
-    else:
-        again = functools.partial(run, _indirect(), indirect, workers, workers)
+    indirect = kernel.address, flattened(job)
+    again = functools.partial(runner(_indirect(), workers, workers), indirect)
     again.keeps_alive = job  # type: ignore[attr-defined]
     return again
 

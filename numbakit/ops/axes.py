@@ -65,6 +65,22 @@ def merge_axes(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
+def merge_into_width(axes: list[Axis], itemsize: int) -> tuple[list[Axis], int]:
+    """Merged axes without the run that is contiguous in the first two arrays, and its bytes."""
+    merged = merge_axes(axes)
+    if merged[-1][1] == itemsize and merged[-1][2] == itemsize:
+        return merge_axes(merged[:-1]), itemsize * merged[-1][0]
+    return merged, itemsize
+
+
+def all_offsets(axes: list[Axis], array: int) -> np.ndarray:
+    """The offset of every point, in C order, in the first, second or third array."""
+    offsets = np.zeros(1, np.int64)
+    for axis in axes:
+        offsets = (offsets[:, None] + np.arange(axis[0]) * axis[array]).ravel()
+    return offsets
+
+
 def count_elements(axes: list[Axis]) -> int:
     count = 1
     for axis in axes:

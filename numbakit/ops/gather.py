@@ -12,6 +12,7 @@ from numbakit.ops.arguments import (
     check_summable,
 )
 from numbakit.ops.axes import check_addressable
+from numbakit.ops.copying import apart_from
 from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing
 
 
@@ -119,7 +120,7 @@ def gather_grad(
         check_addressable(shape, rows.itemsize)
         return add_rows(backend, pairs, backend.zeros(shape, rows.dtype), indices, rows)
     table = as_out(backend, out, shape, rows.dtype)
-    rows, indices = (x.copy() if backend.may_overlap(x, table) else x for x in (rows, indices))
+    rows, indices = apart_from(backend, table, rows), apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
     table[...] = 0
     add_rows(backend, pairs, table, indices, rows)
@@ -161,8 +162,7 @@ def scatter_add(
     pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
     check_summable(table.dtype, "target")
     rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
-    if backend.may_overlap(indices, table):
-        indices = indices.copy()
+    indices = apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
     add_rows(backend, pairs, table, indices, rows)
     return target

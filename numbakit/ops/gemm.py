@@ -6,6 +6,7 @@ import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
 from numbakit.ops.arguments import as_flag, as_out, as_real
+from numbakit.ops.copying import apart_from
 
 
 def gemm(
@@ -60,7 +61,7 @@ def gemm(
         out = result = backend.empty(shape, left.dtype)
     else:
         result = as_out(backend, out, shape, left.dtype)
-        left, right = (x.copy() if backend.may_overlap(x, result) else x for x in (left, right))
+        left, right = apart_from(backend, result, left), apart_from(backend, result, right)
     backend.gemm(left, right, alpha, beta, result)
     return out
 

@@ -13,9 +13,8 @@ from numbakit.cpu.indexed.binding import write_offsets
 from numbakit.indexmath import RAISE, STRICT
 from numbakit.ops import lookups
 from numbakit.ops.arguments import as_int
+from numbakit.ops.copying import Shape, moves_as_bytes
 from numbakit.ops.lookups import IndexedKernel
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +86,7 @@ def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
 def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
     """Fill `rows` from `table`, and return them."""
     dtype = table.dtype
-    if dtype.hasobject or not dtype.itemsize:
+    if not moves_as_bytes(dtype):
         by_row, by_lookup, found, key = _for_numpy(pairs, table, indices, rows)
         by_lookup[~found] = np.zeros((), dtype)
         by_lookup[found] = by_row[key]

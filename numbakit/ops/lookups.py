@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 
 from numbakit.errors import BadValueError
 from numbakit.indexmath import MODES, Axes
-from numbakit.ops.axes import axis_table, count_elements, merge_axes, normalize_axis
+from numbakit.ops.axes import (
+    axis_table,
+    count_elements,
+    merge_axes,
+    merge_into_width,
+    normalize_axis,
+)
 
 
 class LookupPlan(NamedTuple):
@@ -99,11 +105,8 @@ def plan_lookups(
         for n in range(batch, len(table_shape))
         if n != axis
     ]
-    lookups, sweep = merge_axes(lookups), merge_axes(sweep)
-    width = itemsize
-    if sweep[-1][1] == itemsize and sweep[-1][2] == itemsize:
-        width *= sweep.pop()[0]
-        sweep = merge_axes(sweep)
+    lookups = merge_axes(lookups)
+    sweep, width = merge_into_width(sweep, itemsize)
     return LookupPlan(
         axis_table(lookups),
         len(lookups),

@@ -6,7 +6,7 @@ Everything here is pure, and in Python that Numba can compile too.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numbakit.ops.axes import Axis, merge_axes
+from numbakit.ops.axes import Axis, merge_axes, merge_into_width
 
 MOST_ARRAYS = 4000  # that one copy kernel takes
 
@@ -55,11 +55,8 @@ def plan_copy(
             target_stride, source_stride = -target_stride, -source_stride
         ordered.append((target_stride, size, source_stride))
     ordered.sort(reverse=True)
-    merged = merge_axes([(size, first, second, 0) for first, size, second in ordered])
-    width = itemsize
-    if merged[-1][1] == itemsize and merged[-1][2] == itemsize:
-        width *= merged.pop()[0]
-        merged = merge_axes(merged)
+    in_order = [(size, first, second, 0) for first, size, second in ordered]
+    merged, width = merge_into_width(in_order, itemsize)
     return CopyPlan(merged, width, target, target_at, source, source_at)
 
 

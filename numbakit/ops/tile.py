@@ -96,8 +96,8 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
     return out
 
 
-def _padded(values: Shape, rank: int, filler: int = 1) -> Shape:
-    return (filler,) * (rank - len(values)) + values
+def _padded(values: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(values)) + values
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""The checks that the block ops share."""
+"""What the block ops share: their checks, and the single step of a cell op."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ def stage_weights(
             stages.append(StageWeights(stage, None, weight, np.zeros((1, len(weight)), dtype)))
             continue
         rows = slice(start, start + stage.gates * hidden)
-        biases = stage.gates * (2 - stage.sums_products)
+        biases = stage.gates * stage.products
         constants = np.zeros((biases + stage.extras, hidden), dtype)
         if "bias_ih" in arrays:
             constants[: stage.gates] = arrays["bias_ih"][rows].reshape(-1, hidden)

@@ -35,6 +35,11 @@ class Stage:
     takes_input: bool = True
     sums_products: bool = True  # if not, `gates` has the input's product and then the other
 
+    @property
+    def products(self) -> int:
+        """How many the equations see, each with a bias and a gradient of its own."""
+        return 1 if self.sums_products else 2
+
     def __str__(self) -> str:
         return self.name
 

@@ -86,7 +86,7 @@ class BlasEngine:
         batch, dtype, (steps, total) = len(d_state.hidden), dy.dtype, extent(dy, counts)
         d_operand, stages, gradients = d_state.hidden, [], []
         for n, weights in enumerate(self._weights):
-            is_last, products = n == len(saved) - 1, 1 if weights.stage.sums_products else 2
+            is_last, products = n == len(saved) - 1, weights.stage.products
             d_gates = allocate((products, total, len(weights.weight_hh)), dtype)
             d_out = d_state.hidden if is_last else np.empty((batch, units_of(weights)), dtype)
             apply = bind_backward(

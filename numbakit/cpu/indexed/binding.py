@@ -3,6 +3,7 @@
 import numpy as np
 
 from numbakit.cpu import threads
+from numbakit.cpu.arrays import addend_dtype
 from numbakit.cpu.indexed import movers, walker
 from numbakit.cpu.indexed.walker import BLOCK, LINES_AHEAD, SHORT_LOOP, Route
 from numbakit.cpu.llvm.pointer import CACHE_LINE
@@ -74,9 +75,7 @@ def indexed_copy(plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype) -> In
 def indexed_add(
     plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, copies: int
 ) -> IndexedKernel:
-    # Complex numbers add as pairs of reals, and signed integers as unsigned ones.
-    kind, size = ("f", dtype.itemsize // 2) if dtype.kind == "c" else (dtype.kind, dtype.itemsize)
-    add = movers.adder(np.dtype(f"{kind.replace('i', 'u')}{size}"), plan.width)
+    add = movers.adder(addend_dtype(dtype), plan.width)
     return _bind(plan, index_dtype, add.address, True, copies)
 
 

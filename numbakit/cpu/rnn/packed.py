@@ -185,7 +185,7 @@ class PackedEngine:
         gradients = []
         for n, weights in enumerate(self._packed):
             (gates, units, _), is_last = self._sizes.stages[n], n == len(saved) - 1
-            shape = 1 if weights.stage.sums_products else 2, total, padded_row(gates * units, dtype)
+            shape = weights.stage.products, total, padded_row(gates * units, dtype)
             gradients.append(allocate(shape, dtype)[..., : gates * units])
             d_out = d_state.hidden if is_last else aligned_empty((batch, units), dtype)
             job += (

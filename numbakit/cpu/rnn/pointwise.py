@@ -94,10 +94,6 @@ for _function in gates.SHARED:
     _compilable(_function)
 
 
-def _biases(stage: Stage) -> int:
-    return stage.gates * (1 if stage.sums_products else 2)
-
-
 @routine
 def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
     """From the products, advance the memory and write the output, and `saved` unless it is null.
@@ -106,7 +102,7 @@ def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
     hold just those.
     """
     width, equations = panel_width(dtype), _compilable(stage.forward)
-    vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
+    vector, bias_count = Vector(numba.from_dtype(dtype), width), stage.gates * stage.products
     product, biases = vector.times(stage.gates), vector.times(bias_count)
     planes, extras = vector.times(stage.memory), vector.times(stage.extras)
     takes_input, sums_products, saved = stage.takes_input, stage.sums_products, stage.saved
@@ -156,7 +152,7 @@ def stage_forward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
 def stage_backward(dtype: np.dtype, stage: Stage) -> Callable[..., None]:
     """Take the memory's gradient one stage back, and write the gradients of the products."""
     width, equations, gate_count = panel_width(dtype), _compilable(stage.backward), stage.gates
-    vector, bias_count = Vector(numba.from_dtype(dtype), width), _biases(stage)
+    vector, bias_count = Vector(numba.from_dtype(dtype), width), stage.gates * stage.products
     one, kept, extras = vector.times(1), vector.times(stage.saved), vector.times(stage.extras)
     saved = stage.saved
     planes, sums_products = vector.times(stage.memory + stage.d_extras), stage.sums_products

@@ -12,7 +12,7 @@ import numpy as np
 from numbakit.cpu.memory import aligned_empty
 from numbakit.cpu.target import ByteShuffle
 from numbakit.indexmath import ceil_div
-from numbakit.ops.axes import Axis
+from numbakit.ops.axes import Axis, all_offsets
 
 PERIOD_BYTES = 1024
 MOST_WINDOWS = 8
@@ -31,10 +31,7 @@ class Pattern(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def find_pattern(axes: tuple[Axis, ...], width: int, shuffle: ByteShuffle) -> Pattern | None:
     """The tables for one period, or None if its source is too scattered."""
-    targets = sources = np.arange(width)
-    for size, target_stride, source_stride, _ in reversed(axes):
-        targets = (np.arange(size)[:, None] * target_stride + targets).ravel()
-        sources = (np.arange(size)[:, None] * source_stride + sources).ravel()
+    targets, sources = (all_offsets([*axes, (width, 1, 1, 0)], array) for array in (1, 2))
     span, low, high = int(targets.max()) + 1, int(sources.min()), int(sources.max()) + 1
     has_gaps = span > len(targets)
     if has_gaps and not shuffle.masks_bytes:

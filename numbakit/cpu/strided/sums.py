@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numbakit.cpu import threads
+from numbakit.cpu.arrays import addend_dtype
 from numbakit.cpu.strided import summing
 from numbakit.cpu.strided.conversion import converter
 from numbakit.cpu.strided.summing import LONGEST_ROW, SEGMENT, Segments
 from numbakit.indexmath import Axes, ceil_div
-from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
+from numbakit.ops.axes import Axis, all_offsets, axis_table, count_elements, merge_axes
 from numbakit.ops.strided import SumKernel, SumPlan
 
 # Few results are summed in several stretches, so that threads can share them and chains stay short.
@@ -40,13 +41,6 @@ def _cuts(sizes: list[int], is_summed: list[bool]) -> Iterator[_Cut]:
             yield _Cut(work + math.prod(outer) * (2 + ceil_div(length * inner, 16)), axis, length)
 
 
-def _offsets(axes: list[Axis]) -> np.ndarray:
-    offsets = np.zeros(1, np.int64)
-    for size, stride, _, _ in axes:
-        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
-    return offsets
-
-
 def _segments(sizes: list[int], is_summed: list[bool]) -> tuple[Segments, float]:
     work, cut, length = min(_cuts(sizes, is_summed))
     # Strides: in the source, in the result, and in the source along the cut axis alone.
@@ -62,7 +56,9 @@ def _segments(sizes: list[int], is_summed: list[bool]) -> tuple[Segments, float]
     ]
     inner = [(length, source, result, 0), *axes[cut + 1 :]]
     items, terms = (merge_axes([a for a in outer if bool(a[2]) == kept]) for kept in (True, False))
-    firsts, folds = (_offsets([a for a in inner if bool(a[2]) == kept]) for kept in (True, False))
+    firsts, folds = (
+        all_offsets([a for a in inner if bool(a[2]) == kept], 1) for kept in (True, False)
+    )
     segments = Segments(
         axis_table(items), len(items), count_elements(items),
         axis_table(terms), len(terms), count_elements(terms),
@@ -71,15 +67,9 @@ def _segments(sizes: list[int], is_summed: list[bool]) -> tuple[Segments, float]
     return segments, work
 
 
-def _as_reals(dtype: np.dtype) -> np.dtype:
-    """Complex numbers add as pairs of reals, and signed integers as unsigned ones."""
-    kind, size = {"c": ("f", 2), "i": ("u", 1)}.get(dtype.kind, ("", 1))
-    return np.dtype(f"{dtype.byteorder}{kind}{dtype.itemsize // size}") if kind else dtype
-
-
 def _access(axes: list[Axis], dtype: np.dtype, reads: bool) -> tuple[int, Axes, int]:
     """An array's converter, which is 0 if it needs none, and its axes."""
-    stored = _as_reals(dtype)
+    stored = addend_dtype(dtype)
     element = summing.element_for(stored)
     axes = merge_axes([*axes, (dtype.itemsize // stored.itemsize, stored.itemsize, 0, 0)])
     (size, stride, _, _), table = axes[0], axis_table(axes)
@@ -96,7 +86,7 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> SumKernel:
         return lambda result, source: _deliver(result, source.reshape(sizes).sum(summed_axes))
     if dtype.kind == "c":
         sizes, is_summed = [*sizes, 2], [*is_summed, False]
-    element = summing.element_for(_as_reals(dtype))
+    element = summing.element_for(addend_dtype(dtype))
     fetcher, *source_axes = _access(plan.source_axes, dtype, reads=True)
     deliverer, *result_axes = _access(plan.result_axes, dtype, reads=False)
 
