@@ -1,19 +1,27 @@
 """What a backend provides, and which one a call's arrays belong to."""
 
+import importlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from numbakit import cpu
+from numbakit.device import HOST_TYPES, device_kind
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
 from numbakit.ops.strided import CopyKernel, CopyPlan, SumKernel, SumPlan
 
-Array = Any  # a backend's own array: it has NumPy's shape, strides, dtype and basic indexing
+if TYPE_CHECKING:
+    from numbakit.rnn.engine import Steps
+
+Array = Any  # a backend's own: a NumPy array, or a `DeviceArray`, which acts like one
 
 
 class Backend(Protocol):
     """A device's memory and kernels. The operations check and plan; a backend only runs."""
+
+    device: str  # as "cpu" or "cuda:0"
 
     def __hash__(self) -> int:
         """Plans are cached for each backend."""
@@ -24,14 +32,22 @@ class Backend(Protocol):
     def as_writable(self, value: Any, name: str, /) -> Array:
         """The argument `name`, for writing in place."""
 
+    def result(self, array: Array, /) -> Any:
+        """`array` for the user, in the library of the call's arguments."""
+
+    def from_host(self, array: np.ndarray, /) -> Array: ...
+
+    def to_host(self, array: Array, /) -> np.ndarray: ...
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
-        """A new C-contiguous array."""
+        """A new C-contiguous array, from the allocator of the call's library."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array: ...
 
     def aligned_empty(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
         """Working memory, placed where kernels are fastest."""
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array:
-        """A new C-contiguous array of zeros."""
+    def aligned_zeros(self, shape: tuple[int, ...], dtype: np.dtype, /) -> Array: ...
 
     def may_overlap(self, a: Array, b: Array, /) -> bool:
         """False only if the arrays share no memory."""
@@ -49,9 +65,9 @@ class Backend(Protocol):
     def indexed_add(
         self, plan: LookupPlan, dtype: np.dtype, index_dtype: np.dtype, copies: int, /
     ) -> IndexedKernel:
-        """The kernel that adds rows into the table, each element's terms in the indices' order.
+        """The kernel that adds rows into the table, in an order that the indices alone decide.
 
-        If `copies` > 1, the table is a stack of that many, each for its own range of the lookups.
+        On the CPU the table may be a stack of `copies`, each for its own range of the lookups.
         """
 
     def strided_copy(self, copies: Sequence[CopyPlan], /) -> CopyKernel:
@@ -63,15 +79,36 @@ class Backend(Protocol):
     def gemm(self, a: Array, b: Array, alpha: float, beta: float, out: Array, /) -> None:
         """`out = alpha * a @ b + beta * out`. With `beta = 0`, `out` is not read."""
 
+    def steps(self) -> "Steps":
+        """The kernels of a recurrence."""
+
+    def serving(self, *values: Any) -> AbstractContextManager["Backend"]:
+        """For a call on something that lives here, such as a layer, with these arguments.
+
+        Gives the backend that reads them and makes the results, in order with their own work.
+        """
+
 
 def backend_of(*arrays: Any) -> Backend:
-    """The backend that holds a call's data."""
+    """The backend that holds a call's data. Its package is imported only now."""
     for array in arrays:
-        if (
-            array is not None
-            and type(array) is not np.ndarray
-            and hasattr(array, "__cuda_array_interface__")
-        ):
-            kind = type(array).__name__
-            raise TypeError(f"numbakit runs on the CPU only, and this {kind} is on a GPU")
+        if type(array) not in HOST_TYPES and (kind := device_kind(array)):
+            if hasattr(array, "_numbakit_kind"):
+                return array.backend
+            return importlib.import_module(f"numbakit.{kind}").backend_for(arrays)
     return cpu
+
+
+def backend_named(device: Any) -> Backend:
+    kind, colon, number = str(device).partition(":")
+    if kind == "cpu" and not colon:
+        return cpu
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise ValueError(f"device = {device!r} is not 'cpu', 'cuda' or 'cuda:N'")
+    return importlib.import_module("numbakit.cuda").backend_on(int(number) if colon else None)
+
+
+def on_host(value: Any, name: str) -> np.ndarray:
+    """The argument `name`, copied if it is on a device."""
+    backend = backend_of(value)
+    return backend.to_host(backend.as_array(value, name))

@@ -15,10 +15,6 @@ from tests.arrays import LAYOUTS, Guarded, laid_out
 TABLE = np.broadcast_to(np.zeros((3, 2)), (3, 2))  # read-only
 
 
-class OnGpu:
-    __cuda_array_interface__ = None
-
-
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -37,7 +33,6 @@ class OnGpu:
         ({"axis": 1.0}, TypeError, "axis must be an integer, not 1.0"),
         ({"params": 5}, AxisError, "dimension 0"),
         ({"params": np.ma.array([1])}, TypeError, "params is a masked array"),
-        ({"params": OnGpu()}, TypeError, "GPU"),
         ({"batch_dims": 2}, ValueError, r"batch_dims = 2 does not fit indices of shape \(1,\)"),
         ({"batch_dims": 1}, ValueError, r"shape \(1,\) must begin like .* \(3, 2\)"),
         ({"batch_dims": 1, "axis": 0}, ValueError, "axis = 0 is one of the batch_dims = 1"),

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.device import device_kind
+
 _OVERLAP_EFFORT = 1000  # candidates that NumPy tries before it assumes an overlap
 
 
@@ -22,6 +24,11 @@ def addend_dtype(dtype: np.dtype) -> np.dtype:
 def as_array(value: Any, name: str) -> np.ndarray:
     if type(value) is np.ndarray:
         return value
+    if kind := device_kind(value):
+        raise TypeError(
+            f"{name} is on a {kind.upper()} device, but this call runs on the CPU; "
+            "a layer moves with .to(device)"
+        )
     if np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled()")
     if _is_tensor(value):
@@ -53,17 +60,18 @@ def as_writable(value: Any, name: str) -> np.ndarray:
     flags = array.flags
     if not flags.writeable:
         raise ValueError(f"{name} is read-only")
-    if not (flags.forc or _nests(array.shape, array.strides, array.itemsize)) and _overlaps_itself(
-        array
-    ):
-        raise ValueError(
-            f"{name} overlaps itself: shape {array.shape} with strides {array.strides}"
-        )
+    is_plain = flags.forc or nests(array.shape, array.strides, array.itemsize)
+    if not is_plain and overlaps_itself(array):
+        raise self_overlap_error(array, name)
     return array
 
 
+def self_overlap_error(array: Any, name: str) -> ValueError:
+    return ValueError(f"{name} overlaps itself: shape {array.shape} with strides {array.strides}")
+
+
 @functools.lru_cache(maxsize=256)
-def _nests(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+def nests(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Whether each axis steps past all the finer ones, as in any view made by slicing."""
     span = itemsize
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
@@ -73,7 +81,7 @@ def _nests(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> b
     return True
 
 
-def _overlaps_itself(array: np.ndarray) -> bool:
+def overlaps_itself(array: np.ndarray) -> bool:
     # Two elements differ first on some axis, and shifting both makes one of them the first on it.
     while array.ndim and array.size:
         if np.shares_memory(array[:1], array[1:]):

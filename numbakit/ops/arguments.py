@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from numbakit import cpu
 from numbakit.backend import Array, Backend
+from numbakit.device import device_kind
 from numbakit.ops.axes import broadcast_strides
 
 _ONLY_INT = frozenset([int])
@@ -55,6 +57,8 @@ def as_shape(value: Any, name: str) -> tuple[int, ...]:
 
 
 def as_indices(backend: Backend, value: Any) -> Array:
+    if backend is not cpu and not device_kind(value):
+        return backend.from_host(as_indices(cpu, value))
     indices = backend.as_array(value, "indices")
     if indices.dtype.kind in "iu":
         return indices

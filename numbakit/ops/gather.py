@@ -56,13 +56,12 @@ def gather(
     array
         Of shape ``params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]``.
     """
-    backend = backend_of(params, out)
+    backend = backend_of(params, out, indices)
     table, indices = backend.as_array(params, "params"), as_indices(backend, indices)
     pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
     if out is None:
-        return copy_rows(
-            backend, pairs, table, indices, backend.empty(pairs.rows_shape, table.dtype)
-        )
+        rows = backend.empty(pairs.rows_shape, table.dtype)
+        return backend.result(copy_rows(backend, pairs, table, indices, rows))
     rows = as_out(backend, out, pairs.rows_shape, table.dtype)
     if backend.may_overlap(rows, table) or backend.may_overlap(rows, indices):
         rows[...] = copy_rows(backend, pairs, table, indices, backend.empty(rows.shape, rows.dtype))
@@ -106,7 +105,7 @@ def gather_grad(
     array
         Of shape `shape` and the dtype of `grad`, with the same bits for any number of threads.
     """
-    backend = backend_of(grad, out)
+    backend = backend_of(grad, out, indices)
     rows, indices = backend.as_array(grad, "grad"), as_indices(backend, indices)
     shape = as_shape(shape, "shape")
     pairs = pairing(shape, indices.shape, axis, batch_dims, mode)
@@ -118,7 +117,8 @@ def gather_grad(
         )
     if out is None:
         check_addressable(shape, rows.itemsize)
-        return add_rows(backend, pairs, backend.zeros(shape, rows.dtype), indices, rows)
+        table = backend.zeros(shape, rows.dtype)
+        return backend.result(add_rows(backend, pairs, table, indices, rows))
     table = as_out(backend, out, shape, rows.dtype)
     rows, indices = apart_from(backend, table, rows), apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
@@ -157,7 +157,7 @@ def scatter_add(
     array
         `target`, with the same bits for any number of threads.
     """
-    backend = backend_of(target, updates)
+    backend = backend_of(target, updates, indices)
     table, indices = backend.as_writable(target, "target"), as_indices(backend, indices)
     pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
     check_summable(table.dtype, "target")

@@ -58,12 +58,12 @@ def gemm(
     if out is None:
         if beta:
             raise ValueError(f"beta = {beta} scales out, but no out was given")
-        out = result = backend.empty(shape, left.dtype)
+        result = backend.empty(shape, left.dtype)
     else:
         result = as_out(backend, out, shape, left.dtype)
         left, right = apart_from(backend, result, left), apart_from(backend, result, right)
     backend.gemm(left, right, alpha, beta, result)
-    return out
+    return backend.result(result) if out is None else out
 
 
 def _as_matrix(backend: Backend, value: Any, name: str, transpose: bool) -> Array:

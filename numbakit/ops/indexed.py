@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakit import cpu
 from numbakit.backend import Array, Backend
 from numbakit.cpu.indexed.binding import write_offsets
 from numbakit.indexmath import RAISE, STRICT
@@ -70,7 +71,7 @@ def _index_error(pairs: Pairing, indices: Array, position: int) -> IndexError:
     name = f"indices{list(where)}" if where else "indices"
     size = pairs.table_shape[pairs.axis]
     lowest = -size if pairs.mode == RAISE else 0
-    return IndexError(f"{name} = {indices[where]} is not in [{lowest}, {size})")
+    return IndexError(f"{name} = {indices[where].item()} is not in [{lowest}, {size})")
 
 
 def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
@@ -109,7 +110,9 @@ def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, ro
 def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
     """Add `rows` into `table`, and return it."""
     dtype = table.dtype
-    if dtype.type in (np.longdouble, np.clongdouble):
+    if backend is not cpu:
+        _add(backend, pairs, table, indices, rows)
+    elif dtype.type in (np.longdouble, np.clongdouble):
         by_row, by_lookup, found, key = _for_numpy(pairs, table, indices, rows)
         np.add.at(by_row, key, by_lookup[found])
     elif dtype.itemsize == 2 and dtype.kind not in "iu":

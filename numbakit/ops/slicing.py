@@ -43,7 +43,7 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     backend = backend_of(x, out)
     view = select(backend.as_array(x, "x"), as_key(key))
     if out is None:
-        return copy_of(backend, view)
+        return backend.result(copy_of(backend, view))
     result = as_out(backend, out, view.shape, view.dtype)
     copy_into(backend, result, apart_from(backend, result, view))
     return out
@@ -76,7 +76,7 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
     size = check_addressable(shape, dtype.itemsize)
     is_zeroed = out is None and size not in _ZEROED_AROUND_BYTES
     if out is None:
-        out = result = (backend.zeros if is_zeroed else backend.empty)(shape, dtype)
+        result = (backend.zeros if is_zeroed else backend.empty)(shape, dtype)
     else:
         result = as_out(backend, out, shape, dtype)
         values = apart_from(backend, result, values)
@@ -95,7 +95,7 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
         layouts = shape, result.strides, view.shape, view.strides, values.strides
         kernel = _gradient_kernel(backend, ranges, *layouts, dtype.itemsize)
         kernel((view, values, result, backend.zeros((), dtype)))
-    return out
+    return backend.result(result) if out is None else out
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakit import cpu
 from numbakit.backend import Array, Backend, backend_of
 from numbakit.errors import BadValueError
 from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out, casts_surely
@@ -62,13 +63,14 @@ def split(
         parts = tuple([backend.empty(shape, dtype) for shape in shapes])
         layout = whole.shape, whole.strides, dtype
         _run(_split_kernels(backend, layout, axis, cuts), whole, parts)
-        return parts
-    return tuple(
-        view
-        if copy is False or (copy is None and view.flags.c_contiguous)
-        else copy_of(backend, view)
-        for view in _views(whole, axis, shapes)
-    )
+    else:
+        parts = tuple(
+            view
+            if copy is False or (copy is None and view.flags.c_contiguous)
+            else copy_of(backend, view)
+            for view in _views(whole, axis, shapes)
+        )
+    return parts if backend is cpu else tuple(map(backend.result, parts))
 
 
 def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
@@ -99,7 +101,9 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     backend, axis = backend_of(*arrays, out), as_int(axis, "axis")
     parts = tuple(
         [
-            part if type(part) is np.ndarray else backend.as_array(part, f"arrays[{n}]")
+            part
+            if type(part) is np.ndarray and backend is cpu
+            else backend.as_array(part, f"arrays[{n}]")
             for n, part in enumerate(arrays)
         ]
     )
@@ -117,7 +121,7 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     else:
         _run(kernels, joined, parts)
     if result is None:
-        return joined
+        return backend.result(joined)
     if not is_direct:
         copy_into(backend, result, joined)
     return out

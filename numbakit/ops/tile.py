@@ -44,7 +44,7 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     dtype = source.dtype
     shape = _tiled_shape(source.shape, multiples, dtype.itemsize)
     if out is None:
-        out = result = backend.empty(shape, dtype)
+        result = backend.empty(shape, dtype)
     else:
         result = as_out(backend, out, shape, dtype)
         source = apart_from(backend, result, source)
@@ -53,7 +53,7 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
         _tile_kernel(backend, *layouts, dtype.itemsize)((result, source))
     elif result.size:
         result[...] = np.tile(source, multiples)
-    return out
+    return backend.result(result) if out is None else out
 
 
 def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Array:
@@ -88,12 +88,12 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
         terms, strides = apart_from(backend, result, terms), result.strides
     add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, strides, dtype)
     if out is None:
-        out = result = backend.empty(shape, dtype)
+        result = backend.empty(shape, dtype)
     if add is None:
         copy_into(backend, result, backend.zeros((), dtype))
     else:
         add(result, terms)
-    return out
+    return backend.result(result) if out is None else out
 
 
 def _padded(values: Shape, rank: int) -> Shape:

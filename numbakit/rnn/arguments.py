@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backend import backend_of
+from numbakit.backend import Array, Backend, on_host
 from numbakit.rnn.options import Options
 from numbakit.rnn.schedules import Lengths
 
 
-def as_reals(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    array = value if type(value) is np.ndarray else backend_of(value).as_array(value, name)
+def as_reals(
+    backend: Backend, value: Any, name: str, shape: tuple[int, ...] | None = None
+) -> Array:
+    array = backend.as_array(value, name)
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if shape is not None and array.shape != shape:
@@ -25,15 +27,15 @@ def as_generator(rng: Any) -> np.random.Generator:
         raise type(error)(f"rng = {rng!r} is not a seed or a generator: {error}") from None
 
 
-def as_input(options: Options, value: Any) -> np.ndarray:
-    x, size = as_reals(value, "x"), options.input_size
+def as_input(backend: Backend, options: Options, value: Any) -> Array:
+    x, size = as_reals(backend, value, "x"), options.input_size
     if x.ndim not in (2, 3) or x.shape[-1] != size:
         batched = f"(B, T, {size})" if options.batch_first else f"(T, B, {size})"
         raise ValueError(f"x must have shape {batched} or (T, {size}), not {x.shape}")
     return x
 
 
-def time_major(options: Options, array: np.ndarray) -> np.ndarray:
+def time_major(options: Options, array: Array) -> Array:
     """A (T, B, width) view of an array in the user's layout."""
     if array.ndim == 2:
         return array[:, None]
@@ -44,7 +46,7 @@ def as_lengths(value: Any, steps: int, batch: int) -> Lengths | None:
     """None if every row has every step."""
     if value is None:
         return None
-    lengths = backend_of(value).as_array(value, "lengths")
+    lengths = on_host(value, "lengths")
     if lengths.dtype.kind not in "iu" and lengths.size:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     if np.atleast_1d(lengths).shape != (batch,):

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.cpu.blas import gemm
-from numbakit.cpu.rnn.pointwise import bind_forward
+from numbakit.backend import Array, Backend
 from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.engine import StageWeights
 from numbakit.rnn.gates import Stage
@@ -14,8 +13,12 @@ from numbakit.rnn.gates import Stage
 class Block:
     """A block op's input, previous output and first matrix, which fix its sizes and its dtype."""
 
-    def __init__(self, x: Any, rank: int, h_prev: Any, w: Any, w_name: str, gates: int) -> None:
-        x, h_prev, w = as_reals(x, "x"), as_reals(h_prev, "h_prev"), as_reals(w, w_name)
+    def __init__(
+        self, backend: Backend, x: Any, rank: int, h_prev: Any, w: Any, w_name: str, gates: int
+    ) -> None:
+        self.backend, self.kernels = backend, backend.steps()
+        x, h_prev = as_reals(backend, x, "x"), as_reals(backend, h_prev, "h_prev")
+        w = as_reals(backend, w, w_name)
         if w.dtype.type not in (np.float32, np.float64):
             raise TypeError(f"{w_name} must be float32 or float64, not {w.dtype}")
         if x.ndim != rank:
@@ -26,44 +29,52 @@ class Block:
         if h_prev.ndim != 2 or len(h_prev) != self.batch:
             raise ValueError(f"h_prev must have shape ({self.batch}, H), not {h_prev.shape}")
         self.hidden, self.dtype = h_prev.shape[1], np.dtype(w.dtype.type)
-        self.x, self.h_prev = np.asarray(x, self.dtype, "C"), h_prev
+        self.x, self.h_prev = x.astype(self.dtype, "C", copy=False), h_prev
         self.w = self.matrix(w, w_name, gates)
 
-    def matrix(self, value: Any, name: str, gates: int) -> np.ndarray:
+    def matrix(self, value: Any, name: str, gates: int) -> Array:
         shape = self.inputs + self.hidden, gates * self.hidden
-        return np.asarray(as_reals(value, name, shape), self.dtype)
+        return as_reals(self.backend, value, name, shape).astype(self.dtype, "K", copy=False)
 
-    def halves(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def halves(self, matrix: Array) -> tuple[Array, Array]:
         """Its `weight_ih` and `weight_hh`."""
         return matrix[: self.inputs].T, matrix[self.inputs :].T
 
-    def bias(self, value: Any, name: str, gates: int) -> np.ndarray:
-        bias = np.asarray(as_reals(value, name, (gates * self.hidden,)), self.dtype, "C")
-        return bias.reshape(gates, self.hidden)
+    def bias(self, value: Any, name: str, gates: int) -> Array:
+        bias = as_reals(self.backend, value, name, (gates * self.hidden,))
+        return bias.astype(self.dtype, "C", copy=False).reshape(gates, self.hidden)
 
     def one_step(
         self,
         stage: Stage,
-        w: np.ndarray,
-        constants: np.ndarray,
-        operand: np.ndarray,
-        planes: np.ndarray,
+        w: Array,
+        constants: Array,
+        operand: Array,
+        planes: Array,
     ) -> None:
         """Run a stage on `[x, operand] @ w`. `planes` holds what it saves, output, and memory."""
-        batch, saved = self.batch, stage.saved
-        products = np.zeros((2 * batch, w.shape[1]), self.dtype)  # the input's half stays zero
-        gemm(np.concatenate((self.x, operand), 1), w, 1.0, 0.0, products[:batch])
+        backend, batch, saved = self.backend, self.batch, stage.saved
+        products = backend.zeros((2 * batch, w.shape[1]), self.dtype)  # the input's half stays zero
+        backend.gemm(np.concatenate((self.x, operand), 1), w, 1.0, 0.0, products[:batch])
         weights, tape = StageWeights(stage, None, w, constants), planes[:saved].swapaxes(0, 1)
-        bind_forward(weights, planes[saved + 1 :], planes[saved], tape, products)(0, batch, batch)
+        out, memory = planes[saved], planes[saved + 1 :]
+        self.kernels.bind_forward(weights, memory, out, tape, products, None)(0, 0, batch, batch)
 
-    def per_step(self, value: Any, name: str) -> np.ndarray:
+    def per_step(self, value: Any, name: str) -> Array:
         """An array with a value for each unit, laid out like `x`."""
-        return as_reals(value, name, (*self.x.shape[:-1], self.hidden))
+        return as_reals(self.backend, value, name, (*self.x.shape[:-1], self.hidden))
 
-    def per_row(self, value: Any, name: str) -> np.ndarray:
-        return as_reals(value, name, (self.batch, self.hidden))
+    def per_row(self, value: Any, name: str) -> Array:
+        return as_reals(self.backend, value, name, (self.batch, self.hidden))
+
+    def zeros(self, *shape: int) -> Array:
+        return self.backend.zeros(shape, self.dtype)
+
+    def results(self, kind: Any, *arrays: Array) -> Any:
+        """A named tuple of arrays for the user."""
+        return kind._make(map(self.backend.result, arrays))
 
 
-def as_tape(planes: np.ndarray) -> np.ndarray:
+def as_tape(planes: Array) -> Array:
     """The (N, saved, H) view that engines take of a (saved, ..., H) array."""
     return planes.reshape(len(planes), -1, planes.shape[-1]).swapaxes(0, 1)

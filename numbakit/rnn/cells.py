@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from numbakit.backend import Array
 from numbakit.ops.arguments import as_real
 from numbakit.rnn import weights
 from numbakit.rnn.layer import Layer, option
@@ -42,7 +43,8 @@ class LSTM(Layer):
     dtype : {float32, float64}
     engine : {"auto", "blas"}
         "auto" runs compiled loops over weights that are packed once, and gives the same bits for
-        any number of threads. "blas" runs each step as a BLAS product and a gate kernel.
+        any number of threads. "blas" runs each step as a BLAS product and a gate kernel, as a GPU
+        does under either name.
     rng : optional
         Draws the initial weights: anything that `numpy.random.default_rng` takes.
 
@@ -79,7 +81,7 @@ class LSTM(Layer):
         self._initialise(LSTMOptions(*given), rng)
 
     @classmethod
-    def _implied_options(cls, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
         return super()._implied_options(arrays) | {
             "proj_size": len(arrays.get("weight_hr_l0", ())),
             "peepholes": "weight_ch_l0" in arrays,
@@ -121,7 +123,8 @@ class LSTM(Layer):
             w, b, peepholes, gate_order, as_real(forget_bias, "forget_bias")
         )
         is_off = cell_clip is None or as_real(cell_clip, "cell_clip") <= 0
-        return cls.from_state_dict(arrays, cell_clip=None if is_off else cell_clip, **options)
+        layer = cls.from_state_dict(arrays, cell_clip=None if is_off else cell_clip, **options)
+        return layer._beside(w)
 
 
 class GRU(Layer):
@@ -187,4 +190,4 @@ class GRU(Layer):
         if options.pop("reset_after", False):
             raise ValueError("reset_after = True does not fit the weights of a block op")
         arrays = weights.from_gru_block(w_ru, w_c, b_ru, b_c)
-        return cls.from_state_dict(arrays, reset_after=False, **options)
+        return cls.from_state_dict(arrays, reset_after=False, **options)._beside(w_ru)

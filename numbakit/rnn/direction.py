@@ -1,78 +1,85 @@
 """One direction of one layer: its weights by PyTorch's names, and its passes over a batch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numbakit.cpu.memory import Allocate, aligned_empty
+from numbakit import cpu
+from numbakit.backend import Array, Backend
+from numbakit.cpu.memory import Allocate
 from numbakit.cpu.rnn.packed import PackedEngine
 from numbakit.rnn.engine import Engine, StageWeights, State, units_of
-from numbakit.rnn.gates import Cell
+from numbakit.rnn.options import Options
 from numbakit.rnn.schedules import Ragged, Schedule
-from numbakit.rnn.stepwise import sum_of_rows
+from numbakit.rnn.stepwise import BlasEngine, sum_of_rows
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
-Arrays = dict[str, np.ndarray]
-MakeEngine = Callable[[Sequence[StageWeights]], Engine]
+Arrays = dict[str, Array]
 
 
 class Tape(NamedTuple):
     """All that the backward pass reads, in memory that the caller never sees."""
 
     schedule: Schedule
-    x: np.ndarray  # (N, I)
-    outputs: list[np.ndarray]  # for each stage (B + N, U); the last begins with the initial state
-    saved: list[np.ndarray]
+    x: Array  # (N, I)
+    outputs: list[Array]  # for each stage (B + N, U); the last begins with the initial state
+    saved: list[Array]
 
 
-def stage_weights(
-    cell: Cell, arrays: Mapping[str, np.ndarray], limit: float | None
-) -> list[StageWeights]:
+def stage_weights(backend: Backend, options: Options, arrays: Arrays) -> list[StageWeights]:
     """Share PyTorch's matrices out among the stages."""
-    weight_ih, weight_hh = arrays["weight_ih"], arrays["weight_hh"]
-    hidden = len(weight_ih) // sum(stage.gates for stage in cell.stages if stage.takes_input)
-    stages, start, dtype = [], 0, weight_ih.dtype
+    cell, weight_ih, weight_hh = options.cell, arrays["weight_ih"], arrays["weight_hh"]
+    stages, start, hidden, dtype = [], 0, options.hidden_size, options.dtype
     for stage in cell.stages:
         if not stage.takes_input:
             weight = arrays["weight_hr"]
-            stages.append(StageWeights(stage, None, weight, np.zeros((1, len(weight)), dtype)))
+            no_bias = backend.aligned_zeros((1, len(weight)), dtype)
+            stages.append(StageWeights(stage, None, weight, no_bias))
             continue
         rows = slice(start, start + stage.gates * hidden)
         biases = stage.gates * stage.products
-        constants = np.zeros((biases + stage.extras, hidden), dtype)
+        constants = backend.aligned_zeros((biases + stage.extras, hidden), dtype)
         if "bias_ih" in arrays:
             constants[: stage.gates] = arrays["bias_ih"][rows].reshape(-1, hidden)
             constants[biases - stage.gates : biases] += arrays["bias_hh"][rows].reshape(-1, hidden)
         if stage.extras:
-            constants[biases:-1], constants[-1] = arrays.get("weight_ch", 0), limit or math.inf
+            constants[biases:-1], constants[-1] = (
+                arrays.get("weight_ch", 0),
+                options.limit or math.inf,
+            )
         stages.append(StageWeights(stage, weight_ih[rows], weight_hh[rows], constants))
         start = rows.stop
     return stages
 
 
-def has_contiguous_rows(array: np.ndarray, dtype: np.dtype) -> bool:
+def has_contiguous_rows(array: Array, dtype: np.dtype) -> bool:
     return array.dtype == dtype and array.strides[-1] == dtype.itemsize and array.flags.aligned
+
+
+def as_contiguous(array: Array, dtype: np.dtype) -> Array:
+    return array.astype(dtype, "C", copy=not array.flags.aligned)
 
 
 class Direction:
     """Never changes, so a running call, a pullback or a stream keeps its weights."""
 
-    def __init__(
-        self, cell: Cell, arrays: Arrays, limit: float | None, make_engine: MakeEngine
-    ) -> None:
-        weights = stage_weights(cell, arrays, limit)
-        self.engine = make_engine(weights)
-        self._cell, self._units = cell, [units_of(each) for each in weights]
+    def __init__(self, backend: Backend, options: Options, arrays: Arrays) -> None:
+        weights = stage_weights(backend, options, arrays)
+        is_packed = backend is cpu and options.engine == "auto"
+        self.engine: Engine = (
+            PackedEngine(weights) if is_packed else BlasEngine.with_copies(backend, weights)
+        )
+        self._backend, self._cell = backend, options.cell
+        self._units = [units_of(each) for each in weights]
         self._names = list(arrays)
         self._vectors: Arrays = {
             name: arrays[name].copy()
             for name in ("bias_ih", "bias_hh", "weight_ch")
             if name in arrays
         }
-        self._unwanted: list[np.ndarray | None] = [None] * (len(weights) - 1)
+        self._unwanted: list[Array | None] = [None] * (len(weights) - 1)
 
     def arrays(self) -> Arrays:
         """Copies of the weights."""
@@ -83,7 +90,7 @@ class Direction:
         others: Arrays = {"weight_hr": stages[-1].weight_hh, **self._vectors}
         return {name: found[name] if name in found else others[name].copy() for name in self._names}
 
-    def infer(self, x: np.ndarray, schedule: Schedule, state: State, y: np.ndarray) -> None:
+    def infer(self, x: Array, schedule: Schedule, state: State, y: Array) -> None:
         """Advance `state` over `x` (T, B, I), and write the steps of `y` (T, B, P) that exist."""
         engine, dtype = self.engine, y.dtype
         if has_contiguous_rows(x, dtype):
@@ -95,14 +102,15 @@ class Direction:
                 for steps in schedule.cut(_COUNTED_STEPS):
                     engine.forward_in_place(x, y, steps, state)
                 return
-        for piece in schedule.pieces(x.shape[2] + y.shape[2]):
-            inputs = np.require(piece.read(x), dtype, ["C", "A"])
-            sequence = aligned_empty((*piece.shape, y.shape[2]), dtype)
+        width = max(x.shape[2] + y.shape[2], 64)  # a row's indices take room too
+        for piece in schedule.cut(self._backend.steps().piece_items // (x.shape[1] * width) or 1):
+            inputs = as_contiguous(piece.read(x), dtype)
+            sequence = self._backend.aligned_empty((*piece.shape, y.shape[2]), dtype)
             engine.forward(inputs, piece.counts, state, [*self._unwanted, sequence], None)
             piece.write(y, sequence)
 
     def record(
-        self, x: np.ndarray, schedule: Schedule, state: State, y: np.ndarray, allocate: Allocate
+        self, x: Array, schedule: Schedule, state: State, y: Array, allocate: Allocate
     ) -> Tape:
         """As `infer`, and keep a tape."""
         shape, total, batch, dtype = schedule.shape, math.prod(schedule.shape), x.shape[1], y.dtype
@@ -117,12 +125,12 @@ class Direction:
         return Tape(schedule, inputs.reshape(total, -1), outputs, saved)
 
     def pull_back(
-        self, tape: Tape, dy: np.ndarray, d_state: State, allocate: Allocate
-    ) -> tuple[np.ndarray, Arrays]:
+        self, tape: Tape, dy: Array, d_state: State, allocate: Allocate
+    ) -> tuple[Array, Arrays]:
         """Take `d_state` back to the start; return the gradients of x's sequence and by name."""
         engine, schedule, dtype, batch = self.engine, tape.schedule, tape.x.dtype, dy.shape[1]
         dy = schedule.read(dy)
-        dy = dy if has_contiguous_rows(dy, dtype) else np.require(dy, dtype, ["C", "A"])
+        dy = dy if has_contiguous_rows(dy, dtype) else as_contiguous(dy, dtype)
         d_gates = engine.backward(dy, schedule.counts, d_state, tape.saved, allocate)
         operands = schedule.previous(tape.outputs[-1]), tape.outputs[0][batch:]
         dx, grads = engine.input_gradient(0, d_gates[0][0]), {}
@@ -138,11 +146,12 @@ class Direction:
                 rows = {name: np.concatenate([grads[name], rows[name]]) for name in rows}
             grads.update(rows)
         if "weight_ch" in self._names:
-            grads["weight_ch"] = np.stack([sum_of_rows(plane) for plane in d_state.memory[1:]])
+            planes = d_state.memory[1:]
+            grads["weight_ch"] = np.stack([sum_of_rows(self._backend, each) for each in planes])
         return dx.reshape(*schedule.shape, -1), {name: grads[name] for name in self._names}
 
     def _gate_gradients(
-        self, d_gates: np.ndarray, x: np.ndarray, operand: np.ndarray, allocate: Allocate
+        self, d_gates: Array, x: Array, operand: Array, allocate: Allocate
     ) -> Arrays:
         """The gradients of one stage's rows of the weights."""
         gradients = self.engine.weight_gradients

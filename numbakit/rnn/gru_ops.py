@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from numbakit.cpu.memory import aligned_empty
+from numbakit.backend import Array, backend_of
 from numbakit.rnn import gates
 from numbakit.rnn.blocks import Block, as_tape
 from numbakit.rnn.engine import StageWeights, State
@@ -12,22 +10,20 @@ from numbakit.rnn.stepwise import BlasEngine
 
 
 class GRUCellOutputs(NamedTuple):
-    r: np.ndarray
-    u: np.ndarray
-    c: np.ndarray
-    h: np.ndarray
+    r: Array
+    u: Array
+    c: Array
+    h: Array
 
 
 class GRUCellGradients(NamedTuple):
-    d_x: np.ndarray
-    d_h_prev: np.ndarray
-    d_c_bar: np.ndarray
-    d_r_bar_u_bar: np.ndarray
+    d_x: Array
+    d_h_prev: Array
+    d_c_bar: Array
+    d_r_bar_u_bar: Array
 
 
-def _stage_arrays(
-    block: Block, w_c: Any, b_ru: Any, b_c: Any
-) -> list[tuple[np.ndarray, np.ndarray]]:
+def _stage_arrays(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> list[tuple[Array, Array]]:
     """Each stage's matrix and bias."""
     return [
         (block.w, block.bias(b_ru, "b_ru", 2)),
@@ -57,15 +53,15 @@ def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any
     r, u, c, h : ndarray, (B, H)
         The reset and update gates, the candidate, and ``u * h_prev + (1 - u) * c``.
     """
-    block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
+    block = Block(backend_of(x, h_prev, w_ru, w_c, b_ru, b_c), x, 2, h_prev, w_ru, "w_ru", 2)
     (w_ru, b_ru), (w_c, b_c) = _stage_arrays(block, w_c, b_ru, b_c)
-    first, second = np.empty((2, 6, block.batch, block.hidden), block.dtype)
+    first, second = block.backend.empty((2, 6, block.batch, block.hidden), block.dtype)
     if first.size:
         first[4:] = block.h_prev
         block.one_step(gates.RESET, w_ru, b_ru, first[4], first)
         second[4:] = first[4:]
         block.one_step(gates.UPDATE, w_c, b_c, first[3], second)
-    return GRUCellOutputs(first[0], first[1], second[0], second[3])
+    return block.results(GRUCellOutputs, first[0], first[1], second[0], second[3])
 
 
 def gru_block_cell_grad(
@@ -82,17 +78,20 @@ def gru_block_cell_grad(
         The gradients before the activations. Those of the weights are
         ``[x, r * h_prev].T @ d_c_bar`` and ``[x, h_prev].T @ d_r_bar_u_bar``.
     """
-    block = Block(x, 2, h_prev, w_ru, "w_ru", 2)
+    backend = backend_of(x, h_prev, w_ru, w_c, b_ru, b_c, r, u, c, d_h)
+    block = Block(backend, x, 2, h_prev, w_ru, "w_ru", 2)
     stages = zip((gates.RESET, gates.UPDATE), _stage_arrays(block, w_c, b_ru, b_c), strict=True)
-    engine = BlasEngine([StageWeights(stage, *block.halves(w), b) for stage, (w, b) in stages])
-    dtype, shape = block.dtype, block.h_prev.shape
+    weights = [StageWeights(stage, *block.halves(w), b) for stage, (w, b) in stages]
+    engine, shape = BlasEngine(backend, weights), block.h_prev.shape
     r, u, c, d_h = map(block.per_row, (r, u, c, d_h), ("r", "u", "c", "d_h"))
     if not d_h.size:
         shapes = block.x.shape, shape, shape, (block.batch, 2 * block.hidden)
-        return GRUCellGradients(*(np.zeros(each, dtype) for each in shapes))
-    planes = np.array([r, u, block.h_prev, c, u, block.h_prev, d_h], dtype)
-    d_state = State(np.zeros(shape, dtype), np.zeros((2, *shape), dtype))
+        return block.results(GRUCellGradients, *(block.zeros(*each) for each in shapes))
+    planes = backend.aligned_empty((7, *shape), block.dtype)
+    for n, plane in enumerate((r, u, block.h_prev, c, u, block.h_prev, d_h)):
+        planes[n] = plane
+    d_state = State(block.zeros(*shape), block.zeros(2, *shape))
     saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
-    (d_ru,), (d_c,) = engine.backward(planes[6:], None, d_state, saved, aligned_empty)
+    (d_ru,), (d_c,) = engine.backward(planes[6:], None, d_state, saved, backend.aligned_empty)
     d_x = engine.input_gradient(0, d_ru) + engine.input_gradient(1, d_c)
-    return GRUCellGradients(d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)
+    return block.results(GRUCellGradients, d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)

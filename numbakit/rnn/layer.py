@@ -4,19 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from numbakit.cpu.memory import Arena, no_spares
+from numbakit import cpu
+from numbakit.backend import Array, Backend, backend_named, backend_of
+from numbakit.cpu.memory import no_spares
 from numbakit.rnn import weights as keyed
 from numbakit.rnn.arguments import as_generator, as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.options import Options, as_size
 from numbakit.rnn.schedules import Lengths
 from numbakit.rnn.stack import Stack
-from numbakit.rnn.states import States, UserState
-from numbakit.rnn.streams import Stream
+from numbakit.rnn.states import States, UserState, arrays_in
+from numbakit.rnn.streams import DeviceStream, Stream
 from numbakit.rnn.training import Recording
 
-Gradients = tuple[np.ndarray, UserState, dict[str, np.ndarray]]
+Gradients = tuple[Array, UserState, dict[str, Array]]
 
 
 def option(name: str) -> Any:
@@ -33,14 +33,26 @@ class Layer:
         option, ("bidirectional", "reverse", "dtype", "engine")
     )
 
-    def _set_up(self, options: Options, weights: Mapping[str, Any]) -> None:
-        self._stack, self._spares = Stack(options, weights), no_spares(len(options.shapes))
+    @property
+    def device(self) -> str:
+        """Where the weights are: "cpu", or as "cuda:0"."""
+        return self._stack.backend.device
+
+    def _set_up(self, backend: Backend, options: Options, weights: Mapping[str, Any]) -> Self:
+        self._stack, self._spares = Stack(backend, options, weights), no_spares(len(options.shapes))
+        return self
+
+    def _beside(self, array: Any) -> Self:
+        """Move this new layer to the array's device."""
+        if (backend := backend_of(array)) is cpu:
+            return self
+        return self._set_up(backend, self._stack.options, self.state_dict())
 
     def _initialise(self, options: Options, rng: Any) -> None:
-        self._set_up(options, options.initial_weights(as_generator(rng)))
+        self._set_up(cpu, options, options.initial_weights(as_generator(rng)))
 
     @classmethod
-    def _implied_options(cls, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
         return keyed.implied_options(arrays, cls._gates)
 
     @classmethod
@@ -58,31 +70,48 @@ class Layer:
         ----------
         weights : mapping
             The keys of `state_dict`, or those of a cell module, which lack ``_l0``. They give the
-            sizes, the layers, the directions and the dtype: float64 if any array is.
+            sizes, the layers, the directions, the device and the dtype: float64 if any array is.
         prefix : str
             What the layer's keys begin with, dot included. Other keys are ignored.
         **options
             Those of the constructor that the weights do not reveal.
         """
-        arrays = keyed.select_layer(weights, prefix)
+        given = keyed.select_layer(weights, prefix)
+        arrays = {key: backend_of(value).as_array(value, key) for key, value in given.items()}
         known = [field.name for field in fields(cls._options_type)]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"{cls.__name__} has no option {unknown[0]!r} for given weights")
-        layer = cls.__new__(cls)
-        layer._set_up(cls._options_type(**cls._implied_options(arrays) | options), arrays)
-        return layer
+        checked = cls._options_type(**cls._implied_options(arrays) | options)
+        return cls.__new__(cls)._set_up(backend_of(*given.values()), checked, given)
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the weights, with PyTorch's keys and layout."""
-        return self._stack.state_dict()
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the weights, with PyTorch's keys and layout, on the layer's device."""
+        stack = self._stack
+        with stack.backend.serving() as backend:
+            return {key: backend.result(array) for key, array in stack.state_dict().items()}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        """Replace the weights with copies of these. An error leaves the layer as it was."""
-        self._stack = Stack(self._stack.options, weights)
+        """Replace the weights with copies of these, from any device. An error changes nothing."""
+        self._stack = Stack(self._stack.backend, self._stack.options, weights)
+
+    def to(self, device: Any) -> Self:
+        """A new layer with the same weights and options, on `device`.
+
+        >>> import numbakit as nk
+        >>> nk.GRU(3, 5).to("cpu").device
+        'cpu'
+
+        Parameters
+        ----------
+        device : str
+            "cpu", "cuda" for the current GPU, or "cuda:N".
+        """
+        backend, layer = backend_named(device), type(self).__new__(type(self))
+        return layer._set_up(backend, self._stack.options, self.state_dict())
 
     def __call__(
         self, x: Any, state: UserState = None, *, lengths: Any = None
-    ) -> tuple[np.ndarray, UserState]:
+    ) -> tuple[Array, UserState]:
         """Run the layer over a batch of sequences, without dropout.
 
         Parameters
@@ -98,18 +127,19 @@ class Layer:
 
         Returns
         -------
-        y : ndarray
+        y : array
             The last layer's outputs, laid out like `x`, with the directions side by side.
         state
             The state after each row's last step.
         """
         stack = self._stack
-        x, states, lengths = _checked(stack.options, x, state, lengths)
-        return stack.infer(x, states, lengths), states.for_user()
+        with stack.backend.serving(x, *arrays_in(state)) as backend:
+            x, states, lengths = _checked(backend, stack.options, x, state, lengths)
+            return backend.result(stack.infer(x, states, lengths)), states.for_user(backend)
 
     def vjp(
         self, x: Any, state: UserState = None, *, lengths: Any = None, rng: Any = None
-    ) -> tuple[tuple[np.ndarray, UserState], Callable[..., Gradients]]:
+    ) -> tuple[tuple[Array, UserState], Callable[..., Gradients]]:
         """Run the layer for training: its results, and a function for their gradients.
 
         >>> import numbakit as nk, numpy as np
@@ -136,19 +166,28 @@ class Layer:
             weights, `x`, `state` or `y` do not affect it.
         """
         stack, options = self._stack, self._stack.options
-        x, states, lengths = _checked(options, x, state, lengths)
         generator = as_generator(rng) if options.dropout or rng is not None else None
-        recording = Recording(stack, lengths, Arena(self._spares))
-        y = recording.forward(x, states, generator)
-        shape, rows = y.shape, states.rows
+        with stack.backend.serving(x, *arrays_in(state)) as forward:
+            x, states, lengths = _checked(forward, options, x, state, lengths)
+            recording = Recording(stack, lengths, self._spares)
+            y = recording.forward(x, states, generator)
+            shape, rows, results = (
+                y.shape,
+                states.rows,
+                (forward.result(y), states.for_user(forward)),
+            )
 
         def pullback(dy: Any, dstate: UserState = None) -> Gradients:
-            dy = np.zeros(shape, options.dtype) if dy is None else as_reals(dy, "dy", shape)
-            d_states = States(options, dstate, rows, is_gradient=True)
-            dx, grads = recording.backward(dy, d_states)
-            return dx, d_states.for_user(), grads
+            with forward.serving(dy, *arrays_in(dstate)) as backend:
+                if dy is None:
+                    dy = backend.aligned_zeros(shape, options.dtype)
+                dy = as_reals(backend, dy, "dy", shape)
+                d_states = States(backend, options, dstate, rows, is_gradient=True)
+                dx, grads = recording.backward(dy, d_states)
+                grads = {key: backend.result(grad) for key, grad in grads.items()}
+                return backend.result(dx), d_states.for_user(backend), grads
 
-        return (y, states.for_user()), pullback
+        return results, pullback
 
     def stream(self, batch_size: int = 1, state: UserState = None) -> Stream:
         """Start feeding the layer a step or a chunk at a time.
@@ -169,7 +208,8 @@ class Layer:
                 raise ValueError(
                     f"a layer with {name}=True cannot stream: its outputs depend on future steps"
                 )
-        return Stream(self, as_size(batch_size, "batch_size", least=0), state)
+        kind = Stream if self._stack.backend is cpu else DeviceStream
+        return kind(self, as_size(batch_size, "batch_size", least=0), state)
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
@@ -179,26 +219,30 @@ class Layer:
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only: packed weights fit one CPU, and the classes inside may change.
         options = self._stack.options.values() | {"dtype": self.dtype.name}
-        return {"options": options, "weights": self.state_dict()}
+        stack = self._stack
+        weights = {key: stack.backend.to_host(array) for key, array in stack.state_dict().items()}
+        return {"options": options, "weights": weights, "device": self.device}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._set_up(self._options_type(**pickled["options"]), pickled["weights"])
+        backend = backend_named(pickled.get("device", "cpu"))
+        self._set_up(backend, self._options_type(**pickled["options"]), pickled["weights"])
 
     def __repr__(self) -> str:
         shown = [str(self.input_size), str(self.hidden_size)]
         for field in fields(self._stack.options)[2:]:
             if (value := getattr(self, field.name)) != field.default:
                 shown.append(f"{field.name}={value.name if field.name == 'dtype' else value!r}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        moved = "" if self.device == "cpu" else f".to({self.device!r})"
+        return f"{type(self).__name__}({', '.join(shown)}){moved}"
 
 
 def _checked(
-    options: Options, x: Any, state: UserState, lengths: Any
-) -> tuple[np.ndarray, States, Lengths | None]:
-    x = as_input(options, x)
+    backend: Backend, options: Options, x: Any, state: UserState, lengths: Any
+) -> tuple[Array, States, Lengths | None]:
+    x = as_input(backend, options, x)
     steps, batch, _ = time_major(options, x).shape
     return (
         x,
-        States(options, state, (batch,) if x.ndim == 3 else ()),
+        States(backend, options, state, (batch,) if x.ndim == 3 else ()),
         as_lengths(lengths, steps, batch),
     )

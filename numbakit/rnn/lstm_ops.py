@@ -90,9 +90,8 @@ def lstm_block_cell_grad(
         `w` is ``[x, h_prev].T @ dicfo``.
     wci_grad, wcf_grad, wco_grad : ndarray, (H,)
     """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    block = LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip)
-    return block.cell_gradients((i, cs, f, o, ci, co), cs_grad, h_grad)
+    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, cs_grad, h_grad
+    return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip).cell_gradients()
 
 
 def block_lstm(
@@ -168,9 +167,8 @@ def block_lstm_grad(
     -------
     x_grad, cs_prev_grad, h_prev_grad, w_grad, wci_grad, wcf_grad, wco_grad, b_grad : ndarray
     """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    block = LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip)
-    return block.gradients((i, cs, f, o, ci, co), h, cs_grad, h_grad)
+    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
+    return LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip).gradients()
 
 
 def block_lstm_grad_v2(
@@ -197,6 +195,5 @@ def block_lstm_grad_v2(
     cell_clip: float = 0.0,
 ) -> LSTMGradients:
     """As `block_lstm_grad`, for `block_lstm_v2`: ``BlockLSTMGradV2``."""
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    block = LSTMBlock("ifco", seq_len_max, inputs, use_peephole, cell_clip)
-    return block.gradients((i, cs, f, o, ci, co), h, cs_grad, h_grad)
+    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
+    return LSTMBlock("ifco", seq_len_max, inputs, use_peephole, cell_clip).gradients()

@@ -6,14 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from numbakit.cpu.memory import aligned_empty
+from numbakit.backend import Array, Backend
 from numbakit.rnn.engine import Counts, State
-
-_PIECE_ITEMS = 1 << 18  # converted at a time in inference, so that memory does not grow with T
-
-
-def _piece_steps(batch: int, width: int) -> int:
-    return max(_PIECE_ITEMS // (batch * max(width, 64)), 1)  # a row's indices take room too
 
 
 class Schedule(Protocol):
@@ -26,15 +20,15 @@ class Schedule(Protocol):
     def shape(self) -> tuple[int, ...]:
         """That of a sequence, without its width."""
 
-    def pieces(self, width: int) -> Iterator["Schedule"]:
-        """The same steps, a few at a time."""
+    def cut(self, length: int) -> Iterator["Schedule"]:
+        """The same steps, `length` at a time."""
 
-    def read(self, batch: np.ndarray) -> np.ndarray:
+    def read(self, batch: Array) -> Array:
         """The sequence of these steps: a view if possible, and not always with contiguous rows."""
 
-    def write(self, batch: np.ndarray, sequence: np.ndarray) -> None: ...
+    def write(self, batch: Array, sequence: Array) -> None: ...
 
-    def previous(self, history: np.ndarray) -> np.ndarray:
+    def previous(self, history: Array) -> Array:
         """For each of the N rows the one a step earlier, from B initial rows and then those N."""
 
 
@@ -47,18 +41,17 @@ class Even:
         self._times, self.shape = times, (len(times), batch)
         self._key = slice(times.start, times.stop if times.stop >= 0 else None, times.step)
 
-    def pieces(self, width: int) -> Iterator[Schedule]:
-        length = _piece_steps(self.shape[1], width)
+    def cut(self, length: int) -> Iterator[Schedule]:
         for start in range(0, self.shape[0], length):
             yield Even(self._times[start : start + length], self.shape[1])
 
-    def read(self, batch: np.ndarray) -> np.ndarray:
+    def read(self, batch: Array) -> Array:
         return batch[self._key]
 
-    def write(self, batch: np.ndarray, sequence: np.ndarray) -> None:
+    def write(self, batch: Array, sequence: Array) -> None:
         batch[self._key] = sequence
 
-    def previous(self, history: np.ndarray) -> np.ndarray:
+    def previous(self, history: Array) -> Array:
         return history[: -self.shape[1]]
 
 
@@ -69,8 +62,8 @@ class Lengths:
         self.order = np.argsort(-lengths, kind="stable")
         self.sorted = lengths[self.order]
 
-    def sort(self, state: State) -> State:
-        hidden, memory = (aligned_empty(part.shape, part.dtype) for part in state)
+    def sort(self, backend: Backend, state: State) -> State:
+        hidden, memory = (backend.aligned_empty(part.shape, part.dtype) for part in state)
         hidden[...], memory[...] = state.hidden[self.order], state.memory[:, self.order]
         return State(hidden, memory)
 
@@ -107,9 +100,6 @@ class Ragged:
     def shape(self) -> tuple[int, ...]:
         return self._places[0].shape
 
-    def pieces(self, width: int) -> Iterator[Schedule]:
-        return self.cut(_piece_steps(len(self._lengths.order), width))
-
     def cut(self, length: int) -> Iterator["Ragged"]:
         for start in range(0, len(self._steps), length):
             yield Ragged(self._lengths, self._steps[start : start + length], self._reverse)
@@ -124,13 +114,13 @@ class Ragged:
         step, row = (stride // oriented.itemsize for stride in oriented.strides[:2])
         return (skipped + self._steps.start) * step + self._lengths.order * row
 
-    def read(self, batch: np.ndarray) -> np.ndarray:
+    def read(self, batch: Array) -> Array:
         return batch[self._key]
 
-    def write(self, batch: np.ndarray, sequence: np.ndarray) -> None:
+    def write(self, batch: Array, sequence: Array) -> None:
         batch[self._key] = sequence
 
-    def previous(self, history: np.ndarray) -> np.ndarray:
+    def previous(self, history: Array) -> Array:
         steps, ranks = self._places
         firsts = np.cumsum(np.concatenate([[0, len(self._lengths.order)], self.counts]))
         return history[firsts[steps] + ranks]

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from numbakit.cpu.memory import aligned_zeros
+from numbakit.backend import Backend
 from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.engine import State
 from numbakit.rnn.options import Options
@@ -26,6 +24,11 @@ def parts_of(options: Options, state: UserState, name: str) -> tuple[Any, ...]:
     return tuple(state)
 
 
+def arrays_in(state: UserState) -> Any:
+    """Whatever may be an array, before any check."""
+    return state if isinstance(state, tuple | list) else (state,)
+
+
 class States:
     """A new state for each direction of each layer, or a new gradient for it.
 
@@ -33,13 +36,19 @@ class States:
     """
 
     def __init__(
-        self, options: Options, given: UserState, rows: tuple[int, ...], is_gradient: bool = False
+        self,
+        backend: Backend,
+        options: Options,
+        given: UserState,
+        rows: tuple[int, ...],
+        is_gradient: bool = False,
     ) -> None:
         cell, count, batch = options.cell, len(options.shapes), rows[0] if rows else 1
         planes = cell.stages[0].memory + is_gradient * cell.stages[0].d_extras
         self.rows, self._is_gradient, self._has_cell = rows, is_gradient, len(cell.states) > 1
-        self.hidden = aligned_zeros((count, batch, options.output_size), options.dtype)
-        self.memory = aligned_zeros((count, planes, batch, options.hidden_size), options.dtype)
+        zeros, dtype = backend.aligned_zeros, options.dtype
+        self.hidden = zeros((count, batch, options.output_size), dtype)
+        self.memory = zeros((count, planes, batch, options.hidden_size), dtype)
         if given is None:
             return
         name = "dstate" if is_gradient else "state"
@@ -47,7 +56,7 @@ class States:
         for n, part in enumerate(parts_of(options, given, name)):
             if part is not None:
                 label = f"{name}'s {cell.states[n]}" if self._has_cell else name
-                checked = as_reals(part, label, (count, *rows, arrays[n].shape[2]))
+                checked = as_reals(backend, part, label, (count, *rows, arrays[n].shape[2]))
                 arrays[n][...] = checked.reshape(arrays[n].shape)
         if not (self._has_cell or is_gradient):
             self.memory[:, 0] = self.hidden
@@ -55,13 +64,13 @@ class States:
     def __getitem__(self, direction: int) -> State:
         return State(self.hidden[direction], self.memory[direction])
 
-    def for_user(self) -> UserState:
+    def for_user(self, backend: Backend) -> UserState:
         """Contiguous arrays, which may be this object's own."""
         parts = [self.hidden]
         if self._has_cell:
-            parts.append(np.ascontiguousarray(self.memory[:, 0]))
+            parts.append(self.memory[:, 0].astype(self.memory.dtype, "C", copy=False))
         elif self._is_gradient:  # the hidden state was the memory as well
             parts = [self.hidden + self.memory[:, 0]]
         if not self.rows:
             parts = [part[:, 0] for part in parts]
-        return tuple(parts) if self._has_cell else parts[0]
+        return tuple(map(backend.result, parts)) if self._has_cell else backend.result(parts[0])

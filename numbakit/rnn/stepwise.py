@@ -1,164 +1,175 @@
-"""The BLAS engine: a Python loop of one GEMM and one gate kernel for each stage of each step."""
+"""The BLAS engine: a Python loop of one GEMM and one gate kernel for each stage of each step.
+
+It serves the CPU and the GPU, through their `Steps`.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from numbakit.cpu.blas import bind_gemm, gemm
+from numbakit.backend import Array, Backend
 from numbakit.cpu.memory import Allocate
-from numbakit.cpu.rnn.pointwise import bind_backward, bind_forward
 from numbakit.ops.tile import tile_grad
-from numbakit.rnn.engine import Counts, StageWeights, State, extent, units_of
+from numbakit.rnn.engine import Counts, StageWeights, State, Steps, extent, units_of
 
-_CHUNK_ROWS = 512  # rows of x in one input GEMM, which bounds the workspace
+Step = tuple[int, int, int]  # its number, its first packed row, and how many rows it has
 
 
-class _ForwardStage(NamedTuple):
-    weight_ih: np.ndarray | None
-    weight_hh_t: np.ndarray
-    products: np.ndarray  # the recurrent product, then the input's for a chunk of steps
-    out: np.ndarray  # (B, U)
-    sequence: np.ndarray | None
-    apply: Callable[[int, int, int], object]
+class _Forward(NamedTuple):
+    """The arguments of `Steps.bind_forward`."""
+
+    weights: StageWeights
+    memory: Array
+    out: Array
+    saved: Array | None
+    products: Array  # the recurrent product, then the input's for a chunk of steps
+    sequence: Array | None
+
+
+class _Backward(NamedTuple):
+    """The arguments of `Steps.bind_backward`."""
+
+    weights: StageWeights
+    d_memory: Array
+    dy: Array | None
+    saved: Array
+    d_out: Array
+    d_gates: Array
 
 
 class BlasEngine:
     """An `Engine` that uses the weights where they lie."""
 
-    def __init__(self, weights: Sequence[StageWeights]) -> None:
-        self._weights = weights
+    def __init__(self, backend: Backend, weights: Sequence[StageWeights]) -> None:
+        self._backend, self._steps, self._weights = backend, backend.steps(), weights
 
     @classmethod
-    def with_copies(cls, weights: Sequence[StageWeights]) -> "BlasEngine":
-        return cls(
-            [
-                StageWeights(stage, None if ih is None else ih.copy(), hh.copy(), constants.copy())
-                for stage, ih, hh, constants in weights
-            ]
-        )
+    def with_copies(cls, backend: Backend, weights: Sequence[StageWeights]) -> "BlasEngine":
+        copies = [
+            StageWeights(stage, None if ih is None else ih.copy(), hh.copy(), constants.copy())
+            for stage, ih, hh, constants in weights
+        ]
+        return cls(backend, copies)
 
     def weights(self) -> Sequence[StageWeights]:
         return self._weights
 
     def forward(
         self,
-        x: np.ndarray,
+        x: Array,
         counts: Counts,
         state: State,
-        outputs: Sequence[np.ndarray | None],
-        saved: Sequence[np.ndarray] | None,
+        outputs: Sequence[Array | None],
+        saved: Sequence[Array] | None,
     ) -> None:
-        chunk = min(max(_CHUNK_ROWS // len(state.hidden), 1), extent(x, counts)[0])
-        _advance(self._stages(chunk, state, outputs, saved), x, counts, state.hidden)
+        rows = self._steps.chunk_rows(len(self._weights[0].weight_hh))
+        chunk = min(max(rows // len(state.hidden), 1), extent(x, counts)[0])
+        self._advance(self._stages(chunk, state, outputs, saved), x, counts)
 
-    def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
+    def stepper(self, x: Array, state: State) -> Callable[[], object]:
         stages = self._stages(1, state, [None] * len(self._weights), None)
-        return functools.partial(_advance, stages, x[None], None, state.hidden)
+        return functools.partial(self._advance, stages, x[None], None)
 
     def _stages(
         self,
         chunk: int,
         state: State,
-        outputs: Sequence[np.ndarray | None],
-        saved: Sequence[np.ndarray] | None,
-    ) -> list[_ForwardStage]:
-        batch, dtype, stages = len(state.hidden), state.hidden.dtype, []
+        outputs: Sequence[Array | None],
+        saved: Sequence[Array] | None,
+    ) -> list[_Forward]:
+        rows, dtype, stages = (chunk + 1) * len(state.hidden), state.hidden.dtype, []
         for n, weights in enumerate(self._weights):
-            products = np.empty(((chunk + 1) * batch, len(weights.weight_hh)), dtype)
-            is_last = n == len(outputs) - 1
-            out = state.hidden if is_last else np.empty((batch, units_of(weights)), dtype)
-            apply = bind_forward(weights, state.memory, out, saved[n] if saved else None, products)
-            matrices = weights.weight_ih, weights.weight_hh.T
-            stages.append(_ForwardStage(*matrices, products, out, outputs[n], apply))
+            products = self._backend.aligned_empty((rows, len(weights.weight_hh)), dtype)
+            out, tape = self._output(n, state), saved[n] if saved else None
+            stages.append(_Forward(weights, state.memory, out, tape, products, outputs[n]))
         return stages
 
-    def backward(
-        self,
-        dy: np.ndarray,
-        counts: Counts,
-        d_state: State,
-        saved: Sequence[np.ndarray],
-        allocate: Allocate,
-    ) -> list[np.ndarray]:
-        batch, dtype, (steps, total) = len(d_state.hidden), dy.dtype, extent(dy, counts)
-        d_operand, stages, gradients = d_state.hidden, [], []
-        for n, weights in enumerate(self._weights):
-            is_last, products = n == len(saved) - 1, weights.stage.products
-            d_gates = allocate((products, total, len(weights.weight_hh)), dtype)
-            d_out = d_state.hidden if is_last else np.empty((batch, units_of(weights)), dtype)
-            apply = bind_backward(
-                weights, d_state.memory, dy if is_last else None, saved[n], d_out, d_gates
-            )
-            stages.append((apply, d_gates[-1], weights.weight_hh, d_operand))
-            gradients.append(d_gates)
-            d_operand = d_out
-        for t, first, rows in reversed(list(_steps(steps, batch, counts))):
-            for apply, d_gates, weight_hh, d_operand in reversed(stages):
-                apply(t, first, rows)
-                gemm(d_gates[first : first + rows], weight_hh, 1.0, 0.0, d_operand[:rows])
-        return gradients
+    def _output(self, stage: int, state: State) -> Array:
+        """Room for one step's output of a stage, or for its gradient."""
+        if stage == len(self._weights) - 1:
+            return state.hidden
+        shape = len(state.hidden), units_of(self._weights[stage])
+        return self._backend.aligned_empty(shape, state.hidden.dtype)
 
-    def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
-        weight_ih = self._weights[stage].weight_ih
-        assert weight_ih is not None
-        return _product(d_gates, weight_ih)
+    def _advance(self, stages: list[_Forward], x: Array, counts: Counts) -> None:
+        batch = len(stages[0].out)
+        walk = _walk(extent(x, counts)[0], batch, counts)
+        chunk = len(stages[0].products) // batch - 1
+        while several := tuple(itertools.islice(walk, chunk)):
+            (start, base, _), (_, first, rows) = several[0], several[-1]
+            total = first + rows - base
+            inputs = x[start : start + chunk] if counts is None else x[base : base + total]
+            inputs = inputs.reshape(total, x.shape[-1])
+            for stage in stages:
+                if (weight_ih := stage.weights.weight_ih) is not None:
+                    products = stage.products[batch : batch + total]
+                    self._backend.gemm(inputs, weight_ih.T, 1.0, 0.0, products)
+            self._steps.replay(_run_forward, stages, several)
+
+    def backward(
+        self, dy: Array, counts: Counts, d_state: State, saved: Sequence[Array], allocate: Allocate
+    ) -> list[Array]:
+        (steps, total), stages = extent(dy, counts), []
+        for n, weights in enumerate(self._weights):
+            d_gates = allocate((weights.stage.products, total, len(weights.weight_hh)), dy.dtype)
+            d_out, given = self._output(n, d_state), dy if n == len(saved) - 1 else None
+            stages.append(_Backward(weights, d_state.memory, given, saved[n], d_out, d_gates))
+        self._steps.replay(_run_backward, stages, tuple(_walk(steps, len(d_state.hidden), counts)))
+        return [stage.d_gates for stage in stages]
+
+    def input_gradient(self, stage: int, d_gates: Array) -> Array:
+        return self._product(d_gates, self._weights[stage].weight_ih)
 
     def weight_gradients(
-        self, d_gates: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
-    ) -> list[np.ndarray]:
-        return [sum_of_rows(d_gates), *(_product(d_gates.T, each) for each in inputs)]
+        self, d_gates: Array, inputs: Sequence[Array], allocate: Allocate
+    ) -> list[Array]:
+        products = (self._product(d_gates.T, each) for each in inputs)
+        return [sum_of_rows(self._backend, d_gates), *products]
+
+    def _product(self, a: Array, b: Array) -> Array:
+        out = self._backend.aligned_empty((len(a), b.shape[1]), a.dtype)
+        self._backend.gemm(a, b, 1.0, 0.0, out)
+        return out
 
 
-def _advance(
-    stages: list[_ForwardStage], x: np.ndarray, counts: Counts, hidden: np.ndarray
-) -> None:
-    batch, bound_rows = len(hidden), 0
-    walk, chunk = _steps(extent(x, counts)[0], batch, counts), len(stages[0].products) // batch - 1
-    while several := list(itertools.islice(walk, chunk)):
-        (start, base, _), (_, first, rows) = several[0], several[-1]
-        total = first + rows - base
-        inputs = x[start : start + chunk] if counts is None else x[base : base + total]
-        inputs = inputs.reshape(total, x.shape[-1])
-        for stage in stages:
-            if stage.weight_ih is not None:
-                gemm(inputs, stage.weight_ih.T, 1.0, 0.0, stage.products[batch : batch + total])
-        for t, first, rows in several:
-            if rows != bound_rows:
-                bound_rows, bound = rows, _bind(stages, hidden, rows)
-            for multiply, apply, out, sequence in bound:
-                multiply()
-                apply(first, rows, batch + first - base)
-                if sequence is not None:
-                    sequence[t if counts is None else slice(first, first + rows)] = out
+def _run_forward(steps: Steps, stages: list[_Forward], walk: tuple[Step, ...]) -> None:
+    gates = [steps.bind_forward(*stage) for stage in stages]
+    first_input, bound_rows = len(stages[0].out) - walk[0][1], 0
+    for t, first, rows in walk:
+        if rows != bound_rows:
+            bound_rows = rows
+            products = [
+                steps.bind_gemm(
+                    stages[n - 1].out[:rows], at.weights.weight_hh.T, 1.0, 0.0, at.products[:rows]
+                )
+                for n, at in enumerate(stages)
+            ]
+        for multiply, apply in zip(products, gates, strict=True):
+            multiply()
+            apply(t, first, rows, first_input + first)
 
 
-def _bind(stages: list[_ForwardStage], hidden: np.ndarray, rows: int) -> list[tuple[Any, ...]]:
-    """For each stage: its recurrent product, its gates, their output and the sequence for it."""
-    bound, operand = [], hidden[:rows]
-    for _, weight_hh_t, products, out, sequence, apply in stages:
-        multiply, operand = bind_gemm(operand, weight_hh_t, 1.0, 0.0, products[:rows]), out[:rows]
-        bound.append((multiply, apply, operand, sequence))
-    return bound
+def _run_backward(steps: Steps, stages: list[_Backward], walk: tuple[Step, ...]) -> None:
+    bound = [
+        (steps.bind_backward(*at), at.d_gates[-1], at.weights.weight_hh, stages[n - 1].d_out)
+        for n, at in enumerate(stages)
+    ]
+    for t, first, rows in reversed(walk):
+        for apply, d_gates, weight_hh, d_operand in reversed(bound):
+            apply(t, first, rows)
+            steps.bind_gemm(d_gates[first : first + rows], weight_hh, 1.0, 0.0, d_operand[:rows])()
 
 
-def sum_of_rows(matrix: np.ndarray) -> np.ndarray:
+def sum_of_rows(backend: Backend, matrix: Array) -> Array:
     """`matrix.sum(0)`, with no error that grows with the rows."""
-    return tile_grad(matrix, (len(matrix), 1), matrix.shape[1:])
+    sums = backend.aligned_empty(matrix.shape[1:], matrix.dtype)
+    return tile_grad(matrix, (len(matrix), 1), sums.shape, out=sums)
 
 
-def _steps(steps: int, batch: int, counts: Counts) -> Iterator[tuple[int, int, int]]:
-    """Each step's number, its first packed row, and how many rows it has."""
+def _walk(steps: int, batch: int, counts: Counts) -> Iterator[Step]:
     first = 0
     for t in range(steps):
         rows = batch if counts is None else int(counts[t])
         yield t, first, rows
         first += rows
-
-
-def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    out = np.empty((len(a), b.shape[1]), a.dtype)
-    gemm(a, b, 1.0, 0.0, out)
-    return out

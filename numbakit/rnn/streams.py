@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backend import backend_of
-from numbakit.cpu.memory import aligned_zeros
+from numbakit import cpu
+from numbakit.backend import Array, Backend, on_host
 from numbakit.rnn.arguments import as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.stack import Stack
-from numbakit.rnn.states import States, UserState, parts_of
+from numbakit.rnn.states import States, UserState, arrays_in, parts_of
 
 
 class Stream:
@@ -23,13 +23,14 @@ class Stream:
     def __init__(self, layer: Any, batch: int, state: UserState) -> None:
         self._layer = copy.copy(layer)  # shares the weights, and misses later loads
         self._stack: Stack = self._layer._stack
-        self._start(batch, state)
+        with self._stack.backend.serving(*arrays_in(state)) as backend:
+            self._start(backend, batch, state)
 
-    def _start(self, batch: int, state: UserState) -> None:
-        options = self._stack.options
+    def _start(self, backend: Backend, batch: int, state: UserState) -> None:
+        options, self._backend = self._stack.options, backend
         is_unbatched = batch == 1 and self._batch_of(state) == ()
-        states = States(options, state, () if is_unbatched else (batch,))
-        x = aligned_zeros((batch, options.input_size), options.dtype)
+        states = States(backend, options, state, () if is_unbatched else (batch,))
+        x = backend.aligned_zeros((batch, options.input_size), options.dtype)
         layers = zip(self._stack.directions, [x, *states.hidden], strict=False)
         steps = [
             layer.engine.stepper(inputs, states[n])
@@ -44,7 +45,7 @@ class Stream:
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
         """What lies between a state's first axis and its last."""
         given = [part for part in parts_of(self._stack.options, state, "state") if part is not None]
-        return as_reals(given[0], "state").shape[1:-1] if given else None
+        return as_reals(self._backend, given[0], "state").shape[1:-1] if given else None
 
     @property
     def batch_size(self) -> int:
@@ -53,18 +54,22 @@ class Stream:
     @property
     def state(self) -> UserState:
         """A copy of the state, each array (L, B, H). Assigning copies one in, and may change B."""
-        hidden = self._states.hidden.copy()
-        return (hidden, self._states.memory[:, 0].copy()) if self._has_cell else hidden
+        with self._backend.serving() as backend:
+            hidden = backend.result(self._states.hidden.copy())
+            if self._has_cell:
+                return hidden, backend.result(self._states.memory[:, 0].copy())
+            return hidden
 
     @state.setter
     def state(self, state: UserState) -> None:
         rows = self._batch_of(state)
         batch = self.batch_size if rows is None else (*rows, 1)[0]
-        if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
-            given = States(self._stack.options, state, () if rows == () else (batch,))
-            self._states.hidden[...], self._states.memory[...] = given.hidden, given.memory
-        else:
-            self._start(batch, state)
+        with self._backend.serving(*arrays_in(state)) as backend:
+            if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
+                given = States(backend, self._stack.options, state, () if rows == () else (batch,))
+                self._states.hidden[...], self._states.memory[...] = given.hidden, given.memory
+            else:
+                self._start(backend, batch, state)
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
@@ -72,19 +77,19 @@ class Stream:
         self._states.hidden[:, chosen] = self._states.memory[:, :, chosen] = 0
 
     def _as_rows(self, value: Any) -> np.ndarray:
-        rows, batch = backend_of(value).as_array(value, "rows"), self.batch_size
+        rows, batch = on_host(value, "rows"), self.batch_size
         if rows.dtype.kind == "b":
-            return as_reals(rows, "rows", (batch,))
+            return np.flatnonzero(as_reals(cpu, rows, "rows", (batch,)))
         if rows.dtype.kind not in "iu" and rows.size:
             raise TypeError(f"rows must be integers or a mask, not {rows.dtype}")
         if len(bad := rows[(rows < -batch) | (rows >= batch)]):
             raise IndexError(f"rows holds {bad[0]}, which is not in [{-batch}, {batch})")
-        return rows.astype(np.intp)
+        return rows.astype(np.intp).ravel() % (batch or 1)
 
-    def step(self, x_t: Any) -> np.ndarray:
+    def step(self, x_t: Any) -> Array:
         """Advance by one step: from (B, I) to a new (B, H), or from (I,) to (H,) if B is 1."""
         if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
-            x_t = as_reals(x_t, "x_t")
+            x_t = as_reals(self._backend, x_t, "x_t")
         try:
             x, y = self._ends[x_t.shape]
         except KeyError:
@@ -95,16 +100,19 @@ class Stream:
             step()
         return y.copy()
 
-    def __call__(self, x: Any, *, lengths: Any = None) -> np.ndarray:
+    def __call__(self, x: Any, *, lengths: Any = None) -> Array:
         """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
         options = self._stack.options
-        x = as_input(options, x)
-        steps, batch, _ = time_major(options, x).shape
-        if batch != self.batch_size:
-            raise ValueError(
-                f"x of shape {x.shape} has a batch of {batch}, not the stream's {self.batch_size}"
-            )
-        return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+        with self._backend.serving(x) as backend:
+            x, self._backend = as_input(backend, options, x), backend
+            steps, batch, _ = time_major(options, x).shape
+            if batch != self.batch_size:
+                raise ValueError(
+                    f"x of shape {x.shape} has a batch of {batch}, "
+                    f"not the stream's {self.batch_size}"
+                )
+            y = self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+            return backend.result(y)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.
@@ -112,3 +120,12 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<Stream of {self._layer!r}, batch_size={self.batch_size}>"
+
+
+class DeviceStream(Stream):
+    """The stream of a layer on a GPU. Its state is in the array library of its last input."""
+
+    def step(self, x_t: Any) -> Array:
+        with self._backend.serving(x_t) as backend:
+            self._backend = backend
+            return backend.result(super().step(as_reals(backend, x_t, "x_t")))

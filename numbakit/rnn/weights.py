@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from numbakit import cpu
+from numbakit.backend import Array, Backend, backend_of, on_host
 from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.options import Options
 
@@ -15,8 +17,7 @@ def _check_mapping(weights: Any) -> None:
         raise TypeError(f"weights must map names to arrays, not be {type(weights).__name__}")
 
 
-def checked_weights(options: Options, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Contiguous arrays of the layer's dtype, which may be the caller's own."""
+def check_keys(options: Options, weights: Mapping[str, Any]) -> None:
     _check_mapping(weights)
     shapes = options.keyed_shapes
     if weights.keys() != shapes.keys():
@@ -28,13 +29,24 @@ def checked_weights(options: Options, weights: Mapping[str, Any]) -> dict[str, n
             if keys
         ]
         raise ValueError(f"weights {' and '.join(faults)}")
-    return {
-        key: np.asarray(as_reals(weights[key], key, shape), options.dtype, "C")
-        for key, shape in shapes.items()
-    }
 
 
-def select_layer(weights: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
+def checked_weights(
+    backend: Backend, options: Options, weights: Mapping[str, Any]
+) -> dict[str, Array]:
+    """Contiguous arrays of the layer's dtype, from any device. They may be the caller's own."""
+    arrays = {}
+    for key, shape in options.keyed_shapes.items():
+        if (owner := backend_of(weights[key])).device == backend.device:
+            array = as_reals(backend, weights[key], key, shape)
+            arrays[key] = array.astype(options.dtype, "C", copy=False)
+        else:
+            host = owner.to_host(as_reals(owner, weights[key], key, shape))
+            arrays[key] = backend.from_host(np.asarray(host, options.dtype))
+    return arrays
+
+
+def select_layer(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The arrays under `prefix`, by our keys. A cell module's keys, which lack `_l0`, will do."""
     _check_mapping(weights)
     if not isinstance(prefix, str):
@@ -48,10 +60,12 @@ def select_layer(weights: Mapping[str, Any], prefix: str) -> dict[str, np.ndarra
         )
         hint = f"; the prefixes that have one are {others}" if others else ""
         raise ValueError(f"weights has no 'weight_ih_l0' for prefix = {prefix!r}{hint}")
-    return {name: as_reals(weights[key], key) for name, key in inside.items()}
+    for key in inside.values():
+        as_reals(backend_of(weights[key]), weights[key], key)  # so that an error has the whole key
+    return {name: weights[key] for name, key in inside.items()}
 
 
-def implied_options(arrays: Mapping[str, np.ndarray], gates: int) -> dict[str, Any]:
+def implied_options(arrays: Mapping[str, Array], gates: int) -> dict[str, Any]:
     """The options that the keys and shapes reveal."""
     for key in ("weight_ih_l0", "weight_hh_l0", "weight_hr_l0"):
         if key in arrays and arrays[key].ndim != 2:
@@ -72,16 +86,23 @@ def implied_options(arrays: Mapping[str, np.ndarray], gates: int) -> dict[str, A
     }
 
 
+def _host_reals(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    return as_reals(cpu, on_host(value, name), name, shape)
+
+
 def _as_block(w: Any, b: Any, names: tuple[str, str], gates: int) -> dict[str, np.ndarray]:
     """TensorFlow's (I + H, gates * H) matrix and its bias, by our keys."""
-    matrix = as_reals(w, names[0])
+    matrix = _host_reals(w, names[0])
     if (
         matrix.ndim != 2
         or matrix.shape[1] % gates
         or not 0 < matrix.shape[1] // gates < len(matrix)
     ):
         raise ValueError(f"{names[0]} must have shape (I + H, {gates} * H), not {matrix.shape}")
-    bias, inputs = as_reals(b, names[1], matrix.shape[1:]), len(matrix) - matrix.shape[1] // gates
+    bias, inputs = (
+        _host_reals(b, names[1], matrix.shape[1:]),
+        len(matrix) - matrix.shape[1] // gates,
+    )
     return {
         "weight_ih_l0": matrix[:inputs].T,
         "weight_hh_l0": matrix[inputs:].T,
@@ -108,7 +129,7 @@ def from_lstm_block(
             raise ValueError(f"give wci, wcf and wco together, not with {missing[0]} = None")
     else:
         arrays["weight_ch_l0"] = np.stack(
-            [as_reals(value, name, (hidden,)) for name, value in peepholes.items()]
+            [_host_reals(value, name, (hidden,)) for name, value in peepholes.items()]
         )
     return arrays
 
@@ -116,5 +137,5 @@ def from_lstm_block(
 def from_gru_block(w_ru: Any, w_c: Any, b_ru: Any, b_c: Any) -> dict[str, np.ndarray]:
     first = _as_block(w_ru, b_ru, ("w_ru", "b_ru"), 2)
     inputs, hidden = first["weight_ih_l0"].shape[1], first["weight_hh_l0"].shape[1]
-    second = _as_block(as_reals(w_c, "w_c", (inputs + hidden, hidden)), b_c, ("w_c", "b_c"), 1)
+    second = _as_block(_host_reals(w_c, "w_c", (inputs + hidden, hidden)), b_c, ("w_c", "b_c"), 1)
     return {key: np.concatenate([first[key], second[key]]) for key in first}
