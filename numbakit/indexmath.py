@@ -73,3 +73,34 @@ def share(count: int, grain: int, part: int, parts: int) -> tuple[int, int]:
     start = (each * part + extra * part // parts) * grain
     stop = (each * (part + 1) + extra * (part + 1) // parts) * grain
     return (start if start < count else count), (stop if stop < count else count)
+
+
+# A GPU is slow at 64-bit integers and slower at dividing. Where positions and offsets fit 31 bits,
+# it walks *narrow* axes, whose rows go on with the two numbers of `prepare_divisor`.
+NARROW_FIELDS = AXIS_FIELDS + 2
+
+
+def prepare_divisor(size: int) -> tuple[int, int]:
+    """A 32-bit multiplier and a shift that divide any number below 2**31 by `size`."""
+    shift = 31 + (size - 1).bit_length()
+    return (1 << shift) // size + 1, shift
+
+
+def narrow(value: int) -> int:
+    """Tells the compiler that `value` fits an int32, which Numba would otherwise widen."""
+    return value
+
+
+def locate_narrow(axes: Axes, rank: int, position: int) -> tuple[int, int, int]:
+    """The offsets of `locate`, on narrow axes."""
+    first = second = third = narrow(0)
+    rest = narrow(position)
+    for axis in range(rank - 1, -1, -1):
+        at, step = axis * NARROW_FIELDS, rest
+        if axis:
+            rest = narrow((rest & 0x7FFFFFFF) * (axes[at + 4] & 0xFFFFFFFF) >> (axes[at + 5] & 63))
+            step = narrow(step - rest * narrow(axes[at]))
+        first = narrow(first + step * narrow(axes[at + 1]))
+        second = narrow(second + step * narrow(axes[at + 2]))
+        third = narrow(third + step * narrow(axes[at + 3]))
+    return first, second, third

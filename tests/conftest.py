@@ -1,10 +1,13 @@
 import importlib
 import os
+import sys
 
 import numba
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import devices
 
 # No deadline: an example may have to compile a kernel.
 settings.register_profile(
@@ -12,10 +15,37 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=300,
+    max_examples=40 if devices.IS_SIMULATED else 300,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if devices.IS_SIMULATED:
+        from numbakit.cuda import cublas
+        from tests.cuda import cublas_double
+
+        cublas.library = cublas_double.library
+        sys.setswitchinterval(1e-5)  # the simulator polls its threads, holding the GIL
+
+
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "device" in metafunc.fixturenames and "host_only" not in marks:
+        is_too_slow = "large" in marks and devices.IS_SIMULATED
+        others = [] if is_too_slow else devices.available()
+        named = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in others]
+        metafunc.parametrize("device", ["cpu", *named], indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Runs a test on each device that there is, through `devices.mirror`."""
+    name = getattr(request, "param", "cpu")
+    if name != "cpu":
+        devices.mirror(devices.available()[name], monkeypatch)
+    return name
 
 
 def peer(name):

@@ -8,12 +8,19 @@ from numbakit import rnn
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, laid_out
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SIZES = [(4, 3, 2, 5), (1, 1, 1, 1), (9, 70, 13, 37), (20, 9, 13, 70)]
 LSTM_OPS = {
-    "LSTMBlockCell": (rnn.lstm_block_cell, "LSTMBlockCellGrad", rnn.lstm_block_cell_grad),
-    "BlockLSTM": (rnn.block_lstm, "BlockLSTMGrad", rnn.block_lstm_grad),
-    "BlockLSTMV2": (rnn.block_lstm_v2, "BlockLSTMGradV2", rnn.block_lstm_grad_v2),
+    "LSTMBlockCell": ("lstm_block_cell", "LSTMBlockCellGrad", "lstm_block_cell_grad"),
+    "BlockLSTM": ("block_lstm", "BlockLSTMGrad", "block_lstm_grad"),
+    "BlockLSTMV2": ("block_lstm_v2", "BlockLSTMGradV2", "block_lstm_grad_v2"),
 }
+
+
+def functions(op):
+    forward, _, backward = LSTM_OPS[op]
+    return getattr(rnn, forward), getattr(rnn, backward)
 
 
 def arrays(dtype, **shapes):
@@ -76,7 +83,7 @@ def assert_like_tensorflow(ours, theirs, steps=None):
     ],
 )
 def test_lstm_ops_match_tensorflow(tf, op, sizes, options, unused_steps):
-    forward, grad_op, backward = LSTM_OPS[op]
+    (forward, backward), grad_op = functions(op), LSTM_OPS[op][1]
     options = {k: v for k, v in options.items() if k != "forget_bias" or op != "BlockLSTMV2"}
     given, seeds = lstm_arguments(op, sizes, "f4", sizes[0] - unused_steps)
     outputs = forward(**given, **options)
@@ -99,7 +106,7 @@ def test_gru_ops_match_tensorflow(tf, sizes):
 @pytest.mark.parametrize("op", LSTM_OPS)
 @pytest.mark.parametrize("steps", [3, 17])
 def test_lstm_gradients_are_exact_given_the_clip(op, steps):
-    (forward, _, backward), options = LSTM_OPS[op], {"use_peephole": True, "cell_clip": 0.4}
+    (forward, backward), options = functions(op), {"use_peephole": True, "cell_clip": 0.4}
     given, seeds = lstm_arguments(op, (steps + 1, 2, 2, 3), "f8", steps)
 
     def loss():
@@ -149,7 +156,7 @@ def test_gru_gradients_are_exact():
 @pytest.mark.parametrize("use_peephole", [False, True])
 def test_an_lstm_from_block_weights(op, options, use_peephole):
     given, _ = lstm_arguments(op, SIZES[0], "f8")
-    outputs = LSTM_OPS[op][0](**given, cell_clip=options["cell_clip"], use_peephole=use_peephole)
+    outputs = functions(op)[0](**given, cell_clip=options["cell_clip"], use_peephole=use_peephole)
     peepholes = {name: given[name] for name in ("wci", "wcf", "wco") if use_peephole}
     layer = nk.LSTM.from_block(given["w"], given["b"], **peepholes, **options)
     y, (_, c) = layer(given["x"], (given["h_prev"][None], given["cs_prev"][None]))

@@ -24,6 +24,8 @@ from tests.arrays import (
     random_bits,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 MODES = ["raise", "strict", "fill", "clip", "wrap"]
 INDEX_DTYPES = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", ">i2", ">u8"]
 
@@ -134,6 +136,7 @@ def test_sums_match_numpy(drawn, dtype, rows_layout, table_layout):
     check_sums(*drawn, dtype, rows_layout, table_layout)
 
 
+@pytest.mark.large
 def test_every_row_width(rng):
     for width in [*range(1, 140), 255, 256, 257, 2047, 2048, 2049, 5000]:
         case = random_case(rng, (7, width), (11,), 0, mode="fill")
@@ -160,6 +163,7 @@ LARGE = [
 @pytest.mark.parametrize(
     ("mode", "layout"), [("strict", "c"), ("fill", "fortran"), ("raise", "reversed")]
 )
+@pytest.mark.large
 def test_large_inputs(rng, sizes, mode, layout):
     case = random_case(rng, *sizes, mode)
     check_gather(case, laid_out(random_bits(rng, case.shape, "u4"), layout), "c")
@@ -167,6 +171,7 @@ def test_large_inputs(rng, sizes, mode, layout):
 
 
 @pytest.mark.parametrize("sizes", LARGE, ids=str)
+@pytest.mark.large
 def test_float_sums_keep_their_bits(rng, sizes, on_each_thread_count):
     case = random_case(rng, *sizes)
     rows = rng.standard_normal(case.sources().shape, np.float32)
@@ -179,6 +184,7 @@ def test_float_sums_keep_their_bits(rng, sizes, on_each_thread_count):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("size", [1, 10_000])
+@pytest.mark.large
 def test_short_floats_accumulate_in_float32(dtype, size):
     assert nk.gather_grad(np.ones(4096, dtype), np.zeros(4096, int), size)[0] == 4096
 
@@ -203,11 +209,13 @@ def test_broadcast_and_read_only_inputs():
     assert nk.scatter_add(np.zeros((3, 2)), indices, [1, 2]).tolist() == [[0, 0], [0, 0], [5, 10]]
 
 
+@pytest.mark.host_only
 def test_a_strided_table_is_not_copied():
     table = np.zeros((2000, 2000), np.float32).T[::2]
     assert peak_bytes(lambda: nk.gather(table, [5, 1])) < 50_000
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits():
     table = np.zeros((32770, 65536), np.uint8)
     table[-1, -1] = 7
@@ -258,12 +266,14 @@ def test_overlap_is_as_if_inputs_were_copied():
     assert nk.gather_grad(a, a, 4, out=a).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.host_only
 def test_memory_maps(tmp_path):
     table = np.memmap(tmp_path / "table", np.float32, "w+", shape=(3, 2))
     assert nk.scatter_add(table, [1], 5) is table
     assert_same(nk.gather(table, [1]), np.float32([[5, 5]]))
 
 
+@pytest.mark.host_only
 def test_torch_tensors(torch):
     table = torch.arange(6.0).reshape(3, 2)
     assert_same(nk.gather(table, torch.tensor([2])), np.float32([[4, 5]]))
@@ -280,6 +290,7 @@ def test_torch_tensors(torch):
 
 
 @given(drawn=cases())
+@pytest.mark.host_only
 def test_gather_matches_tensorflow(tf, drawn):
     rng, case = drawn
     table = random_array(rng, case.shape, "f4")

@@ -12,6 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 import numbakit as nk
 from tests.arrays import LAYOUTS, Guarded, laid_out
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TABLE = np.broadcast_to(np.zeros((3, 2)), (3, 2))  # read-only
 
 
@@ -85,6 +87,7 @@ def test_scatter_add_refuses(changes, error, message):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("size", [5, 100_000])
+@pytest.mark.large
 def test_the_first_bad_index_is_named_and_nothing_is_written(layout, size):
     indices = np.zeros((300, 400), np.int32)
     indices[140, 399], indices[141, 0], indices[299, 5] = size, size + 1, size + 2
@@ -103,6 +106,7 @@ def test_the_first_bad_index_is_named_and_nothing_is_written(layout, size):
         assert (rows == 2).all()
 
 
+@pytest.mark.host_only
 def test_indices_changed_by_another_thread_stay_inside():
     table, indices, stop = Guarded(np.zeros(50_000)), np.zeros(200_000, np.int64), threading.Event()
 

@@ -17,6 +17,8 @@ from tests.arrays import (
     random_array,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 sizes, layouts = st.sampled_from([2, 7, 1, 33, 0]), st.sampled_from(LAYOUTS)
 
 
@@ -46,6 +48,7 @@ def test_matches_numpy(mnk, layouts, transposes, dtype, alpha, beta):
 
 
 @pytest.mark.parametrize("orders", list(itertools.product("CF", repeat=3)), ids="".join)
+@pytest.mark.host_only
 def test_contiguous_operands_are_not_copied(orders):
     a, b, out = (np.ones((200, 200), order=order) for order in orders)
     assert peak_bytes(lambda: nk.gemm(a, b, trans_b=True, out=out)) < a.nbytes / 10
@@ -65,6 +68,7 @@ def test_alpha_zero_reads_neither_matrix(size):
     assert not nk.gemm(np.full((size, size), np.nan), np.eye(size), alpha=np.array(0.0)).any()
 
 
+@pytest.mark.host_only
 def test_sizes_past_the_integers_of_blas(rng, monkeypatch):
     monkeypatch.setattr(blas, "BLAS_INT_MAX", 5)
     a, b, c = (random_array(rng, shape, "f4") for shape in ((13, 17), (17, 11), (13, 11)))

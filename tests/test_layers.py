@@ -9,6 +9,8 @@ import pytest
 import numbakit as nk
 from tests.arrays import assert_near, assert_same
 
+pytestmark = pytest.mark.usefixtures("device")
+
 X = np.linspace(-1, 1, 30).reshape(5, 2, 3)
 
 
@@ -17,6 +19,7 @@ def layer():
     return nk.LSTM(3, 4, rng=0)
 
 
+@pytest.mark.large
 def test_initial_weights_are_seeded_and_uniform():
     weights = nk.LSTM(30, 100, rng=1).state_dict()
     assert {key: w.shape for key, w in weights.items()} == {
@@ -52,6 +55,7 @@ def test_from_a_larger_model_and_from_a_cell(layer):
         nk.LSTM.from_state_dict(model)
 
 
+@pytest.mark.host_only
 def test_from_a_torch_module(torch):
     module = torch.nn.LSTM(3, 4).double()
     expected = module(torch.tensor(X))[0].detach().numpy()
@@ -59,6 +63,7 @@ def test_from_a_torch_module(torch):
 
 
 @pytest.mark.parametrize("engine", ["auto", "blas"])
+@pytest.mark.large
 def test_a_pullback_outlives_every_change(rng, engine):
     layer = nk.LSTM(40, 40, engine=engine, rng=0)
     x, dy = rng.standard_normal((2, 50, 30, 40), np.float32)  # large enough to recycle memory
@@ -78,6 +83,7 @@ def test_a_pullback_outlives_every_change(rng, engine):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+@pytest.mark.host_only
 def test_pickle_and_repr(clone):
     layer = nk.LSTM(3, 4, 2, dtype=np.float64, engine="blas", cell_clip=0.1)
     assert_same(clone(layer)(X)[0], layer(X)[0])
@@ -110,6 +116,7 @@ def test_options_are_read_only(layer):
         ({"rng": "seed"}, TypeError, "rng = 'seed'"),
     ],
 )
+@pytest.mark.host_only
 def test_bad_options(changes, error, message):
     with pytest.raises(error, match=message):
         nk.LSTM(**{"input_size": 3, "hidden_size": 4, **changes})

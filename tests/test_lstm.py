@@ -7,6 +7,8 @@ import numbakit as nk
 from tests import reference_rnn
 from tests.arrays import LAYOUTS, assert_fresh, assert_near, assert_same, laid_out, peak_bytes
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 engines = pytest.mark.parametrize("engine", ["auto", "blas"])
 dtypes = pytest.mark.parametrize("dtype", list(TOLERANCE))
@@ -81,6 +83,7 @@ def test_the_engines_agree(shape, dtype):
 
 @pytest.mark.parametrize("shape", [*SHAPES[-6:], (300, 64, 16, 32)], ids=str)
 @dtypes
+@pytest.mark.large
 def test_matches_pytorch(torch, shape, dtype):
     weights, x, state, dy, d_state = arguments = problem(shape, dtype)
     layer = torch.nn.LSTM(*shape[2:]).double()
@@ -94,6 +97,7 @@ def test_matches_pytorch(torch, shape, dtype):
 
 
 @shapes
+@pytest.mark.host_only
 def test_bits_do_not_depend_on_threads(shape, on_each_thread_count):
     arguments = problem(shape, "float32")
     for one, many in zip(*on_each_thread_count(lambda: train(*arguments)), strict=True):
@@ -155,6 +159,7 @@ def test_empty_input_keeps_the_state(engine, shape):
 
 @engines
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.host_only
 def test_inference_memory_does_not_grow_with_steps(engine, dtype):
     layer = nk.LSTM(64, 8, engine=engine)
 

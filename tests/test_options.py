@@ -9,6 +9,8 @@ import numbakit as nk
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
 
+pytestmark = pytest.mark.usefixtures("device")
+
 engines = pytest.mark.parametrize("engine", ["auto", "blas"])
 # (T, B, I, H). The larger ones are shared out by rows, by units, and in several groups of rows.
 SIZES = [
@@ -151,6 +153,7 @@ def test_against_pytorch(torch, seed):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.host_only
 def test_bits_do_not_depend_on_threads(seed, on_each_thread_count):
     problem = draw(seed)
     for one, many in zip(*on_each_thread_count(lambda: problem.train(dtype="f4")), strict=True):
@@ -219,6 +222,7 @@ def test_dropout_has_exact_gradients(seed):
         assert np.vdot(ours, direction) == pytest.approx(measured, rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.large
 def test_dropout_acts_between_layers_in_training_only():
     weights = {
         key: np.zeros_like(w) for key, w in nk.GRU(50, 50, 2, dtype="f8").state_dict().items()
@@ -253,6 +257,7 @@ def test_a_clipped_cell_passes_no_gradient():
 
 @forms
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.large
 def test_long_ragged_input_goes_in_pieces(rng, kind, form, dtype):
     layer = kind(100, 8, **form, bidirectional=True)
     x, lengths = rng.standard_normal((2200, 5, 100), dtype), [2100, 0, 1024, 218, 1025]
@@ -264,6 +269,7 @@ def test_long_ragged_input_goes_in_pieces(rng, kind, form, dtype):
 
 @forms
 @pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.host_only
 def test_a_stack_holds_only_one_inner_output(kind, form, is_ragged):
     layer = kind(32, 16, 3, **form, bidirectional=True, batch_first=True)
 
@@ -277,6 +283,7 @@ def test_a_stack_holds_only_one_inner_output(kind, form, is_ragged):
 
 @forms
 @engines
+@pytest.mark.host_only
 def test_decaying_gradients_skip_the_subnormals(kind, form, engine):
     """They would slow every later step, since 0.6 times the least of them rounds back to it."""
     weights = {

@@ -16,6 +16,8 @@ from tests.arrays import (
     random_array,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 S = np.s_
 layouts = st.sampled_from(LAYOUTS)
 shapes_and_keys = array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=6).flatmap(
@@ -53,12 +55,14 @@ def test_match_numpy(shape_and_key, dtype, layout, out_layout):
 
 
 @given(basic_indices((23, 47, 61), allow_newaxis=True), layouts, layouts)
+@pytest.mark.large
 def test_large_arrays(key, layout, out_layout):
     check_all_three((23, 47, 61), key, "f8", layout, out_layout)
 
 
 @pytest.mark.parametrize("key", [S[::2, ::2, ::2], S[..., -1], S[1:-1, 5:, 1:], S[-2::-7, None, 3]])
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
+@pytest.mark.large
 def test_gradients_that_are_zeroed_around(key, dtype):
     check_all_three((301, 403, 3), key, dtype, "c", "c")
 
@@ -72,6 +76,7 @@ def test_the_gradient_is_the_adjoint(shape_and_key):
     assert np.vdot(y, dy) == np.vdot(x, nk.strided_slice_grad(dy, key, shape))
 
 
+@pytest.mark.large
 def test_rank_20_and_the_highest_rank(rng):
     x = random_array(rng, (2,) * 20, "i1")
     key = S[::-1, :] * 10
@@ -87,6 +92,7 @@ def test_values_broadcast_and_are_cast():
     assert x.tolist() == [[7, 1, 1], [0, 2, 2]]
 
 
+@pytest.mark.large
 def test_a_large_value_is_cast_even_over_itself():
     x = np.arange(400_000, dtype=np.int32)
     expected = x.view(np.uint32)[::-1].astype(np.int32)
@@ -143,15 +149,19 @@ def test_bad_values_and_targets():
         nk.strided_slice_assign(x, 0, 0.5)
     with pytest.raises(ValueError, match=r"grad has shape \(1,\), but key selects \(3,\)"):
         nk.strided_slice_grad(x[0, :1], 0, x.shape, out=x)
-    with pytest.raises(ValueError, match="x is read-only"):
-        nk.strided_slice_assign(np.broadcast_to(x, x.shape), 0, 0)
     with pytest.raises(ValueError, match="x overlaps itself"):
         nk.strided_slice_assign(as_strided(x, (2, 3), (4, 4)), ..., 0)
-    with pytest.raises(TypeError, match="x is written in place"):
-        nk.strided_slice_assign([1], 0, 0)
     with pytest.raises(ValueError, match="too large to address"):
         nk.strided_slice_grad(0.0, (0, 0), (2**40, 2**40))
     assert x.all()
+
+
+@pytest.mark.host_only
+def test_targets_that_cannot_be_written():
+    with pytest.raises(ValueError, match="x is read-only"):
+        nk.strided_slice_assign(np.broadcast_to(1, 3), 0, 0)
+    with pytest.raises(TypeError, match="x is written in place"):
+        nk.strided_slice_assign([1], 0, 0)
 
 
 def test_open_ended_reversal():
@@ -170,11 +180,13 @@ def test_open_ended_reversal():
         ({"end_mask": -1}, "end_mask = -1 must not be negative"),
     ],
 )
+@pytest.mark.host_only
 def test_bad_specs(changes, message):
     with pytest.raises(ValueError, match=message):
         nk.slice_key(**{"begin": [0, 0], "end": [1, 1], **changes})
 
 
+@pytest.mark.host_only
 def test_masks_match_tensorflow(tf, rng):
     valid = 0
     for _ in range(1000):

@@ -15,6 +15,8 @@ from tests.arrays import (
     random_array,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 layouts = st.sampled_from(LAYOUTS)
 others = st.lists(st.sampled_from([2, 1, 3, 7, 0]), max_size=2).map(tuple)
 
@@ -69,6 +71,7 @@ def test_match_numpy(before, sizes, after, dtype, layout, out_layout):
     ids=lambda value: str(value)[:12],
 )
 @pytest.mark.parametrize(("dtype", "layout"), [("f4", "c"), ("u1", "c"), ("f8", "fortran")])
+@pytest.mark.large
 def test_large_arrays(before, sizes, after, dtype, layout):
     check_both(before, sizes, after, dtype, layout, "unaligned")
 
@@ -87,6 +90,7 @@ def test_equal_parts_and_the_rest(options, lengths):
     assert list(map(len, nk.split(np.arange(6), **options))) == lengths
 
 
+@pytest.mark.host_only
 def test_views():
     x = np.arange(24).reshape(4, 6)
     for axis, copy, is_view in (
@@ -100,8 +104,13 @@ def test_views():
         assert_same(nk.concat(parts, axis), x)
 
 
-@pytest.mark.parametrize("dtypes", [("i1", "u1"), ("f4", "i8"), ("S2", "U1"), ("?", "O")])
-def test_concat_promotes(rng, dtypes):
+@pytest.mark.parametrize(
+    "dtypes",
+    [("i1", "u1"), ("f4", "i8"), ("f2", "c8"), ("c8", "f8"), ("?", "u8"), ("S2", "U1"), ("?", "O")],
+)
+def test_concat_promotes(device, dtypes):
+    if device != "cpu" and "S2" in dtypes:
+        pytest.skip("only the CPU casts strings")
     parts = [np.arange(3).astype(dtype) for dtype in dtypes]
     expected = np.concatenate(parts)
     assert_same(nk.concat(iter(parts)), expected)

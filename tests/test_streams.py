@@ -8,6 +8,8 @@ import numbakit as nk
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
 from tests.test_options import engines, forms, given, parts
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def assert_same_state(actual, expected):
     for ours, theirs in zip(parts(actual), parts(expected), strict=True):
@@ -93,6 +95,7 @@ def test_a_copy_goes_on_by_itself(clone):
 
 @forms
 @engines
+@pytest.mark.host_only
 def test_a_step_allocates_only_its_result(kind, form, engine):
     stream, x = kind(200, 200, 2, **form, engine=engine).stream(32), np.ones((32, 200), np.float32)
     assert peak_bytes(lambda: stream.step(x)) < stream.step(x).nbytes + 4096

@@ -20,6 +20,8 @@ from tests.arrays import (
     random_bits,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 layouts = st.sampled_from(LAYOUTS)
 shapes = array_shapes(min_dims=0, max_dims=4, max_side=5) | array_shapes(min_side=0, max_side=2)
 
@@ -85,6 +87,7 @@ def test_the_gradient_matches_numpy(shape, multiples, dtype, layout, out_layout)
 
 @pytest.mark.parametrize("sizes", LARGE, ids=str)
 @pytest.mark.parametrize(("dtype", "layout"), [("f4", "c"), ("i1", "c"), ("c8", "fortran")])
+@pytest.mark.large
 def test_large_arrays(sizes, dtype, layout):
     check_tile(*sizes, dtype, layout, "c")
     check_gradient(*sizes, dtype, layout, "c")
@@ -100,6 +103,7 @@ def test_the_gradient_is_the_adjoint(shape, multiples):
 
 
 @pytest.mark.parametrize(("shape", "multiples"), LARGE, ids=str)
+@pytest.mark.large
 def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_each_thread_count):
     grad = rng.standard_normal(np.multiply(shape, multiples))
     results = on_each_thread_count(lambda: nk.tile_grad(grad, multiples, shape))
@@ -111,6 +115,7 @@ def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_eac
 
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2**-22), ("f8", 1e-13)])
+@pytest.mark.large
 def test_tens_of_millions_of_terms(width, dtype, tolerance):
     grad = np.full(30_000_000, 0.1, dtype)
     total = nk.tile_grad(grad, len(grad) // width, width).astype(float)
@@ -118,6 +123,7 @@ def test_tens_of_millions_of_terms(width, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.large
 def test_every_short_float_is_read_exactly(dtype):
     values = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):
@@ -126,6 +132,7 @@ def test_every_short_float_is_read_exactly(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ">f2"])
+@pytest.mark.large
 def test_sums_of_short_floats_are_rounded_as_numpy_rounds(rng, dtype):
     pairs = random_bits(rng, (2, 200_000), dtype)
     with np.errstate(all="ignore"):

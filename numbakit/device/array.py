@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from numbakit.device.base import DeviceBackend
 
 
-def _over(address: int, shape: Shape, strides: Shape, itemsize: int) -> np.ndarray:
+def _over(
+    address: int, shape: Shape, strides: Shape, itemsize: int, owner: Any = None
+) -> np.ndarray:
     """A NumPy array at a device's address. Only one whose items are empty may ever be read."""
     # NumPy takes a null address, which an empty array may have, to mean no data at all.
-    interface = {"data": (address or 1, False), "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": f"V{itemsize}"}))
+    layout = {"shape": shape, "strides": strides, "typestr": f"V{itemsize}"}
+    interface = {"version": 3, "data": (address or 1, False), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 class DeviceArray:
@@ -55,7 +58,7 @@ class DeviceArray:
 
     def outline(self) -> np.ndarray:
         """For NumPy's questions about layout and overlap. Reading it would crash."""
-        return _over(self.address, self.shape, self.strides, self.itemsize)
+        return _over(self.address, self.shape, self.strides, self.itemsize, self.owner)
 
     def bounds(self) -> tuple[int, int]:
         """The addresses of its first byte and of the one after its last, unless it is empty."""

@@ -9,8 +9,10 @@ from numbakit.backend import Backend
 from numbakit.cpu import arrays as host
 from numbakit.device import device_kind
 from numbakit.device.array import DeviceArray
+from numbakit.ops import indexed
 from numbakit.ops.arguments import as_broadcast
 from numbakit.ops.copying import Shape, apart_from, copy_into, moves_as_bytes
+from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 
 class DeviceBackend(ABC):
@@ -37,13 +39,26 @@ class DeviceBackend(ABC):
     def combine(self, action: str, target: DeviceArray, source: DeviceArray) -> None:
         """For `assign`: numbers of any two dtypes, in arrays of one shape."""
 
-    def take(self, table: DeviceArray, indices: np.ndarray, axis: int) -> DeviceArray:
-        """`table.take(indices, axis)` for indices that are known to be good. The layers use it."""
+    def indexed_put(self, plan: LookupPlan, *dtypes: np.dtype) -> IndexedKernel:
+        """The reverse of `indexed_copy`, which only the layers need."""
         raise NotImplementedError
 
+    def take(self, table: DeviceArray, indices: np.ndarray, axis: int) -> DeviceArray:
+        """`table.take(indices, axis)`, for indices that are known to be good."""
+        pairs = indexed.pairing(table.shape, indices.shape, axis, 0, "clip")
+        rows = self.aligned_empty(pairs.rows_shape, table.dtype)
+        return indexed.copy_rows(cast(Backend, self), pairs, table, self.from_host(indices), rows)
+
     def put(self, table: DeviceArray, indices: np.ndarray, axis: int, value: Any) -> None:
-        """The reverse of `take`."""
-        raise NotImplementedError
+        """The reverse of `take`. `value` is a number, or an array of the table's dtype."""
+        pairs = indexed.pairing(table.shape, indices.shape, axis, 0, "clip")
+        rows = as_broadcast(self._as_value(value, table.dtype), "value", pairs.rows_shape)
+        where = self.from_host(indices)
+        layouts = table.strides, where.strides, rows.strides, table.dtype, where.dtype
+        indexed._prepared(self.indexed_put, pairs, *layouts)(table, where, rows)
+
+    def _as_value(self, value: Any, dtype: np.dtype) -> DeviceArray:
+        return value if type(value) is DeviceArray else self.from_host(np.asarray(value, dtype))
 
     def as_array(self, value: Any, name: str, writes: bool = False) -> DeviceArray:
         if type(value) is DeviceArray:
@@ -73,9 +88,7 @@ class DeviceBackend(ABC):
 
     def assign(self, target: DeviceArray, value: Any, action: str = "set") -> None:
         """`target[...] = value`, `+=` or `*=`, with NumPy's broadcasting and its unsafe casts."""
-        backend = cast(Backend, self)
-        if type(value) is not DeviceArray:
-            value = self.from_host(np.asarray(value, target.dtype))
+        backend, value = cast(Backend, self), self._as_value(value, target.dtype)
         if action == "set" and value.description() == target.description():
             return  # as after `array[key] += value`
         value = apart_from(backend, target, value)

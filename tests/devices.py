@@ -1,0 +1,181 @@
+"""Running the CPU's tests on another device.
+
+`mirror` replaces numbakit's functions with ones that copy the memory around each NumPy argument to
+the device, call the real function on views with the same layout, and copy everything back. Strides,
+overlaps and guard bytes therefore mean there what they mean here.
+"""
+
+import ctypes
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+import hypothesis
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+
+import numbakit as nk
+from numbakit import rnn
+from numbakit.backend import backend_named
+from numbakit.rnn.layer import Layer
+from numbakit.rnn.streams import DeviceStream
+
+IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+
+_OPERATIONS = [
+    *("gather", "gather_grad", "scatter_add", "gemm", "tile", "tile_grad", "split", "concat"),
+    *("strided_slice", "strided_slice_grad", "strided_slice_assign"),
+]
+_NOT_DATA = {"self", "shape", "key", "multiples", "num", "sizes", "seq_len_max", "alpha", "rng"}
+_GROUPS = {"arrays", "state", "dstate"}
+_PAGE = 256
+
+
+class Cuda:
+    """Numba's device arrays."""
+
+    most_elements = 1500 if IS_SIMULATED else 2**40
+
+    def __init__(self):
+        self.backend = backend_named("cuda")
+        from numba import cuda
+
+        self.cuda = cuda
+
+    def supports(self, array):
+        return not array.dtype.hasobject and array.dtype.char not in "gG"
+
+    def upload(self, memory):
+        if not IS_SIMULATED:
+            return self.cuda.to_device(memory)
+        room = np.empty(len(memory) + _PAGE, np.uint8)
+        room = room[-room.ctypes.data % _PAGE :][: len(memory)]
+        room[...] = memory
+        return self.cuda.devicearray.FakeCUDAArray(room)
+
+    def view(self, memory, offset, like):
+        if IS_SIMULATED:
+            view = np.ndarray(like.shape, like.dtype, memory._ary, offset, like.strides)
+            return self.cuda.devicearray.FakeCUDAArray(view)
+        layout = like.shape, like.strides, like.dtype
+        return self.cuda.devicearray.DeviceNDArray(*layout, gpu_data=memory[offset:].gpu_data)
+
+    def owns(self, value):
+        return hasattr(type(value), "__cuda_ndarray__")
+
+    def download(self, array):
+        assert array.is_c_contiguous() or not array.size
+        return array.copy_to_host().reshape(array.shape)
+
+
+@functools.cache
+def available():
+    """The devices besides the CPU, by name."""
+    found = {}
+    if find_spec("numba_cuda"):
+        try:
+            found["cuda"] = Cuda()
+        except RuntimeError as error:
+            assert "no NVIDIA driver" in str(error)  # noqa: PT017
+    return found
+
+
+def _pass_over(reason):
+    if hypothesis.currently_in_test_context():
+        hypothesis.reject()
+    pytest.skip(reason)
+
+
+def _is_writable(value):
+    return isinstance(value, np.ndarray) and value.flags.writeable
+
+
+def _root(array):
+    owner = root = array
+    while (owner := getattr(owner, "base", None)) is not None:
+        root = owner if isinstance(owner, np.ndarray) else root
+    return root
+
+
+class _Call:
+    """The device's copies of one call's arguments."""
+
+    def __init__(self, device):
+        self.device, self.regions, self.originals = device, {}, []
+
+    def place(self, name, value):
+        if name == "arrays" and isinstance(value, list | Iterator):
+            value = tuple(value)
+        if name in _GROUPS and isinstance(value, tuple):
+            return tuple(self.place("", each) for each in value)
+        if name in _NOT_DATA or (name in ("indices", "lengths") and type(value) is not np.ndarray):
+            return value
+        if name in ("out", "target") and value is not None and not _is_writable(value):
+            _pass_over("a device has no lists, and its arrays here are all writable")
+        array = np.asarray(value) if isinstance(value, list) else value
+        if type(array) is not np.ndarray:
+            return value
+        size = max(array.size, _root(array).size // 4)
+        if not self.device.supports(array) or size > self.device.most_elements:
+            _pass_over(f"{array.dtype} of shape {array.shape} is not for this device")
+        start, stop = byte_bounds(root := _root(array))
+        if id(root) not in self.regions:
+            memory = np.zeros(start % _PAGE + stop - start + 1, np.uint8)
+            ctypes.memmove(memory.ctypes.data + start % _PAGE, start, stop - start)
+            self.regions[id(root)] = root, memory, self.device.upload(memory)
+        offset = array.ctypes.data - start + start % _PAGE if array.size else 0
+        self.originals.append((self.device.view(self.regions[id(root)][2], offset, array), value))
+        return self.originals[-1][0]
+
+    def copy_back(self):
+        for root, before, memory in self.regions.values():
+            if ((after := self.device.download(memory)) != before).any():
+                start, stop = byte_bounds(root)
+                ctypes.memmove(start, after.ctypes.data + start % _PAGE, stop - start)
+
+    def fetch(self, result):
+        assert type(result) is not np.ndarray, "a result came back on the host"
+        if self.device.owns(result):
+            given = [original for view, original in self.originals if view is result]
+            return given[0] if given else np.array(self.device.download(result))
+        if isinstance(result, tuple):
+            return getattr(type(result), "_make", tuple)(map(self.fetch, result))
+        if isinstance(result, dict):
+            return {key: self.fetch(value) for key, value in result.items()}
+        return _mirrored(self.device, result) if inspect.isfunction(result) else result
+
+
+def _mirrored(device, function):
+    @functools.wraps(function)
+    def on_device(*args, **kwargs):
+        call, bound = _Call(device), inspect.signature(function).bind(*args, **kwargs)
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = call.place(name, value)
+        try:
+            result = function(*bound.args, **bound.kwargs)
+        finally:
+            call.copy_back()
+        return call.fetch(result)
+
+    return on_device
+
+
+def mirror(device, monkeypatch):
+    block_ops = [name for name in rnn.__all__ if name.islower()]
+    for owner, names in (
+        (nk, _OPERATIONS),
+        (rnn, block_ops),
+        (Layer, ["__call__", "vjp", "state_dict", "stream"]),
+        (DeviceStream, ["__call__", "step"]),
+    ):
+        for name in names:
+            monkeypatch.setattr(owner, name, _mirrored(device, getattr(owner, name)))
+    state, set_up = DeviceStream.state, Layer._set_up
+    accessors = _mirrored(device, state.fget), _mirrored(device, state.fset)
+    monkeypatch.setattr(DeviceStream, "state", property(*accessors))
+    monkeypatch.setattr(
+        Layer, "_set_up", lambda layer, _, *rest: set_up(layer, device.backend, *rest)
+    )
