@@ -8,6 +8,7 @@ overlaps and guard bytes therefore mean there what they mean here.
 import ctypes
 import functools
 import inspect
+import math
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -176,6 +177,10 @@ def mirror(device, monkeypatch):
     state, set_up = DeviceStream.state, Layer._set_up
     accessors = _mirrored(device, state.fget), _mirrored(device, state.fset)
     monkeypatch.setattr(DeviceStream, "state", property(*accessors))
-    monkeypatch.setattr(
-        Layer, "_set_up", lambda layer, _, *rest: set_up(layer, device.backend, *rest)
-    )
+
+    def set_up_on_device(layer, backend, options, weights):
+        if sum(map(math.prod, options.keyed_shapes.values())) > device.most_elements:
+            _pass_over("the layer is too large for this device")
+        return set_up(layer, device.backend, options, weights)
+
+    monkeypatch.setattr(Layer, "_set_up", set_up_on_device)

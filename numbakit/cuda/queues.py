@@ -1,5 +1,6 @@
 """A stream of one GPU, with the memory, the cuBLAS handle and the recordings tied to it."""
 
+import contextlib
 import functools
 import heapq
 import sys
@@ -77,8 +78,8 @@ class Queue(ABC):
 class Block:
     """Memory that goes back to its pool when it dies."""
 
-    def __init__(self, pool: "Pool", size: int, address: int, memory: Any) -> None:
-        self.pool, self.size, self.address, self.memory = pool, size, address, memory
+    def __init__(self, pool: "Pool", size: int, address: int) -> None:
+        self.pool, self.size, self.address = pool, size, address
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting():
@@ -89,38 +90,46 @@ class Pool:
     """Working memory for one stream, whose order makes it safe to reuse a block at once.
 
     The lowest address goes first, so that a repeated call gets the same ones and can be replayed.
-    Threads need no lock: a heap's pushes and pops are atomic.
+    There is no lock, which a collected block could meet held: a heap's pushes and pops are atomic.
     """
 
     def __init__(self, queue: Queue) -> None:
         self._queue, self._spare_bytes = queue, 0
-        self._spares: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+        self._spares: dict[int, list[int]] = defaultdict(list)  # addresses, by size
+        # Not in the blocks: the collector would free a cycle's memory before its blocks came back.
+        self._memory: dict[int, Any] = {}
 
     def take(self, wanted: int) -> Block:
         step = max(1 << max(wanted.bit_length() - 3, 0), _LEAST_BLOCK)  # wastes under a quarter
         size = max(wanted + -wanted % step, _LEAST_BLOCK)
         try:
-            address, memory = heapq.heappop(self._spares[size])
+            address = heapq.heappop(self._spares[size])
             self._spare_bytes -= size
         except IndexError:
             memory, address = self._allocate(size)
-        return Block(self, size, address, memory)
+            self._memory[address] = memory
+        return Block(self, size, address)
 
     def _allocate(self, size: int) -> tuple[Any, int]:
         with self._queue:
             try:
                 return self._queue.allocate(size)
             except MemoryError:
-                self._clear()
+                self._free_spares()
                 return self._queue.allocate(size)
 
     def keep(self, block: Block) -> None:
         if block.size > self._queue.most_spare_bytes:
+            del self._memory[block.address]
             return
         if self._spare_bytes + block.size > self._queue.most_spare_bytes:
-            self._clear()  # the sizes in use have changed
+            self._free_spares()  # the sizes in use have changed
         self._spare_bytes += block.size
-        heapq.heappush(self._spares[block.size], (block.address, block.memory))
+        heapq.heappush(self._spares[block.size], block.address)
 
-    def _clear(self) -> None:
-        self._spares, self._spare_bytes = defaultdict(list), 0
+    def _free_spares(self) -> None:
+        self._spare_bytes = 0
+        for addresses in list(self._spares.values()):
+            with contextlib.suppress(IndexError):
+                while True:
+                    del self._memory[addresses.pop()]
