@@ -1,5 +1,6 @@
 """Fast tensor kernels and recurrent layers for NumPy and Numba, without a framework."""
 
+from numbakit.formats import load, load_all
 from numbakit.ops.gather import gather, gather_grad, scatter_add
 from numbakit.ops.gemm import gemm
 from numbakit.ops.keys import slice_key
@@ -16,6 +17,8 @@ __all__ = [
     "gather",
     "gather_grad",
     "gemm",
+    "load",
+    "load_all",
     "scatter_add",
     "slice_key",
     "split",

@@ -1,0 +1,32 @@
+"""State dicts that `numpy.savez` wrote."""
+
+import contextlib
+import functools
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from numbakit.formats.reading import Found, check_stored, decoding
+from numbakit.formats.state_dicts import layers_among
+
+
+@contextlib.contextmanager
+def layers_in(path: Path) -> Iterator[Found]:
+    with decoding():
+        archive = zipfile.ZipFile(path)
+    with archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        yield layers_among(keys, functools.partial(_read, archive))
+
+
+def _read(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+    with decoding(key), archive.open(f"{key}.npy") as member:
+        npy.read_magic(member)
+        shape, _, dtype = npy.read_array_header_1_0(member)
+    # NumPy allocates whatever the header claims.
+    check_stored(key, shape, dtype.itemsize, archive.getinfo(f"{key}.npy").file_size)
+    with decoding(key), archive.open(f"{key}.npy") as member:
+        return npy.read_array(member, allow_pickle=False)

@@ -1,0 +1,43 @@
+"""Comparisons that the formats' tests share."""
+
+import numpy as np
+import pytest
+
+import numbakit as nk
+from tests.arrays import assert_near, assert_same
+
+TOLERANCE = 1e-5  # what the layers promise in float32
+
+
+def flat(results):
+    """y, then the state's parts."""
+    y, state = results
+    return [y, *(state if isinstance(state, tuple) else [state])]
+
+
+def assert_all_near(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_near(np.asarray(ours), np.asarray(theirs), TOLERANCE)
+
+
+def assert_same_layer(actual, expected):
+    assert type(actual) is type(expected)
+    assert repr(actual) == repr(expected)
+    weights = actual.state_dict()
+    assert list(weights) == list(expected.state_dict())
+    for key, array in expected.state_dict().items():
+        assert_same(weights[key], array)
+
+
+def assert_refused(path, cause, name=None):
+    with pytest.raises(ValueError, match=cause) as caught:
+        nk.load(path, name)
+    assert str(path) in str(caught.value)
+
+
+def assert_every_cut_is_refused(path, cuts=40):
+    whole = path.read_bytes()
+    nk.load_all(path)
+    for size in [*np.linspace(0, len(whole) - 1, cuts, dtype=int), len(whole) - 4]:
+        path.write_bytes(whole[:size])
+        assert_refused(path, "truncated|damaged")

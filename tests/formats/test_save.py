@@ -1,0 +1,187 @@
+"""Our own files, and the arguments of `save` and `load`."""
+
+import inspect
+import json
+import os
+import stat
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import numbakit as nk
+from numbakit.formats import save
+from tests.conftest import peer
+from tests.formats.checks import assert_every_cut_is_refused, assert_refused, assert_same_layer
+from tests.processes import run_python
+
+VERSION_1 = Path(__file__).parent.parent / "data" / "version_1.safetensors"
+SHARED = {"num_layers": 2, "bias": False, "batch_first": True, "dropout": 0.1, "reverse": True}
+SHARED |= {"bidirectional": True, "dtype": np.float64, "engine": "blas"}
+OPTIONS = {
+    nk.LSTM: SHARED | {"proj_size": 2, "peepholes": True, "cell_clip": 1 / 3},
+    nk.GRU: SHARED | {"reset_after": False},
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    peer("safetensors")
+    return tmp_path / "layer.safetensors"
+
+
+def metadata_of(path):
+    with peer("safetensors").safe_open(path, "numpy") as file:
+        return file.metadata()
+
+
+def rewrite(path, changes):
+    library = peer("safetensors.numpy")
+    library.save_file(library.load_file(path), path, metadata_of(path) | changes)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_every_option_survives(kind, path):
+    changed = OPTIONS[kind]
+    assert {*changed, "input_size", "hidden_size", "rng"} == set(inspect.signature(kind).parameters)
+    for options in [{}, *({name: value} for name, value in changed.items())]:
+        for given in (options, changed | {"reverse": False}):
+            save(layer := kind(3, 5, **given), path)
+            assert_same_layer(nk.load(path), layer)
+
+
+def test_pytorch_reads_the_file(torch, path):
+    save(layer := nk.LSTM(3, 5, 2, bidirectional=True, proj_size=2), path)
+    module = torch.nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2)
+    module.load_state_dict(peer("safetensors.torch").load_file(path))
+    assert_same_layer(nk.LSTM.from_state_dict(module.state_dict()), layer)
+
+
+def test_version_1_stays_readable():
+    peer("safetensors")
+    options = {"batch_first": True, "reverse": True, "peepholes": True, "cell_clip": 0.75}
+    layer = nk.LSTM(2, 3, 2, dropout=0.25, proj_size=1, **options)
+    layer.load_state_dict(
+        {
+            key: np.arange(array.size).reshape(array.shape) / 16 - n
+            for n, (key, array) in enumerate(layer.state_dict().items())
+        }
+    )
+    assert_same_layer(nk.load(VERSION_1), layer)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"numbakit.format_version": "2"}, "format version 2, .* reads version 1; upgrade"),
+        ({"numbakit.format_version": "one"}, "metadata is .*damaged"),
+        ({"numbakit.options": "{"}, "metadata is .*damaged"),
+        ({"numbakit.options": "[1]"}, "metadata is .*damaged"),
+        ({"numbakit.options": "{}"}, "does not record input_size"),
+    ],
+)
+def test_bad_metadata(changes, cause, path):
+    save(nk.GRU(3, 5), path)
+    rewrite(path, changes)
+    assert_refused(path, cause)
+
+
+@pytest.mark.parametrize(
+    ("claim", "cause"),
+    [
+        ({"num_layers": 10**12}, "num_layers = 1000000000000, but the tensors have 1"),
+        ({"hidden_size": 10**9}, "hidden_size = 1000000000, but the tensors have 5"),
+        ({"dtype": "float64"}, "dtype = 'float64', but the tensors have 'float32'"),
+        ({"dropout": 2}, r"dropout = 2 is not in \[0, 1\]"),
+        ({"reset_after": "no"}, "reset_after"),
+        ({"zoneout": 0.5}, "no option 'zoneout'"),
+    ],
+)
+def test_false_options(claim, cause, path):
+    save(nk.GRU(3, 5), path)
+    options = json.loads(metadata_of(path)["numbakit.options"])
+    rewrite(path, {"numbakit.options": json.dumps(options | claim)})
+    assert_refused(path, cause)
+
+
+def test_a_truncated_file(path):
+    save(nk.GRU(3, 5), path)
+    assert_every_cut_is_refused(path)
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file_and_no_other(step, fault, path, monkeypatch):
+    def fail(*_):
+        raise fault
+
+    save(old := nk.GRU(3, 5), path)
+    monkeypatch.setattr(os, step, fail)
+    with pytest.raises(type(fault)):
+        save(nk.LSTM(3, 5), path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same_layer(nk.load(path), old)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="modes and links")
+def test_modes_and_links_are_those_of_a_plain_write(path):
+    plain, link = path.with_name("plain"), path.with_name("latest.safetensors")
+    plain.touch()
+    save(nk.GRU(3, 5), path)
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    link.symlink_to(path.name)
+    save(layer := nk.LSTM(3, 5), link)
+    assert link.is_symlink()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert_same_layer(nk.load(path), layer)
+
+
+def test_paths(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    layer = nk.GRU(3, 5)
+    for name in ("a.v2.SafeTensors", "modèle 1.safetensors", "n" * 240 + ".safetensors"):
+        save(layer, name)
+        assert_same_layer(nk.load(os.fsencode(name)), layer)
+    with pytest.raises(ValueError, match=r"path = 'a.npz' must end in .safetensors"):
+        save(layer, "a.npz")
+    with pytest.raises(FileNotFoundError, match=r"nowhere.a\.safetensors"):
+        save(layer, "nowhere/a.safetensors")
+    path.mkdir()
+    with pytest.raises(FileExistsError, match="not a regular file"):
+        save(layer, path)
+
+
+@pytest.mark.parametrize("read", [nk.load, nk.load_all])
+def test_bad_paths_to_load(read, tmp_path):
+    with pytest.raises(TypeError, match="path must be a string or a path, not 3"):
+        read(3)
+    with pytest.raises(ValueError, match=r"path = 'a.txt' must end in one of .safetensors, "):
+        read("a.txt")
+    with pytest.raises(ValueError, match=r"saved whole, as \.keras"):
+        read("a.weights.h5")
+    for suffix in ("safetensors", "npz", "pt", "onnx", "keras"):
+        with pytest.raises(FileNotFoundError, match=f"absent.{suffix}"):
+            read(tmp_path / f"absent.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "library", "extra"),
+    [
+        ("safetensors", "safetensors", "safetensors"),
+        ("pth", "torch", "torch"),
+        ("onnx", "onnx", "onnx"),
+        ("keras", "h5py", "keras"),
+    ],
+)
+def test_a_missing_library_names_its_extra(suffix, library, extra, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    (path := tmp_path / f"model.{suffix}").touch()
+    with pytest.raises(ImportError, match=rf"{library} is needed.*numbakit\[{extra}\]"):
+        nk.load(path)
+
+
+def test_importing_numbakit_imports_no_format_library():
+    code = "import sys, numbakit; print({'torch', 'onnx', 'h5py', 'safetensors'} & {*sys.modules})"
+    assert run_python(code) == "set()"
