@@ -1,0 +1,26 @@
+"""Doctests that need optional libraries, or write files."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+_NEEDS = {
+    "numbakit/torch": ["torch"],
+    "docs/weight-files.md": ["safetensors"],
+    "docs/pytorch-and-dask.md": ["torch", "dask"],
+}
+
+collect_ignore = [
+    path
+    for path, libraries in _NEEDS.items()
+    if not (os.environ.get("NUMBAKIT_REQUIRE_PEERS") or all(map(find_spec, libraries)))
+]
+
+
+@pytest.fixture(autouse=True)
+def _doctests_write_elsewhere(request: pytest.FixtureRequest) -> None:
+    if isinstance(request.node, pytest.DoctestItem):
+        folder: Path = request.getfixturevalue("tmp_path")
+        request.getfixturevalue("monkeypatch").chdir(folder)

@@ -1,0 +1,144 @@
+"""One layer, in one or both directions, as a node of PyTorch's autograd."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from numbakit.formats.reading import Loaded
+from numbakit.torch._sequences import Rows
+from numbakit.torch._weights import Packer
+
+Tensors = Sequence[Any]  # x, then the state's parts, then the weights; or their gradients
+Pullback = Callable[[Tensors], Tensors]
+
+
+class Job(NamedTuple):
+    kind: str
+    names: list[str]  # of the weights
+    batch_sizes: Any  # None, or those of the packed sequence whose data x is
+    packer: Packer
+
+    def split(self, tensors: Tensors) -> tuple[Any, Any, Tensors]:
+        """x, the state and the weights."""
+        x, *state = tensors[: -len(self.names)]
+        return x, self.as_state(state), tensors[-len(self.names) :]
+
+    def as_state(self, parts: Tensors) -> Any:
+        return tuple(parts) if self.kind == "LSTM" else parts[0]
+
+    def parts_of(self, state: Any) -> Tensors:
+        return state if self.kind == "LSTM" else (state,)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is only numbers in the CPU's memory, with nothing that NumPy would lose."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+        and forward_ad.unpack_dual(tensor).tangent is None
+    )
+
+
+def run_layer(job: Job, tensors: Tensors) -> Tensors:
+    """y, then the final state's parts."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return NumbakitLayer.apply(job, *tensors)
+    with _torch_thread_limit():
+        layer, x, state, rows = _prepare(job, tensors, is_training=False)
+        y, state = layer(rows.padded(x), state, lengths=rows.lengths)
+        return _as_tensors(rows.packed(y), *job.parts_of(state))
+
+
+class NumbakitLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *tensors: Any) -> Tensors:
+        with _torch_thread_limit():
+            outputs, ctx.pullback = _record(job, tensors)
+        ctx.job = job
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Any) -> Tensors:
+        tensors = ctx.saved_tensors
+        # A loss keeps `ctx` alive, so the tape goes now. A retained graph records it again.
+        pullback, ctx.pullback = ctx.pullback, None
+        if torch.is_grad_enabled() or not all(d is None or is_plain(d) for d in d_outputs):
+            return None, *_gradients_by_torch(ctx.job, tensors, d_outputs)
+        with _torch_thread_limit():
+            return None, *(pullback or _record(ctx.job, tensors)[1])(d_outputs)
+
+
+@contextlib.contextmanager
+def _torch_thread_limit() -> Iterator[None]:
+    """Honour `torch.set_num_threads`, by which processes share a machine."""
+    limit, before = torch.get_num_threads(), numba.get_num_threads()
+    if torch.get_num_threads() != limit:  # Numba has just started, and reset OpenMP's count
+        torch.set_num_threads(limit)
+    if limit >= before:
+        yield
+        return
+    numba.set_num_threads(limit)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(before)
+
+
+def _as_arrays(tensors: Tensors) -> list[Any]:
+    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
+
+
+def _as_tensors(*arrays: np.ndarray) -> Tensors:
+    return tuple(map(torch.from_numpy, arrays))
+
+
+def _prepare(job: Job, tensors: Tensors, is_training: bool) -> tuple[Loaded, Any, Any, Rows]:
+    x, state, weights = job.split(_as_arrays(tensors))
+    layer = job.packer.layer(job.kind, dict(zip(job.names, weights, strict=True)), is_training)
+    return layer, x, state, Rows(job.batch_sizes, len(x))
+
+
+def _record(job: Job, tensors: Tensors) -> tuple[Tensors, Pullback]:
+    layer, x, state, rows = _prepare(job, tensors, is_training=True)
+    (y, state), pull_arrays = layer.vjp(rows.padded(x), state, lengths=rows.lengths)
+
+    def pullback(d_outputs: Tensors) -> Tensors:
+        dy, *d_final = _as_arrays(d_outputs)
+        dx, d_state, grads = pull_arrays(rows.padded(dy), job.as_state(d_final))
+        return _as_tensors(
+            rows.packed(dx), *job.parts_of(d_state), *map(grads.__getitem__, job.names)
+        )
+
+    return _as_tensors(rows.packed(y), *job.parts_of(state)), pullback
+
+
+def _gradients_by_torch(job: Job, tensors: Tensors, d_outputs: Tensors) -> Tensors:
+    """For gradients that are batched, or will be differentiated in turn."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that a tensor given twice, or one made from another, is not counted twice.
+        tensors = [tensor.view_as(tensor) for tensor in tensors]
+        x, state, weights = job.split(tensors)
+        options = "bias_ih_l0" in job.names, 1, 0.0, True, "weight_ih_l0_reverse" in job.names
+        kernel = torch.lstm if job.kind == "LSTM" else torch.gru
+        if job.batch_sizes is None:
+            outputs = kernel(x, state, weights, *options, False)
+        else:
+            outputs = kernel(x, job.batch_sizes, state, weights, *options)
+    seeds = {y: dy for y, dy in zip(outputs, d_outputs, strict=True) if dy is not None}
+    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    grads = iter(
+        torch.autograd.grad(
+            list(seeds), wanted, list(seeds.values()), create_graph=create_graph, allow_unused=True
+        )
+    )
+    return [next(grads) if tensor.requires_grad else None for tensor in tensors]

@@ -1,0 +1,285 @@
+"""`numbakit.torch` against `torch.nn`."""
+
+import copy
+import gc
+import io
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import pytest
+
+import numbakit as nk
+from tests.arrays import assert_near
+from tests.conftest import peer
+from tests.processes import run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+kinds = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+STACK = {"num_layers": 3, "bidirectional": True}
+
+
+@pytest.fixture
+def twins(torch):
+    def twins(kind, **options):
+        """Ours and PyTorch's, whose initial weights come from the same seed."""
+        for library in (peer("numbakit.torch"), torch.nn):
+            torch.manual_seed(0)
+            yield getattr(library, kind)(3, 5, **options)
+
+    return twins
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The methods of our layers that have been called, lest PyTorch be compared with itself."""
+    names = []
+    for kind in (nk.LSTM, nk.GRU):
+        for name in ("__call__", "vjp", "load_state_dict"):
+            monkeypatch.setattr(kind, name, noting(names, getattr(kind, name)))
+    return names
+
+
+def noting(names, method):
+    return lambda *args, **kwargs: names.append(method.__name__) or method(*args, **kwargs)
+
+
+def leaves(tree):
+    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple) else [tree]
+
+
+def assert_agree(actual, expected):
+    for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad)
+            arrays = (tensor.detach().double().numpy() for tensor in (ours, theirs))
+            assert_near(*arrays, 1e-12 if ours.itemsize == 8 else 1e-5)
+
+
+def train(torch, module, form="batch", **grad_options):
+    """The results for a random input and state, then all the gradients of a random loss."""
+    torch.manual_seed(1)
+    dtype, rows = module.weight_ih_l0.dtype, () if form == "unbatched" else (4,)
+    shape = (*rows, 6, 3) if module.batch_first else (6, *rows, 3)
+    count = module.num_layers * (1 + module.bidirectional)
+    x, h, c = (
+        torch.randn(each, dtype=dtype, requires_grad=True)
+        for each in (shape, (count, *rows, module.proj_size or 5), (count, *rows, 5))
+    )
+    given, state = x, (h, c) if module.mode == "LSTM" else h
+    if lengths := {"packed": [2, 5, 1, 5], "sorted": [6, 6, 6, 6]}.get(form):
+        pack = torch.nn.utils.rnn.pack_padded_sequence
+        given = pack(x, lengths, module.batch_first, enforce_sorted=form == "sorted")
+    results = tuple(leaves(module(given, state)))
+    loss = sum((y * torch.randn(y.shape)).sum() for y in results if y is not None and y.grad_fn)
+    inputs = [x, *leaves(state), *(each for each in module.parameters() if each.requires_grad)]
+    return results, torch.autograd.grad(loss, inputs, **grad_options)
+
+
+@kinds
+@pytest.mark.parametrize("form", ["batch", "unbatched", "packed", "sorted"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, STACK | {"batch_first": True, "dropout": 0.4}, STACK | {"bias": False, "proj_size": 2}],
+    ids=["plain", "dropout", "projection"],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_results_and_gradients(kind, form, options, dtype, twins, calls, torch):
+    options = {name: options[name] for name in options if (kind, name) != ("GRU", "proj_size")}
+    ours, theirs = twins(kind, **options, dtype=getattr(torch, dtype))
+    assert_agree(train(torch, ours, form), train(torch, theirs, form))
+    assert calls == ["vjp"] * ours.num_layers
+
+
+@kinds
+def test_inference(kind, twins, calls, torch):
+    ours, theirs = (module.eval() for module in twins(kind, **STACK, dropout=0.5))
+    x = torch.randn(3, 6, 4).permute(1, 2, 0)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, [1, 6, 2, 3], enforce_sorted=False)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            for given in (x, packed, x[:, :0]):
+                assert_agree(ours(given), theirs(given))
+    assert calls == ["__call__"] * 12  # with no repacking
+
+
+@kinds
+def test_it_is_pytorchs_module(kind, twins, torch):
+    ours, theirs = twins(kind, **STACK)
+    x = torch.randn(6, 3)
+    ours(x)
+    assert isinstance(ours, type(theirs))
+    assert repr(ours) == repr(theirs)
+    assert vars(ours).keys() == vars(theirs).keys()
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    torch.save(ours, file := io.BytesIO())
+    file.seek(0)
+    for twin in (copy.deepcopy(ours), torch.load(file, weights_only=False)):
+        assert type(twin) is type(ours)
+        assert_agree(twin(x), theirs(x))
+    reference, ours = weakref.ref(ours), None
+    gc.collect()
+    assert reference() is None
+
+
+@kinds
+@pytest.mark.parametrize("is_training", [False, True])
+def test_weights_are_never_stale(kind, is_training, twins, torch):
+    def optimise(module):
+        module(x)[0].sum().backward()
+        torch.optim.SGD(module.parameters(), lr=0.1).step()
+
+    def poke(module):
+        module.weight_hh_l1.detach().numpy()[-1, -1] += 1
+
+    def replace(module):
+        module.weight_ih_l1 = torch.nn.Parameter(module.weight_hh_l0.data.T.contiguous().T)
+
+    (ours, theirs), x = twins(kind, num_layers=2), torch.randn(6, 2, 3)
+    for change in [
+        lambda module: None,
+        optimise,
+        lambda module: module.bias_hh_l0.data.add_(1),
+        lambda module: setattr(module.weight_ih_l0, "data", -module.weight_ih_l0.data),
+        poke,
+        replace,
+        lambda module: module.load_state_dict({k: -w for k, w in module.state_dict().items()}),
+        lambda module: peer("torch.nn.utils.prune").l1_unstructured(module, "weight_hh_l0", 0.5),
+        lambda module: torch.nn.utils.parametrizations.weight_norm(module, "weight_ih_l0"),
+    ]:
+        change(ours), change(theirs)
+        with torch.set_grad_enabled(is_training):
+            assert_agree(ours(x), theirs(x))
+
+
+def test_a_change_of_dtype(twins, torch):
+    ours, theirs = twins("GRU")
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float32):
+        assert_agree(train(torch, ours.to(dtype)), train(torch, theirs.to(dtype)))
+
+
+@kinds
+def test_graphs_that_overlap_or_are_kept(kind, twins, torch):
+    def gradients(module):
+        module.weight_ih_l0.requires_grad_(False)
+        first, state = module(x)
+        second, state = module(x * 2, state)
+        leaves(state)[-1].sum().backward(retain_graph=True)
+        (first.sum() + second.square().sum()).backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            first.sum().backward()
+        y, _ = module(x)
+        torch.nn.init.ones_(module.weight_hh_l0)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+        return tuple(parameter.grad for parameter in module.parameters())
+
+    x = torch.randn(6, 2, 3)
+    assert_agree(*map(gradients, twins(kind)))
+
+
+@kinds
+@pytest.mark.parametrize("form", ["batch", "packed"])
+def test_second_derivatives(kind, form, twins, torch):
+    def penalty_gradients(module):
+        module.weight_hh_l1 = module.weight_hh_l1_reverse  # a tied weight counts once for each use
+        _, gradients = train(torch, module, form, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in gradients), [*module.parameters()])
+
+    assert_agree(*map(penalty_gradients, twins(kind, **STACK, dropout=0.3, dtype=torch.float64)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_transforms(twins, torch):
+    def autocast(module):
+        with torch.autocast("cpu"):
+            return module(x)
+
+    def tangent(module):
+        with (forward_ad := torch.autograd.forward_ad).dual_level(), torch.no_grad():
+            return forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))[0]).tangent
+
+    def checkpointed(module):
+        y, _ = peer("torch.utils.checkpoint").checkpoint(module, x, use_reentrant=False)
+        return torch.autograd.grad(y.sum(), module.weight_hh_l0)
+
+    def substituted(module):
+        weights = {key: 2 * weight for key, weight in module.named_parameters()}
+        return torch.func.functional_call(module, weights, x)
+
+    x, (ours, theirs) = torch.randn(4, 2, 3), twins("GRU", num_layers=2)
+    for use in [
+        autocast,
+        tangent,
+        checkpointed,
+        substituted,
+        lambda module: torch.func.grad(lambda x: module(x)[0].sum())(x),
+        lambda module: torch.autograd.functional.jacobian(module, x, vectorize=True),
+        lambda module: torch.jit.trace(module, x + 1)(x),
+    ]:
+        assert_agree(use(ours), use(theirs))
+    assert ours.to("meta")(x.to("meta"))[0].shape == (4, 2, 5)
+
+
+@pytest.mark.slow
+@kinds
+def test_compiling_and_exporting(kind, twins, calls, torch):
+    x, (ours, theirs) = torch.randn(4, 2, 3), twins(kind)
+    assert_agree(torch.export.export(ours, (x + 1,)).module()(x), theirs(x))
+    assert not calls
+    assert_agree(torch.compile(lambda x: ours(x.sin()), backend="aot_eager")(x), theirs(x.sin()))
+    assert calls == ["vjp"]
+
+
+@kinds
+def test_bad_calls_fail_as_in_pytorch(kind, twins, torch):
+    (ours, theirs), x = twins(kind), torch.ones(6, 2, 3)
+    states = [(h, h) if kind == "LSTM" else h for h in (torch.ones(1, 3, 5), x[:1, :, :1].double())]
+    for arguments in [[x[0, 0]], [x[..., 1:]], [x[:0]], [x.double()], *([x, h] for h in states)]:
+        with pytest.raises((RuntimeError, ValueError)) as expected:
+            theirs(*arguments)
+        with pytest.raises(expected.type) as caught:
+            ours(*arguments)
+        assert str(caught.value) == str(expected.value)
+    for sizes in ([2, 4], [3, 2]):
+        with pytest.raises(ValueError, match="batch_sizes"):
+            ours(torch.nn.utils.rnn.PackedSequence(x[:, 0], torch.tensor(sizes)))
+
+
+def test_a_kept_loss_does_not_keep_its_tape(twins, torch):
+    (ours, _), x, losses = twins("LSTM"), torch.ones(200, 50, 3), []
+    ours(x)[0].sum().backward()
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            losses.append(ours(x)[0].sum())
+            losses[-1].backward()
+        assert tracemalloc.get_traced_memory()[0] < 10 * x.nbytes  # a tape is more
+    finally:
+        tracemalloc.stop()
+
+
+def test_threads_share_a_module(twins, torch):
+    def gradient(module, x):
+        return torch.autograd.grad(module(x)[0].sum(), module.weight_hh_l0)
+
+    (ours, theirs), inputs = twins("LSTM"), torch.randn(16, 20, 2, 3)
+    with ThreadPoolExecutor(4) as pool:
+        for x, actual in zip(inputs, pool.map(gradient, [ours] * 16, inputs), strict=True):
+            assert_agree(actual, gradient(theirs, x))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs a limit to lower")
+def test_pytorchs_thread_limit_is_kept_and_obeyed(torch):
+    code = """
+        import numba, torch, numbakit as nk, numbakit.torch
+        call = nk.GRU.__call__
+        nk.GRU.__call__ = lambda *a, **k: print(numba.get_num_threads()) or call(*a, **k)
+        torch.set_num_threads(1)
+        numbakit.torch.GRU(3, 5).requires_grad_(False)(torch.ones(2, 3))
+        print(torch.get_num_threads(), numba.get_num_threads())
+    """
+    assert run_python(code).split() == ["1", "1", str(numba.config.NUMBA_NUM_THREADS)]
