@@ -52,7 +52,7 @@ def enter(workload: Workload, rivals: dict[str, ModuleType]) -> list[Contender]:
             if workload.job.endswith("training"):
                 context = contextlib.nullcontext
             contenders += [Contender(name, call, context) for call in np.atleast_1d(calls)]
-    expected = np.array(contenders[0].call())
+    expected = np.asarray(contenders[0].call()).copy()
     for name, call, context in contenders[1:]:
         with context():
             result = np.asarray(call())
@@ -108,7 +108,7 @@ def main() -> None:
         f"copy {limits.copy_bandwidth():.0f} GB/s, FMA peak {limits.fma_peak():.0f} GFLOP/s"
     )
     for suite in args.suites or SUITES:
-        if workloads := [workload for workload in SUITES[suite] if args.only in workload.name]:
+        if workloads := [w for w in SUITES[suite] if args.only in w.name and w.can_run()]:
             report(suite, workloads, rivals)
 
 

@@ -21,6 +21,7 @@ WORKLOADS = [
         for workload in (
             layers.inference(cell, (3, 2, 4, 5)),
             layers.training(cell, (3, 2, 4, 5)),
+            layers.module_training(cell, (3, 2, 4, 5)),
             layers.one_step(cell, 4, 5),
         )
     ),

@@ -32,6 +32,12 @@ def training(cell: str, sizes: Shape) -> Workload:
     return Workload(f"{cell} training {sizes}", "training", data, flops=3 * _flops(cell, sizes))
 
 
+def module_training(cell: str, sizes: Shape) -> Workload:
+    """`training` through `numbakit.torch`, whose only rival is the module that it replaces."""
+    name = f"torch {cell} training {sizes}"
+    return training(cell, sizes)._replace(name=name, job="module_training", needs="torch")
+
+
 def one_step(cell: str, inputs: int, hidden: int) -> Workload:
     def data() -> tuple[Any, ...]:
         return *_layer_data(cell, sizes)[:2], random_floats(1, inputs)

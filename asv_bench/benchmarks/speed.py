@@ -18,6 +18,8 @@ class Workloads:
 
     def setup(self, name: str) -> None:
         workload = _BY_NAME[name]
+        if not workload.can_run():
+            raise NotImplementedError(f"{workload.needs} is not installed")  # asv skips it
         self.call = workload.ours(workload.data())
         self.call()
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .copies import slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
-from .layers import block_op, inference, one_step, ragged, stack, training
+from .layers import block_op, inference, module_training, one_step, ragged, stack, training
 from .lookups import gather_columns, gather_grad, gather_rows
 from .workloads import Workload
 
@@ -66,6 +66,7 @@ SUITES: dict[str, list[Workload]] = {
     "lstm-training": [training("LSTM", sizes) for sizes in _LAYERS],
     "gru": [inference("GRU", sizes) for sizes in _LAYERS],
     "gru-training": [training("GRU", sizes) for sizes in _LAYERS],
+    "torch-modules": [module_training(cell, sizes) for cell in _CELLS for sizes in _LAYERS],
     "streaming": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((16, 32), (128, 128), (256, 256))
     ],

@@ -7,12 +7,15 @@ a function named after its `job` that takes the same data.
 import functools
 import itertools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import numbakit as nk
 from numbakit import rnn
+
+from . import modules
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
@@ -25,6 +28,10 @@ class Workload(NamedTuple):
     data: Callable[[], tuple[Any, ...]]
     bytes: int = 0  # read plus written
     flops: int = 0
+    needs: str = "numbakit"  # the module without which we cannot do the job
+
+    def can_run(self) -> bool:
+        return find_spec(self.needs) is not None
 
     def ours(self, data: tuple[Any, ...]) -> Call:
         return getattr(Ours, self.job)(*data)
@@ -89,6 +96,13 @@ class Ours:
             return pullback(dy)[0]
 
         return step
+
+    @staticmethod
+    def module_training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+        import numbakit.torch  # it packs the weights at every training step, so that is timed too
+
+        module = modules.with_weights(getattr(numbakit.torch, cell), weights)
+        return modules.training_step(module, x, dy)
 
     @staticmethod
     def one_step(cell: str, weights: Weights, x: np.ndarray) -> Call:

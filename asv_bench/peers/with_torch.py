@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from asv_bench.benchmarks import modules
 from asv_bench.benchmarks.copies import ranges_of, tiles_of
 from asv_bench.benchmarks.workloads import Call, Shape, Weights
 
@@ -71,13 +72,7 @@ def concat(parts: list[np.ndarray], axis: int) -> Call:
 
 
 def _module(cell: str, weights: Weights) -> torch.nn.Module:
-    sizes = weights["weight_ih_l0"].shape[1], weights["weight_hh_l0"].shape[1]
-    directions = 1 + ("weight_ih_l0_reverse" in weights)
-    module = getattr(torch.nn, cell)(
-        *sizes, len(weights) // 4 // directions, bidirectional=directions > 1
-    )
-    module.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
-    return module
+    return modules.with_weights(getattr(torch.nn, cell), weights)
 
 
 def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
@@ -98,10 +93,10 @@ def layer_with_options(cell: str, weights: Weights, x: np.ndarray, lengths: Any)
 
 
 def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
-    module = _module(cell, weights)
-    inputs = torch.tensor(x, requires_grad=True)
-    seed = torch.from_numpy(dy)
-    return lambda: torch.autograd.grad(module(inputs)[0], [inputs, *module.parameters()], seed)[0]
+    return modules.training_step(_module(cell, weights), x, dy)
+
+
+module_training = training
 
 
 def one_step(cell: str, weights: Weights, x: np.ndarray) -> Call:
