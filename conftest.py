@@ -2,13 +2,11 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 _NEEDS = {
     "numbakit/torch": ["torch"],
-    "docs/weight-files.md": ["safetensors"],
     "docs/pytorch-and-dask.md": ["torch", "dask"],
 }
 
@@ -22,5 +20,4 @@ collect_ignore = [
 @pytest.fixture(autouse=True)
 def _doctests_write_elsewhere(request: pytest.FixtureRequest) -> None:
     if isinstance(request.node, pytest.DoctestItem):
-        folder: Path = request.getfixturevalue("tmp_path")
-        request.getfixturevalue("monkeypatch").chdir(folder)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

@@ -220,6 +220,8 @@ def test_transforms(twins, torch):
         lambda module: torch.jit.trace(module, x + 1)(x),
     ]:
         assert_agree(use(ours), use(theirs))
+    with pytest.raises(NotImplementedError, match=r"state_dict into a torch\.nn\.GRU"):
+        torch.jit.script(torch.nn.Sequential(ours))
     assert ours.to("meta")(x.to("meta"))[0].shape == (4, 2, 5)
 
 

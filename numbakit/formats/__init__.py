@@ -24,6 +24,11 @@ _READERS = {
 def load(path: FilePath, name: str | None = None) -> Loaded:
     """Read one LSTM or GRU from a file of ours, PyTorch's, ONNX's or Keras's.
 
+    >>> import numbakit as nk, numpy as np
+    >>> np.savez("model.npz", **nk.GRU(3, 5, bidirectional=True).state_dict())
+    >>> nk.load("model.npz")
+    GRU(3, 5, bidirectional=True)
+
     Parameters
     ----------
     path : str or path-like

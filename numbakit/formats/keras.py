@@ -119,7 +119,7 @@ def _build(entry: Entry | None, group: str, datasets: Datasets) -> Loaded:
 
 def _class_of(entry: Entry) -> str:
     """A user's class keeps its module, so that it is never taken for one of Keras's."""
-    module, name = str(entry["module"]), entry["class_name"]
+    module, name = str(entry["module"]), str(entry["class_name"])
     return name if module.partition(".")[0] == "keras" else f"{module}.{name}"
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,6 +20,12 @@ class _Accelerated(torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         with _OurKernel(self):
             return super().forward(input, hx)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            f"TorchScript cannot compile numbakit.torch.{self.mode}; trace or export it, or load "
+            f"its state_dict into a torch.nn.{self.mode}"
+        )
 
 
 class LSTM(_Accelerated, torch.nn.LSTM):

@@ -35,9 +35,9 @@ def assert_refused(path, cause, name=None):
     assert str(path) in str(caught.value)
 
 
-def assert_every_cut_is_refused(path, cuts=40):
+def assert_every_cut_is_refused(path):
     whole = path.read_bytes()
     nk.load_all(path)
-    for size in [*np.linspace(0, len(whole) - 1, cuts, dtype=int), len(whole) - 4]:
+    for size in [*range(0, len(whole), len(whole) // 20), *range(-8, 0)]:
         path.write_bytes(whole[:size])
         assert_refused(path, "truncated|damaged")

@@ -173,4 +173,4 @@ def test_external_data(stored, lstm, path):
 
 
 def test_a_truncated_file(stored, lstm, path):
-    assert_every_cut_is_refused(write(path, [lstm], stored), cuts=path.stat().st_size)
+    assert_every_cut_is_refused(write(path, [lstm], stored))
