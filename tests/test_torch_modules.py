@@ -85,7 +85,7 @@ def train(torch, module, form="batch", **grad_options):
     [{}, STACK | {"batch_first": True, "dropout": 0.4}, STACK | {"bias": False, "proj_size": 2}],
     ids=["plain", "dropout", "projection"],
 )
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_results_and_gradients(kind, form, options, dtype, twins, calls, torch):
     options = {name: options[name] for name in options if (kind, name) != ("GRU", "proj_size")}
     ours, theirs = twins(kind, **options, dtype=getattr(torch, dtype))
@@ -191,7 +191,7 @@ def test_second_derivatives(kind, form, twins, torch):
     assert_agree(*map(penalty_gradients, twins(kind, **STACK, dropout=0.3, dtype=torch.float64)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Converting a tensor")
 def test_transforms(twins, torch):
     def autocast(module):
         with torch.autocast("cpu"):
@@ -227,6 +227,7 @@ def test_transforms(twins, torch):
 
 @pytest.mark.slow
 @kinds
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
 def test_compiling_and_exporting(kind, twins, calls, torch):
     x, (ours, theirs) = torch.randn(4, 2, 3), twins(kind)
     assert_agree(torch.export.export(ours, (x + 1,)).module()(x), theirs(x))

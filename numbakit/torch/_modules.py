@@ -62,7 +62,7 @@ class _OurKernel(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is torch.lstm or func is torch.gru:
-            if isinstance(args[2], list):
+            if isinstance(args[2], list):  # the overload for a batch has its weights there
                 (x, hx, weights), batch_sizes = args[:3], None
             else:
                 x, batch_sizes, hx, weights = args[:4]
@@ -73,6 +73,7 @@ class _OurKernel(TorchFunctionMode):
 
 
 def _is_ours(tensors: list[Any]) -> bool:
+    """Otherwise PyTorch computes the call, or raises its own error."""
     x = tensors[0]
     return (
         not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))

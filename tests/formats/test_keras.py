@@ -50,6 +50,7 @@ def edit(path, member, change):
     return edited
 
 
+@pytest.mark.slow
 def test_against_keras(keras, write, x):
     made = keras.layers
     layers = [

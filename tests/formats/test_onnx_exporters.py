@@ -31,7 +31,7 @@ def through(layers, x):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore::FutureWarning")
 def test_pytorch(exporter, torch, tmp_path):
     peer("onnxscript" if exporter["dynamo"] else "onnx")
 
