@@ -1,5 +1,6 @@
 """All that the LSTM and the GRU share."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
@@ -93,6 +94,15 @@ class Layer:
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Replace the weights with copies of these, from any device. An error changes nothing."""
         self._stack = Stack(self._stack.backend, self._stack.options, weights)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights and options to a .safetensors file: whole, or not at all.
+
+        `numbakit.load` reads it back, as a layer on the CPU.
+        """
+        from numbakit import formats  # which builds layers
+
+        formats.save(self, path)
 
     def to(self, device: Any) -> Self:
         """A new layer with the same weights and options, on `device`.
