@@ -7,10 +7,12 @@ import pytest
 
 _NEEDS = {
     "numbakit/torch": ["torch"],
+    "docs/weight-files.md": ["safetensors"],
     "docs/pytorch-and-dask.md": ["torch", "dask"],
 }
 
-collect_ignore = [
+collect_ignore = ["numbakit/cuda", "numbakit/sycl"]  # no examples, and only a device imports them
+collect_ignore += [
     path
     for path, libraries in _NEEDS.items()
     if not (os.environ.get("NUMBAKIT_REQUIRE_PEERS") or all(map(find_spec, libraries)))

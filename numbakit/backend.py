@@ -103,9 +103,9 @@ def backend_named(device: Any) -> Backend:
     kind, colon, number = str(device).partition(":")
     if kind == "cpu" and not colon:
         return cpu
-    if kind != "cuda" or (colon and not number.isdecimal()):
+    if kind not in ("cuda", "sycl") or (colon and not number.isdecimal()):
         raise ValueError(f"device = {device!r} is not 'cpu', 'cuda' or 'cuda:N'")
-    return importlib.import_module("numbakit.cuda").backend_on(int(number) if colon else None)
+    return importlib.import_module(f"numbakit.{kind}").backend_on(int(number) if colon else None)
 
 
 def on_host(value: Any, name: str) -> np.ndarray:

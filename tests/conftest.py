@@ -35,6 +35,7 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames and "host_only" not in marks:
         is_too_slow = "large" in marks and devices.IS_SIMULATED
         others = [] if is_too_slow else devices.available()
+        others = [name for name in others if name != "sycl" or "not_on_sycl" not in marks]
         named = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in others]
         metafunc.parametrize("device", ["cpu", *named], indirect=True)
 
@@ -46,6 +47,11 @@ def device(request, monkeypatch):
     if name != "cpu":
         devices.mirror(devices.available()[name], monkeypatch)
     return name
+
+
+def pytest_collection_modifyitems(items):
+    """On a GPU both engines are one."""
+    items[:] = [item for item in items if not ("[cuda" in item.name and "blas" in item.name)]
 
 
 def peer(name):

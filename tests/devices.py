@@ -72,10 +72,37 @@ class Cuda:
         return array.copy_to_host().reshape(array.shape)
 
 
+class Sycl:
+    """dpnp's arrays, on its default device."""
+
+    most_elements = 2**40
+
+    def __init__(self):
+        import dpnp
+
+        self.backend, self.dpnp = backend_named("sycl"), dpnp
+        self.upload = dpnp.asarray
+
+    def supports(self, array):
+        is_aligned = math.gcd(array.ctypes.data, *array.strides) % array.itemsize == 0
+        return array.dtype.char in "?bBhHiIlLefdFD" and array.dtype.isnative and is_aligned
+
+    def view(self, memory, offset, like):
+        layout = like.shape, like.dtype, memory, offset // like.itemsize, like.strides
+        return self.dpnp.ndarray(*layout) if like.size else self.dpnp.asarray(like)
+
+    def owns(self, value):
+        return isinstance(value, self.dpnp.ndarray)
+
+    def download(self, array):
+        assert array.flags.c_contiguous
+        return array.asnumpy()
+
+
 @functools.cache
 def available():
     """The devices besides the CPU, by name."""
-    found = {}
+    found = {"sycl": Sycl()} if find_spec("dpnp") else {}
     if find_spec("numba_cuda"):
         try:
             found["cuda"] = Cuda()
@@ -108,7 +135,8 @@ class _Call:
         self.device, self.regions, self.originals = device, {}, []
 
     def place(self, name, value):
-        if name == "arrays" and isinstance(value, list | Iterator):
+        is_list_of_arrays = isinstance(value, list) and np.ndarray in map(type, value)
+        if is_list_of_arrays or (name == "arrays" and isinstance(value, list | Iterator)):
             value = tuple(value)
         if name in _GROUPS and isinstance(value, tuple):
             return tuple(self.place("", each) for each in value)
@@ -124,7 +152,7 @@ class _Call:
             _pass_over(f"{array.dtype} of shape {array.shape} is not for this device")
         start, stop = byte_bounds(root := _root(array))
         if id(root) not in self.regions:
-            memory = np.zeros(start % _PAGE + stop - start + 1, np.uint8)
+            memory = np.zeros(start % _PAGE + stop - start + 16, np.uint8)
             ctypes.memmove(memory.ctypes.data + start % _PAGE, start, stop - start)
             self.regions[id(root)] = root, memory, self.device.upload(memory)
         offset = array.ctypes.data - start + start % _PAGE if array.size else 0
@@ -157,6 +185,10 @@ def _mirrored(device, function):
             bound.arguments[name] = call.place(name, value)
         try:
             result = function(*bound.args, **bound.kwargs)
+        except NotImplementedError as error:
+            if not isinstance(device, Sycl) or "do not run on SYCL" not in str(error):
+                raise
+            pytest.skip(str(error))
         finally:
             call.copy_back()
         return call.fetch(result)

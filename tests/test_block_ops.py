@@ -8,7 +8,7 @@ from numbakit import rnn
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, laid_out
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
 SIZES = [(4, 3, 2, 5), (1, 1, 1, 1), (9, 70, 13, 37), (20, 9, 13, 70)]
 LSTM_OPS = {

@@ -9,7 +9,7 @@ import pytest
 import numbakit as nk
 from tests.arrays import assert_near, assert_same
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
 X = np.linspace(-1, 1, 30).reshape(5, 2, 3)
 

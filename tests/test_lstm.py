@@ -7,7 +7,7 @@ import numbakit as nk
 from tests import reference_rnn
 from tests.arrays import LAYOUTS, assert_fresh, assert_near, assert_same, laid_out, peak_bytes
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 engines = pytest.mark.parametrize("engine", ["auto", "blas"])

@@ -9,7 +9,7 @@ import numbakit as nk
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
 engines = pytest.mark.parametrize("engine", ["auto", "blas"])
 # (T, B, I, H). The larger ones are shared out by rows, by units, and in several groups of rows.

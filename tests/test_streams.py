@@ -8,7 +8,13 @@ import numbakit as nk
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
 from tests.test_options import engines, forms, given, parts
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
+
+
+@pytest.fixture
+def rounding(device):
+    """The packed engine's bits do not depend on how the steps are batched, but a BLAS's do."""
+    return 0 if device == "cpu" else 1e-6
 
 
 def assert_same_state(actual, expected):
@@ -19,18 +25,18 @@ def assert_same_state(actual, expected):
 @forms
 @engines
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 5), (3, 37), (1, 400), (70, 40)])
-def test_steps_and_chunks_equal_one_call(rng, kind, form, engine, batch, hidden):
+def test_steps_and_chunks_equal_one_call(rng, kind, form, engine, batch, hidden, rounding):
     layer = kind(6, hidden, 2, **form, engine=engine, rng=0)
     x = rng.standard_normal((12, batch, 6))
     first = layer(x)[1]
     (expected, last), stream = layer(x, first), layer.stream(batch, first)
     y = [*map(stream.step, x[:3]), *stream(x[3:8]), *stream(x[:0]), *map(stream.step, x[8:])]
     assert_fresh(y[0], *y[1:])
-    assert_near(np.array(y), expected, 1e-6 if engine == "blas" else 0)
+    assert_near(np.array(y), expected, 1e-6 if engine == "blas" else rounding)
     assert_same_state(stream.state, last)
 
 
-def test_layouts_of_steps_and_chunks(rng):
+def test_layouts_of_steps_and_chunks(rng, rounding):
     layer, x = nk.GRU(3, 4, batch_first=True), rng.integers(3, size=(7, 3))
     stream = layer.stream()
     y = [
@@ -39,46 +45,46 @@ def test_layouts_of_steps_and_chunks(rng):
         *stream(x[2:4]),
         *stream(x[None, 4:])[0],
     ]
-    assert_same(np.array(y), layer(x)[0])
-    assert_same(layer.stream(state=layer(x)[1]).state, stream.state)
+    assert_near(np.array(y), layer(x)[0], rounding)
+    assert_near(layer.stream(state=layer(x)[1]).state, stream.state, rounding)
 
 
 @forms
-def test_callers_join_and_leave(rng, kind, form):
+def test_callers_join_and_leave(rng, kind, form, rounding):
     layer, x = kind(3, 4, 2, **form), rng.standard_normal((6, 3, 3))
     stream = layer.stream(3)
     stream(x[:3], lengths=[3, 0, 2])
     stream.reset([0])
     y = stream(x[3:])
     for row, seen in enumerate((x[3:, 0], x[3:, 1], x[[0, 1, 3, 4, 5], 2])):
-        assert_same(y[:, row], layer(seen)[0][-3:])
+        assert_near(y[:, row], layer(seen)[0][-3:], rounding)
     stream.reset(np.array([False, True, False]))
     assert [part.any(axis=(0, 2)).tolist() for part in parts(stream.state)[-1:]] == [
         [True, False, True]
     ]
     stream.reset()
-    assert_same(stream.step(x[0]), layer(x[:1])[0][0])
+    assert_near(stream.step(x[0]), layer(x[:1])[0][0], rounding)
 
 
 @forms
 @pytest.mark.parametrize("beams", [[1, 1], [1, 0, 0, 1], [0], []])
-def test_beam_search_reorders_the_state(rng, kind, form, beams):
+def test_beam_search_reorders_the_state(rng, kind, form, beams, rounding):
     layer, x = kind(3, 4, 2, **form), rng.standard_normal((3, 2, 3))
     stream = layer.stream(2)
     stream(x[:2])
     stream.state = given(tuple(part[:, beams] for part in parts(stream.state)))
     assert stream.batch_size == len(beams)
-    assert_same(stream.step(x[2, beams]), layer(x[:, beams])[0][2])
+    assert_near(stream.step(x[2, beams]), layer(x[:, beams])[0][2], rounding)
 
 
-def test_a_stream_keeps_its_own_weights_and_state():
+def test_a_stream_keeps_its_own_weights_and_state(rounding):
     layer, x = nk.LSTM(3, 4), np.ones((2, 1, 3))
     expected, state = layer(x)[0][1], layer(x[:1])[1]
     stream = layer.stream(1, state)
     layer.load_state_dict(nk.LSTM(3, 4).state_dict())
     for part in (*state, *stream.state):
         part[...] = np.nan
-    assert_same(stream.step(x[1]), expected)
+    assert_near(stream.step(x[1]), expected, rounding)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def sum_of_tiles(grad, multiples, shape):
     tiles = grad.astype(wide).reshape(
         [n for pair in zip(multiples, sizes, strict=True) for n in pair]
     )
-    return np.reshape(tiles.sum(tuple(range(0, tiles.ndim, 2))), shape).astype(grad.dtype)
+    return np.asarray(tiles.sum(tuple(range(0, tiles.ndim, 2)))).reshape(shape).astype(grad.dtype)
 
 
 def check_tile(shape, multiples, dtype, layout, out_layout):

@@ -12,10 +12,10 @@ from numba import cuda
 from numbakit.cpu.jit import once
 from numbakit.cuda.jit import BLOCK, helper, kernel
 from numbakit.cuda.memory import Access, access_to, loader, lower_to, storer, zeros
-from numbakit.cuda.walks import IN_FLIGHT, Walk, axes_in, in_units, mover, walker, widest_unit
+from numbakit.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit
 from numbakit.device.array import DeviceArray
 from numbakit.indexmath import FILL, NO_ROW, RAISE, STRICT, WRAP, ceil_div, resolve_index
-from numbakit.ops.axes import count_elements
+from numbakit.ops.axes import axes_in, count_elements
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from numbakit.cuda.jit import BLOCK, helper, kernel
 from numbakit.cuda.lookups import PAIR, bad_position, index_check, new_status, row_reading
 from numbakit.cuda.memory import WIDEST, Access, added, loader, storer, words, zeros
 from numbakit.cuda.sorting import sort_pairs
-from numbakit.cuda.walks import axes_in, in_units, widest_unit
+from numbakit.cuda.walks import in_units, widest_unit
 from numbakit.device.array import DeviceArray
 from numbakit.indexmath import ceil_div, locate
-from numbakit.ops.axes import axis_table, count_elements
+from numbakit.ops.axes import axes_in, axis_table, count_elements
 from numbakit.ops.lookups import IndexedKernel, LookupPlan
 
 if TYPE_CHECKING:

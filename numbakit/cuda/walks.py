@@ -9,7 +9,7 @@ import numpy as np
 from numbakit.cpu.jit import once
 from numbakit.cuda.jit import helper
 from numbakit.cuda.memory import WIDEST, Access, loader, storer, words
-from numbakit.indexmath import AXIS_FIELDS, NARROW_FIELDS, locate, locate_narrow, prepare_divisor
+from numbakit.indexmath import NARROW_FIELDS, locate, locate_narrow, prepare_divisor
 from numbakit.ops.axes import Axis, count_elements, merge_axes
 
 IN_FLIGHT = 4  # loads that a thread starts before it stores, to hide their latency
@@ -83,10 +83,6 @@ def mover(fetch: Callable[..., Any], unit: int) -> Callable[..., None]:
             position += step
 
     return move
-
-
-def axes_in(table: np.ndarray) -> list[Axis]:
-    return [tuple(row) for row in table.reshape(-1, AXIS_FIELDS).tolist()]
 
 
 def widest_unit(axes: list[Axis], *sizes: int) -> int:

@@ -16,4 +16,6 @@ def device_kind(value: Any) -> str | None:
         return "cuda" if value.is_cuda else None
     if hasattr(kind, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__"):
         return "cuda"
+    if hasattr(kind, "__sycl_usm_array_interface__"):
+        return "sycl"
     return getattr(value, "_numbakit_kind", None)

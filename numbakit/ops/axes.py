@@ -90,3 +90,8 @@ def count_elements(axes: list[Axis]) -> int:
 
 def axis_table(axes: list[Axis]) -> Axes:
     return np.array(axes, np.int64).reshape(len(axes) * AXIS_FIELDS)
+
+
+def axes_in(table: Axes) -> list[Axis]:
+    """The reverse of `axis_table`."""
+    return [(a, b, c, d) for a, b, c, d in table.reshape(-1, AXIS_FIELDS).tolist()]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backend import Array, Backend, on_host
+from numbakit.backend import Array, Backend, backend_of, on_host
 from numbakit.rnn.options import Options
 from numbakit.rnn.schedules import Lengths
 
@@ -12,7 +12,11 @@ from numbakit.rnn.schedules import Lengths
 def as_reals(
     backend: Backend, value: Any, name: str, shape: tuple[int, ...] | None = None
 ) -> Array:
-    array = backend.as_array(value, name)
+    try:
+        array = backend.as_array(value, name)
+    except TypeError:
+        backend_of(value).steps()  # raises if moving the layer to that device would not help
+        raise
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if shape is not None and array.shape != shape:

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.formats import save
 from tests.conftest import peer
 from tests.formats.checks import assert_every_cut_is_refused, assert_refused, assert_same_layer
 from tests.processes import run_python
@@ -47,12 +46,12 @@ def test_every_option_survives(kind, path):
     assert {*changed, "input_size", "hidden_size", "rng"} == set(inspect.signature(kind).parameters)
     for options in [{}, *({name: value} for name, value in changed.items())]:
         for given in (options, changed | {"reverse": False}):
-            save(layer := kind(3, 5, **given), path)
+            (layer := kind(3, 5, **given)).save(path)
             assert_same_layer(nk.load(path), layer)
 
 
 def test_pytorch_reads_the_file(torch, path):
-    save(layer := nk.LSTM(3, 5, 2, bidirectional=True, proj_size=2), path)
+    (layer := nk.LSTM(3, 5, 2, bidirectional=True, proj_size=2)).save(path)
     module = torch.nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2)
     module.load_state_dict(peer("safetensors.torch").load_file(path))
     assert_same_layer(nk.LSTM.from_state_dict(module.state_dict()), layer)
@@ -82,7 +81,7 @@ def test_version_1_stays_readable():
     ],
 )
 def test_bad_metadata(changes, cause, path):
-    save(nk.GRU(3, 5), path)
+    nk.GRU(3, 5).save(path)
     rewrite(path, changes)
     assert_refused(path, cause)
 
@@ -99,14 +98,14 @@ def test_bad_metadata(changes, cause, path):
     ],
 )
 def test_false_options(claim, cause, path):
-    save(nk.GRU(3, 5), path)
+    nk.GRU(3, 5).save(path)
     options = json.loads(metadata_of(path)["numbakit.options"])
     rewrite(path, {"numbakit.options": json.dumps(options | claim)})
     assert_refused(path, cause)
 
 
 def test_a_truncated_file(path):
-    save(nk.GRU(3, 5), path)
+    nk.GRU(3, 5).save(path)
     assert_every_cut_is_refused(path)
 
 
@@ -116,10 +115,10 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(step, fault, path, monke
     def fail(*_):
         raise fault
 
-    save(old := nk.GRU(3, 5), path)
+    (old := nk.GRU(3, 5)).save(path)
     monkeypatch.setattr(os, step, fail)
     with pytest.raises(type(fault)):
-        save(nk.LSTM(3, 5), path)
+        nk.LSTM(3, 5).save(path)
     assert list(path.parent.iterdir()) == [path]
     assert_same_layer(nk.load(path), old)
 
@@ -128,11 +127,11 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(step, fault, path, monke
 def test_modes_and_links_are_those_of_a_plain_write(path):
     plain, link = path.with_name("plain"), path.with_name("latest.safetensors")
     plain.touch()
-    save(nk.GRU(3, 5), path)
+    nk.GRU(3, 5).save(path)
     assert path.stat().st_mode == plain.stat().st_mode
     path.chmod(0o640)
     link.symlink_to(path.name)
-    save(layer := nk.LSTM(3, 5), link)
+    (layer := nk.LSTM(3, 5)).save(link)
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert_same_layer(nk.load(path), layer)
@@ -142,15 +141,15 @@ def test_paths(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     layer = nk.GRU(3, 5)
     for name in ("a.v2.SafeTensors", "modèle 1.safetensors", "n" * 240 + ".safetensors"):
-        save(layer, name)
+        layer.save(name)
         assert_same_layer(nk.load(os.fsencode(name)), layer)
     with pytest.raises(ValueError, match=r"path = 'a.npz' must end in .safetensors"):
-        save(layer, "a.npz")
+        layer.save("a.npz")
     with pytest.raises(FileNotFoundError, match=r"nowhere.a\.safetensors"):
-        save(layer, "nowhere/a.safetensors")
+        layer.save("nowhere/a.safetensors")
     path.mkdir()
     with pytest.raises(FileExistsError, match="not a regular file"):
-        save(layer, path)
+        layer.save(path)
 
 
 @pytest.mark.parametrize("read", [nk.load, nk.load_all])

@@ -1,0 +1,127 @@
+"""A SYCL queue, as a `backend.Backend`. dpnp orders the work on it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import dpnp
+import numpy as np
+
+from numbakit.device import device_kind
+from numbakit.device.array import DeviceArray
+from numbakit.device.base import DeviceBackend
+from numbakit.ops.axes import count_elements
+from numbakit.ops.copying import Shape
+from numbakit.ops.lookups import IndexedKernel, LookupPlan
+from numbakit.ops.strided import CopyKernel, CopyPlan, SumKernel, SumPlan
+from numbakit.sycl import lookups
+from numbakit.sycl.views import along, view, with_width
+
+
+class SyclBackend(DeviceBackend):
+    kind = "sycl"
+
+    def __init__(self, queue: Any, usm_type: str) -> None:
+        self._queue, self._place = queue, {"sycl_queue": queue, "usm_type": usm_type}
+        self.device = f"SYCL device {queue.sycl_device.filter_string}"
+
+    def _own(self, array: Any) -> DeviceArray:
+        address = array.get_array()._pointer
+        return DeviceArray(self, array, address, array.shape, array.dtype, array.strides)
+
+    def wrap(self, value: Any, name: str, writes: bool) -> DeviceArray:
+        array = value if isinstance(value, dpnp.ndarray) else dpnp.asarray(value)
+        if array.sycl_queue != self._queue:
+            raise TypeError(
+                f"{name} is on another queue than this call, which runs on {self.device}"
+            )
+        if writes and not array.flags.writable:
+            raise ValueError(f"{name} is read-only")
+        return self._own(array)
+
+    def result(self, array: DeviceArray) -> Any:
+        return view(array)
+
+    def upload(self, array: np.ndarray) -> DeviceArray:
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"a value of dtype {array.dtype} cannot go to {self.device}")
+        return self._own(dpnp.asarray(array.astype(array.dtype.type, copy=False), **self._place))
+
+    def to_host(self, array: DeviceArray) -> np.ndarray:
+        return dpnp.asnumpy(view(array))
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        return self._own(dpnp.empty(shape, dtype=dtype, **self._place))
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        return self._own(dpnp.zeros(shape, dtype=dtype, **self._place))
+
+    aligned_empty, aligned_zeros = empty, zeros
+
+    def combine(self, action: str, target: DeviceArray, source: DeviceArray) -> None:
+        view(target)[...] = view(source)  # only the layers add or multiply
+
+    def index_check(self, plan: LookupPlan, *dtypes: np.dtype) -> IndexedKernel:
+        return lambda table, indices, rows: lookups.first_bad(plan, indices)
+
+    def indexed_copy(self, plan: LookupPlan, *dtypes: np.dtype) -> IndexedKernel:
+        return functools.partial(lookups.copy_rows, plan)
+
+    def strided_copy(self, plans: Sequence[CopyPlan]) -> CopyKernel:
+        plans = [plan for plan in plans if count_elements(plan.axes) * plan.width]
+
+        def copy(arrays: tuple[DeviceArray, ...]) -> None:
+            for outer, width, target, target_at, source, source_at in plans:
+                axes = with_width(outer, width, arrays[target].itemsize)
+                values = along(arrays[source], axes, 2, source_at)
+                along(arrays[target], axes, 1, target_at)[...] = values
+
+        return copy
+
+    def strided_sum(self, plan: SumPlan, dtype: np.dtype) -> SumKernel:
+        summed = tuple(range(not plan.first_is_summed, len(plan.sizes), 2))
+        wide = np.dtype(np.float32) if dtype == np.float16 else dtype
+
+        def add(result: DeviceArray, source: DeviceArray) -> None:
+            # dpnp's order of summing follows the strides.
+            terms = dpnp.ascontiguousarray(along(source, plan.source_axes, 1))
+            target = along(result, plan.result_axes, 1)
+            target[...] = terms.reshape(plan.sizes).sum(summed, wide).reshape(target.shape)
+
+        return add
+
+    def gemm(
+        self, a: DeviceArray, b: DeviceArray, alpha: float, beta: float, out: DeviceArray
+    ) -> None:
+        result = view(out)
+        if not (alpha and a.size and b.size):
+            result[...] = beta * result if beta else 0
+        elif alpha == 1 and not beta:
+            dpnp.matmul(view(a), view(b), out=result)
+        else:
+            product = alpha * (view(a) @ view(b))
+            result[...] = product + beta * result if beta else product
+
+    def indexed_add(self, *unused: Any) -> NoReturn:
+        raise NotImplementedError(f"scatter_add and gather_grad do not run on {self.device}")
+
+    def steps(self, *unused: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"the LSTM, the GRU and the block ops do not run on {self.device}"
+        )
+
+    serving = steps
+
+
+_backend = functools.lru_cache(maxsize=64)(SyclBackend)
+
+
+def backend_for(values: Sequence[Any]) -> SyclBackend:
+    """The first SYCL array among the values decides the queue and the kind of memory."""
+    first = dpnp.asarray(next(value for value in values if device_kind(value) == "sycl"))
+    return _backend(first.sycl_queue, first.usm_type)
+
+
+def backend_on(number: int | None) -> SyclBackend:
+    device = None if number is None else str(number)
+    return _backend(dpnp.get_normalized_queue_device(device=device), "device")

@@ -1,0 +1,29 @@
+"""dpnp's views of a `DeviceArray`'s memory."""
+
+from typing import Any
+
+import dpnp
+
+from numbakit.device.array import DeviceArray
+from numbakit.ops.axes import Axis
+
+
+def view(array: DeviceArray) -> Any:
+    if array.is_whole:
+        return array.owner
+    if not array.size:  # its address may lie outside the memory
+        return dpnp.empty_like(array.owner, shape=array.shape)
+    start = (array.address - array.owner.get_array()._pointer) // array.itemsize
+    place = {"strides": array.strides, "sycl_queue": array.owner.sycl_queue}
+    return dpnp.ndarray(array.shape, array.dtype, array.owner, start, **place)
+
+
+def along(array: DeviceArray, axes: list[Axis], which: int, offset: int = 0) -> Any:
+    """The view with these axes' sizes, and their first, second or third strides."""
+    shape, strides = tuple(axis[0] for axis in axes), tuple(axis[which] for axis in axes)
+    return view(array.at(offset, shape, strides))
+
+
+def with_width(axes: list[Axis], width: int, itemsize: int) -> list[Axis]:
+    """The axes, and then one over the items in `width` bytes."""
+    return [*axes, (width // itemsize, itemsize, itemsize, 0)]
