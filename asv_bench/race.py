@@ -5,22 +5,22 @@ Prints a Markdown table per suite. A ratio is the fastest peer's time over ours:
 
 import argparse
 import contextlib
+import json
+import platform
 import statistics
 import time
 from collections.abc import Callable
-from types import ModuleType
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from asv_bench import limits, peers
-from asv_bench.benchmarks.suites import SUITES
 from asv_bench.benchmarks.workloads import Call, Workload
-from numbakit.cpu.target import vector_unit
+from asv_bench.tracks import TRACKS, Cpu
 
 ROUNDS, PAUSE_SECONDS, TURN_SECONDS = 3, 0.1, 0.15
-OURS = "numbakit"
+OURS, CPU = "numbakit", Cpu()
 
 
 class Contender(NamedTuple):
@@ -29,22 +29,32 @@ class Contender(NamedTuple):
     context: Callable[[], Any] = contextlib.nullcontext
 
 
-def median_seconds(contender: Contender) -> float:
+class Row(NamedTuple):
+    name: str
+    ours: float  # seconds
+    rate: str
+    peer: str  # the fastest, if any ran
+    its: float
+
+    @property
+    def ratio(self) -> float:
+        return self.its / self.ours
+
+
+def median_seconds(contender: Contender, track: Cpu) -> float:
     time.sleep(PAUSE_SECONDS)  # until the last contender's idle threads stop spinning
     times: list[float] = []
     with contender.context():
         deadline = time.perf_counter() + TURN_SECONDS
         while len(times) < 5 or time.perf_counter() < deadline:
-            start = time.perf_counter()
-            contender.call()
-            times.append(time.perf_counter() - start)
+            times.append(track.seconds(contender.call))
     return statistics.median(times)
 
 
-def enter(workload: Workload, rivals: dict[str, ModuleType]) -> list[Contender]:
+def enter(workload: Workload, rivals: dict[str, Any], track: Cpu = CPU) -> list[Contender]:
     """Everyone who can do the job, warmed up and checked against our result."""
     data = workload.data()
-    contenders = [Contender(OURS, workload.ours(data))]
+    contenders = [Contender(OURS, workload.ours(track.place(data)))]
     for name, module in rivals.items():
         if hasattr(module, workload.job):
             calls = getattr(module, workload.job)(*data)
@@ -52,64 +62,85 @@ def enter(workload: Workload, rivals: dict[str, ModuleType]) -> list[Contender]:
             if workload.job.endswith("training"):
                 context = contextlib.nullcontext
             contenders += [Contender(name, call, context) for call in np.atleast_1d(calls)]
-    expected = np.asarray(contenders[0].call()).copy()
+    expected = track.fetch(contenders[0].call())
     for name, call, context in contenders[1:]:
         with context():
-            result = np.asarray(call())
+            result = track.fetch(call())
         tolerance = 1e-4 * np.abs(expected).max()  # the peers' long float32 sums drift this far
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
     return contenders
 
 
-def race(workload: Workload, rivals: dict[str, ModuleType]) -> dict[str, float]:
+def race(workload: Workload, rivals: dict[str, Any], track: Cpu = CPU) -> dict[str, float]:
     """Each contender's best median time."""
-    contenders, best = enter(workload, rivals), {}
+    contenders, best = enter(workload, rivals, track), {}
     for _ in range(ROUNDS):
-        for contender in contenders:
-            best[contender.name] = min(best.get(contender.name, np.inf), median_seconds(contender))
+        for each in contenders:
+            best[each.name] = min(best.get(each.name, np.inf), median_seconds(each, track))
     return best
 
 
-def report(suite: str, workloads: list[Workload], rivals: dict[str, ModuleType]) -> None:
+def summary(rows: list[Row]) -> tuple[float, float, int]:
+    """The ratios' geometric mean, the worst of them, and how many are losses."""
+    ratios = [row.ratio for row in rows]
+    return statistics.geometric_mean(ratios), min(ratios), sum(ratio < 1 for ratio in ratios)
+
+
+def report(
+    suite: str, workloads: list[Workload], rivals: dict[str, Any], track: Cpu = CPU
+) -> list[Row]:
+    """Print a table as it is measured, and return the rows in which we had a rival."""
     print(f"\n| {suite:<44} | ours, us |        rate | fastest peer |   its us | ratio |")
     print(f"|{'-' * 46}|{'-' * 9}:|{'-' * 12}:|{'-' * 14}|{'-' * 9}:|{'-' * 6}:|")
-    ratios = []
+    rows = []
     for workload in workloads:
-        times = race(workload, rivals)
+        times = race(workload, rivals, track)
         ours = times.pop(OURS)
         rate = f"{(workload.flops or workload.bytes) / ours / 1e9:.0f} "
         rate += "GFLOP/s" if workload.flops else "GB/s"
-        row = f"| {workload.name:<44} | {ours * 1e6:8,.0f} | {rate:>11} |"
+        line = f"| {workload.name:<44} | {ours * 1e6:8,.0f} | {rate:>11} |"
         if times:
             fastest = min(times, key=times.__getitem__)
-            ratios.append(times[fastest] / ours)
-            row += f" {fastest:<12} | {times[fastest] * 1e6:8,.0f} | {ratios[-1]:5.2f} |"
-        print(row, flush=True)
-    if ratios:
-        mean, lost = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
-        print(f"\n{suite}: geometric mean {mean:.2f}x, worst row {min(ratios):.2f}x, {lost} lost")
+            rows.append(row := Row(workload.name, ours, rate, fastest, times[fastest]))
+            line += f" {fastest:<12} | {row.its * 1e6:8,.0f} | {row.ratio:5.2f} |"
+        print(line, flush=True)
+    if rows:
+        print(
+            "\n{}: geometric mean {:.2f}x, worst row {:.2f}x, {} lost".format(suite, *summary(rows))
+        )
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="by default, all of the device's"
+    )
+    parser.add_argument("--device", choices=TRACKS, default="cpu")
     parser.add_argument("--only", default="", metavar="TEXT", help="rows whose name has this text")
-    parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
+    parser.add_argument("--peers", nargs="*", metavar="PEER", help="by default, all installed")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="as JSON, for asv_bench.page")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
-        parser.error(f"no suite is named {', '.join(unknown)}")
+    kind = TRACKS[args.device]
+    for given, known in ((args.suites, kind.suites), (args.peers or [], kind.peer_names)):
+        if unknown := set(given) - set(known):
+            parser.error(f"{', '.join(unknown)} is not one of {', '.join(known)}")
 
-    rivals = peers.installed(args.peers)
-    print(
-        ", ".join([f"Numba {numba.__version__}", *(f"{n} {m.VERSION}" for n, m in rivals.items())])
-    )
-    print(
-        f"{numba.get_num_threads()} threads, {vector_unit().name}: "
-        f"copy {limits.copy_bandwidth():.0f} GB/s, FMA peak {limits.fma_peak():.0f} GFLOP/s"
-    )
-    for suite in args.suites or SUITES:
-        if workloads := [w for w in SUITES[suite] if args.only in w.name and w.can_run()]:
-            report(suite, workloads, rivals)
+    track = kind()
+    rivals = track.rivals(kind.peer_names if args.peers is None else args.peers)
+    versions = {"Python": platform.python_version(), "Numba": numba.__version__}
+    versions |= {name: module.VERSION for name, module in rivals.items()}
+    results: dict[str, Any] = {
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "hardware": track.hardware(),
+        "suites": {},
+    }
+    print(results["versions"], results["hardware"], sep="\n")
+    for suite in args.suites or kind.suites:
+        if workloads := [w for w in kind.suites[suite] if args.only in w.name and w.can_run()]:
+            results["suites"][suite] = report(suite, workloads, rivals, track)
+            if args.save:
+                args.save.write_text(json.dumps(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

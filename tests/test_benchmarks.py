@@ -1,9 +1,12 @@
 """The race checks every peer against us, so its smallest rows double as tests."""
 
+import numpy as np
 import pytest
 
+import numbakit as nk
 from asv_bench import peers, race
-from asv_bench.benchmarks import copies, layers, lookups
+from asv_bench.benchmarks import copies, features, layers, lookups
+from numbakit import rnn
 from tests.conftest import peer
 
 WORKLOADS = [
@@ -13,6 +16,7 @@ WORKLOADS = [
     copies.strided_slice("f4", (5, 6), order=(1, 0)),
     copies.slice_grad((5, 6), slice(None, None, 2)),
     copies.slice_assign((5, 6), (..., 1)),
+    copies.gemm(5),
     *copies.tile_and_grad((2, 3), (4, 5)),
     *copies.split_and_concat((4, 6), 3),
     *(
@@ -42,3 +46,32 @@ def test_a_report_shows_a_loss(monkeypatch, capsys):
     monkeypatch.setattr(race, "race", lambda *_: {race.OURS: 4e-6, "slow": 9e-6, "fast": 2e-6})
     race.report("suite", WORKLOADS[:1], {})
     assert "worst row 0.50x, 1 lost" in capsys.readouterr().out
+
+
+def test_the_page_shows_losses_and_replaces_only_its_own_sections():
+    peer("matplotlib")
+    from asv_bench import page
+
+    many = {"suite": [race.Row("a", 2e-6, "", "JAX", 1e-6), race.Row("b", 1e-6, "", "JAX", 8e-6)]}
+    one = {"suite": [race.Row("b", 4e-6, "", "JAX", 6e-6)]}
+    assert "| `suite` | 2.00x | 0.50x | 1 of 2 | 1.50x | 1.50x | 0 of 1 |" in page.overview(
+        many, one
+    )
+    assert "| `a` | 2 |  | JAX | **0.50** |  |  |" in page.every_row(many, one)
+    assert page.chart(many, one).axes[0].get_xlim() == (0.5, 8)
+    text = "a<!-- generated: rows -->old<!-- end -->b"
+    assert page.filled(text, rows="new") == text.replace("old", "\n\nnew\n\n")
+
+
+def test_asv_follows_every_operation_and_layer():
+    public = {*nk.__all__, *(f"rnn.{name}" for name in rnn.__all__)}
+    assert public - set(features.FEATURES) == {"load", "load_all", "slice_key", "rnn.Stream"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", features.FEATURES)
+def test_a_feature_benchmark_runs(name):
+    benchmark = features.Warm()
+    benchmark.setup(name)
+    result = benchmark.call()
+    assert np.size(result[0]) > 1

@@ -1,4 +1,4 @@
-"""Workloads for slice, tile, split and concat."""
+"""Workloads for slice, tile, split, concat and gemm."""
 
 import math
 from typing import Any
@@ -10,7 +10,8 @@ from .workloads import Shape, Workload, random_floats
 
 def tiles_of(grad: np.ndarray, multiples: Shape, shape: Shape) -> tuple[np.ndarray, Shape]:
     """For the peers: a view of a tiled array, and the axes of it that count the tiles."""
-    return grad.reshape(np.ravel([multiples, shape], "F")), tuple(range(0, 2 * len(shape), 2))
+    sizes = np.ravel([multiples, shape], "F").tolist()
+    return grad.reshape(sizes), tuple(range(0, len(sizes), 2))
 
 
 def ranges_of(key: Any, shape: Shape) -> list[range]:
@@ -88,3 +89,10 @@ def split_and_concat(shape: Shape, num: int, axis: int = 1) -> list[Workload]:
         ),
         Workload(f"concat {num} into {shape}, axis {axis}", "concat", parts, size),
     ]
+
+
+def gemm(size: int) -> Workload:
+    def data() -> tuple[Any, ...]:
+        return random_floats(size, size), random_floats(size, size + 1)[:, 1:].copy()
+
+    return Workload(f"gemm {size} x {size}", "gemm", data, flops=2 * size**3)

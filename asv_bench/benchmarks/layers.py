@@ -35,7 +35,7 @@ def training(cell: str, sizes: Shape) -> Workload:
 def module_training(cell: str, sizes: Shape) -> Workload:
     """`training` through `numbakit.torch`, whose only rival is the module that it replaces."""
     name = f"torch {cell} training {sizes}"
-    return training(cell, sizes)._replace(name=name, job="module_training", needs="torch")
+    return training(cell, sizes)._replace(name=name, job="module_training")
 
 
 def one_step(cell: str, inputs: int, hidden: int) -> Workload:

@@ -19,5 +19,5 @@ def with_weights(kind: type, weights: Mapping[str, np.ndarray]) -> Any:
 def training_step(module: Any, x: np.ndarray, dy: np.ndarray) -> Callable[[], Any]:
     import torch
 
-    inputs, seed = torch.tensor(x, requires_grad=True), torch.from_numpy(dy)
+    inputs, seed = torch.tensor(x, requires_grad=True), torch.as_tensor(dy)
     return lambda: torch.autograd.grad(module(inputs)[0], [inputs, *module.parameters()], seed)[0]

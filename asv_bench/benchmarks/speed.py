@@ -6,7 +6,9 @@ import numpy as np
 
 import numbakit as nk
 
+from .features import skip_unless
 from .suites import SUITES
+from .workloads import exists
 
 _BY_NAME = {workload.name: workload for suite in SUITES.values() for workload in suite}
 
@@ -18,8 +20,7 @@ class Workloads:
 
     def setup(self, name: str) -> None:
         workload = _BY_NAME[name]
-        if not workload.can_run():
-            raise NotImplementedError(f"{workload.needs} is not installed")  # asv skips it
+        skip_unless(workload.can_run())
         self.call = workload.ours(workload.data())
         self.call()
 
@@ -29,6 +30,7 @@ class Workloads:
 
 class Overhead:
     def setup(self) -> None:
+        skip_unless(exists("gather"))
         self.table, self.indices = np.ones((1000, 64), np.float32), np.arange(8)
         nk.gather(self.table, self.indices)
 
@@ -43,6 +45,7 @@ class LongSequences:
     param_names: ClassVar = ["steps", "decaying"]
 
     def setup(self, steps: int, decaying: bool) -> None:
+        skip_unless(exists("LSTM"))
         self.layer, rng = nk.LSTM(64, 64, rng=0), np.random.default_rng(0)
         self.x, self.dy = rng.standard_normal((2, steps, 4, 64), np.float32)
         if decaying:

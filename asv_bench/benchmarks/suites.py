@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .copies import slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
+from .copies import gemm, slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
 from .layers import block_op, inference, module_training, one_step, ragged, stack, training
 from .lookups import gather_columns, gather_grad, gather_rows
 from .workloads import Workload
@@ -66,7 +66,8 @@ SUITES: dict[str, list[Workload]] = {
     "lstm-training": [training("LSTM", sizes) for sizes in _LAYERS],
     "gru": [inference("GRU", sizes) for sizes in _LAYERS],
     "gru-training": [training("GRU", sizes) for sizes in _LAYERS],
-    "torch-modules": [module_training(cell, sizes) for cell in _CELLS for sizes in _LAYERS],
+    "torch-lstm": [module_training("LSTM", sizes) for sizes in _LAYERS],
+    "torch-gru": [module_training("GRU", sizes) for sizes in _LAYERS],
     "streaming": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((16, 32), (128, 128), (256, 256))
     ],
@@ -123,4 +124,36 @@ SUITES: dict[str, list[Workload]] = {
     "streaming-odd": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((13, 50), (80, 200), (333, 411))
     ],
+}
+
+
+def _large_moves(side: int) -> list[Workload]:
+    """On matrices of this side, to outgrow a device's caches and the cost of a launch."""
+    shape = side, side
+    return [
+        gather_rows(side**2 // 128, 128),
+        gather_rows(side**2 // 128, 127),
+        gather_columns(side // 2, *shape),
+        strided_slice("f4", shape, np.s_[1:-1, 4:-4]),
+        strided_slice("f4", shape, np.s_[::-1, ::-2]),
+        strided_slice("f4", shape, order=(1, 0)),
+        slice_grad(shape, np.s_[4:-4, 4:-4]),
+        slice_assign(shape, np.s_[::2]),
+        *tile_and_grad((side // 8, side // 8), (8, 8)),
+        *tile_and_grad((side**2 // 8, 1), (1, 8)),
+        *split_and_concat(shape, 4),
+        *split_and_concat(shape, 256),
+    ]
+
+
+DEVICE_SUITES: dict[str, dict[str, list[Workload]]] = {
+    "cuda": {
+        "large-moves": _large_moves(16384),
+        "gemm": [gemm(size) for size in (512, 4096)],
+        **{
+            name: SUITES[name]
+            for name in ("gather", "copies", "lstm", "lstm-training", "gru", "gru-training")
+        },
+    },
+    "sycl": {"large-moves": _large_moves(4096), "gemm": [gemm(2048)]},
 }

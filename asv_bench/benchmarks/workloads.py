@@ -6,14 +6,13 @@ a function named after its `job` that takes the same data.
 
 import functools
 import itertools
+import pkgutil
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import numbakit as nk
-from numbakit import rnn
 
 from . import modules
 
@@ -22,16 +21,36 @@ Shape = tuple[int, ...]
 Weights = dict[str, np.ndarray]
 
 
+# By job, a name in numbakit that came with it, where that is not the job's own.
+_NEEDS = {
+    "slice_grad": "strided_slice_grad",
+    "slice_assign": "strided_slice_assign",
+    "layer": "GRU",
+    "layer_with_options": "GRU",
+    "training": "GRU",
+    "module_training": "torch.GRU",
+    "one_step": "GRU.stream",
+    "block_op": "rnn.block_lstm",
+}
+
+
+def exists(name: str) -> bool:
+    """False on a commit before it, or without a library that it needs."""
+    try:
+        return bool(pkgutil.resolve_name(f"numbakit.{name}"))
+    except (AttributeError, ImportError):
+        return False
+
+
 class Workload(NamedTuple):
     name: str
     job: str
     data: Callable[[], tuple[Any, ...]]
     bytes: int = 0  # read plus written
     flops: int = 0
-    needs: str = "numbakit"  # the module without which we cannot do the job
 
     def can_run(self) -> bool:
-        return find_spec(self.needs) is not None
+        return exists(_NEEDS.get(self.job, self.job))
 
     def ours(self, data: tuple[Any, ...]) -> Call:
         return getattr(Ours, self.job)(*data)
@@ -77,6 +96,10 @@ class Ours:
         return lambda: nk.concat(parts, axis)
 
     @staticmethod
+    def gemm(a: np.ndarray, b: np.ndarray) -> Call:
+        return lambda: nk.gemm(a, b)
+
+    @staticmethod
     def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
         layer = getattr(nk, cell).from_state_dict(weights)
         return lambda: layer(x)[0]
@@ -110,8 +133,8 @@ class Ours:
 
     @staticmethod
     def block_op(op: str, arguments: dict[str, Any]) -> Call:
-        functions = {"BlockLSTM": rnn.block_lstm, "LSTMBlockCell": rnn.lstm_block_cell}
-        function = functions.get(op, rnn.gru_block_cell)
+        functions = {"BlockLSTM": nk.rnn.block_lstm, "LSTMBlockCell": nk.rnn.lstm_block_cell}
+        function = functions.get(op, nk.rnn.gru_block_cell)
         return lambda: function(**arguments).h
 
 

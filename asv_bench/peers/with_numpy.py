@@ -1,4 +1,7 @@
+"""Its array operations serve CuPy and dpnp too, which copy its interface."""
+
 import itertools
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,18 +14,24 @@ from asv_bench.peers import advance
 VERSION = np.__version__
 
 
+def _library(array: Any) -> Any:
+    return sys.modules[type(array).__module__.partition(".")[0]]
+
+
 def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
     fresh = itertools.cycle(draws)
-    return lambda: table.take(next(fresh), axis)
+    return lambda: table.take(next(fresh), axis=axis)
 
 
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
+    xp = _library(grad)
+
     def call() -> np.ndarray:
-        total = np.zeros(shape, grad.dtype)
+        total = xp.zeros(shape, grad.dtype)
         if shape[1] == 1:  # ufunc.at has a fast loop for vectors only
-            np.add.at(total[:, 0], indices, grad[:, 0])
+            xp.add.at(total[:, 0], indices, grad[:, 0])
         else:
-            np.add.at(total, indices, grad)
+            xp.add.at(total, indices, grad)
         return total
 
     return call
@@ -30,12 +39,12 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
     view = x.transpose(order)
-    return lambda: view[key].copy()
+    return lambda: view[key].copy("C")
 
 
 def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
     def call() -> np.ndarray:
-        result = np.zeros(shape, grad.dtype)
+        result = _library(grad).zeros(shape, dtype=grad.dtype)
         result[key] = grad
         return result
 
@@ -48,7 +57,7 @@ def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
 
 
 def tile(x: np.ndarray, multiples: Shape) -> Call:
-    return lambda: np.tile(x, multiples)
+    return lambda: _library(x).tile(x, multiples)
 
 
 def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
@@ -57,11 +66,15 @@ def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
 
 
 def split(x: np.ndarray, num: int, axis: int) -> Call:
-    return lambda: [part.copy() for part in np.split(x, num, axis)]
+    return lambda: [part.copy("C") for part in _library(x).split(x, num, axis)]
 
 
 def concat(parts: list[np.ndarray], axis: int) -> Call:
-    return lambda: np.concatenate(parts, axis)
+    return lambda: _library(parts[0]).concatenate(parts, axis=axis)
+
+
+def gemm(a: np.ndarray, b: np.ndarray) -> Call:
+    return lambda: a @ b
 
 
 def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:

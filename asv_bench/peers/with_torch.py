@@ -13,12 +13,12 @@ timing_context = torch.inference_mode
 
 
 def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
-    tensor, fresh = torch.from_numpy(table), itertools.cycle(map(torch.from_numpy, draws))
+    tensor, fresh = torch.as_tensor(table), itertools.cycle(map(torch.as_tensor, draws))
     return lambda: torch.index_select(tensor, axis, next(fresh))
 
 
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> list[Call]:
-    rows, at = torch.from_numpy(grad), torch.from_numpy(indices)
+    rows, at = torch.as_tensor(grad), torch.as_tensor(indices)
     return [
         lambda: torch.zeros(shape).index_add_(0, at, rows),
         lambda: torch.ops.aten.embedding_dense_backward(rows, at, shape[0], -1, False),
@@ -26,7 +26,7 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
 
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
-    view = torch.from_numpy(x).permute(order)
+    view = torch.as_tensor(x).permute(order)
     ranges = ranges_of(key, view.shape)
     if flipped := [axis for axis, chosen in enumerate(ranges) if chosen.step < 0]:
         rising = tuple(slice(min(r), max(r) + 1, abs(r.step)) for r in ranges)  # its only steps
@@ -35,7 +35,7 @@ def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:
 
 
 def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
-    values = torch.from_numpy(grad)
+    values = torch.as_tensor(grad)
 
     def call() -> torch.Tensor:
         result = torch.zeros(shape)
@@ -46,29 +46,34 @@ def slice_grad(grad: np.ndarray, key: Any, shape: Shape) -> Call:
 
 
 def slice_assign(x: np.ndarray, key: Any, value: np.ndarray) -> Call:
-    target, values = torch.tensor(x), torch.from_numpy(value)
+    target, values = torch.tensor(x), torch.as_tensor(value)
     return lambda: target.__setitem__(key, values) or target
 
 
 def tile(x: np.ndarray, multiples: Shape) -> Call:
-    tensor = torch.from_numpy(x)
+    tensor = torch.as_tensor(x)
     return lambda: tensor.repeat(multiples)
 
 
 def tile_grad(grad: np.ndarray, multiples: Shape, shape: Shape) -> Call:
     view, axes = tiles_of(grad, multiples, shape)
-    tensor = torch.from_numpy(view)
+    tensor = torch.as_tensor(view)
     return lambda: tensor.sum(axes)
 
 
 def split(x: np.ndarray, num: int, axis: int) -> Call:
-    tensor = torch.from_numpy(x)
+    tensor = torch.as_tensor(x)
     return lambda: torch.split_copy(tensor, x.shape[axis] // num, axis)
 
 
 def concat(parts: list[np.ndarray], axis: int) -> Call:
-    tensors = list(map(torch.from_numpy, parts))
+    tensors = list(map(torch.as_tensor, parts))
     return lambda: torch.cat(tensors, axis)
+
+
+def gemm(a: np.ndarray, b: np.ndarray) -> Call:
+    left, right = torch.as_tensor(a), torch.as_tensor(b)
+    return lambda: left @ right
 
 
 def _module(cell: str, weights: Weights) -> torch.nn.Module:
@@ -76,14 +81,14 @@ def _module(cell: str, weights: Weights) -> torch.nn.Module:
 
 
 def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
-    module, inputs = _module(cell, weights), torch.from_numpy(x)
+    module, inputs = _module(cell, weights), torch.as_tensor(x)
     return lambda: module(inputs)[0]
 
 
 def layer_with_options(cell: str, weights: Weights, x: np.ndarray, lengths: Any) -> Call:
     if lengths is None:
         return layer(cell, weights, x)
-    module, inputs, counts = _module(cell, weights), torch.from_numpy(x), torch.from_numpy(lengths)
+    module, inputs, counts = _module(cell, weights), torch.as_tensor(x), torch.from_numpy(lengths)
 
     def call() -> torch.Tensor:
         packed = torch.nn.utils.rnn.pack_padded_sequence(inputs, counts, enforce_sorted=False)
@@ -101,8 +106,8 @@ module_training = training
 
 def one_step(cell: str, weights: Weights, x: np.ndarray) -> Call:
     module = getattr(torch.nn, f"{cell}Cell")(x.shape[1], weights["weight_hh_l0"].shape[1])
-    module.load_state_dict({key[:-3]: torch.from_numpy(value) for key, value in weights.items()})
-    inputs, state = torch.from_numpy(x), None
+    module.load_state_dict({key[:-3]: torch.as_tensor(value) for key, value in weights.items()})
+    inputs, state = torch.as_tensor(x), None
 
     def call() -> torch.Tensor:
         nonlocal state
