@@ -1,6 +1,5 @@
 import importlib
 import os
-import sys
 
 import numba
 import numpy as np
@@ -27,7 +26,6 @@ def pytest_configure(config):
         from tests.cuda import cublas_double
 
         cublas.library = cublas_double.library
-        sys.setswitchinterval(1e-5)  # the simulator polls its threads, holding the GIL
 
 
 def pytest_generate_tests(metafunc):

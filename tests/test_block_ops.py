@@ -105,6 +105,7 @@ def test_gru_ops_match_tensorflow(tf, sizes):
 
 @pytest.mark.parametrize("op", LSTM_OPS)
 @pytest.mark.parametrize("steps", [3, 17])
+@pytest.mark.large
 def test_lstm_gradients_are_exact_given_the_clip(op, steps):
     (forward, backward), options = functions(op), {"use_peephole": True, "cell_clip": 0.4}
     given, seeds = lstm_arguments(op, (steps + 1, 2, 2, 3), "f8", steps)
@@ -130,6 +131,7 @@ def test_by_default_the_gradient_ignores_the_clip():
     assert rnn.lstm_block_cell_grad(*given, cell_clip=3).cs_prev_grad == 0
 
 
+@pytest.mark.large
 def test_gru_gradients_are_exact():
     given = gru_arguments(SIZES[0], "f8")
     r, u, c, h = rnn.gru_block_cell(**given)

@@ -8,8 +8,16 @@ import scipy
 from llvmlite import binding
 
 import numbakit
+from numbakit.backend import backend_named
 from numbakit.cpu import cache
 from numbakit.cpu.target import vector_unit
+
+
+def _device(kind: str) -> str:
+    try:
+        return backend_named(kind).device
+    except (ImportError, RuntimeError) as error:
+        return f"none: {error}"
 
 
 def run() -> None:
@@ -23,7 +31,8 @@ def run() -> None:
         "Vector width": f"{8 * unit.register_bytes} bits ({unit.name})",
         "Threading layer": f"{numba.threading_layer()}, {threads} thread{'s' * (threads > 1)}",
         "BLAS": f"{blas['name']} {blas.get('version', '')}",
-        "CUDA": "not used: numbakit runs on the CPU only",
+        "CUDA": _device("cuda"),
+        "SYCL": _device("sycl"),
         "Kernel cache": cache.directory(),
     }
     for name, fact in facts.items():

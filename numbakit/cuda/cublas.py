@@ -93,7 +93,7 @@ def bind_gemm(
     beta: float,
     out: DeviceArray,
 ) -> Callable[[], object]:
-    """An operand with no contiguous axis is read only now."""
+    """An operand with no contiguous axis is copied now, so a recording must not have one."""
     (m, k), n = a.shape, b.shape[1]
     if not (m and n and k and alpha):
         return functools.partial(backend.assign, out, beta, "multiply" if beta else "set")

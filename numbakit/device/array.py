@@ -76,7 +76,8 @@ class DeviceArray:
     @property
     def flags(self) -> Any:
         aligned = math.gcd(self.address, *self.strides) % self.dtype.alignment == 0
-        return SimpleNamespace(c_contiguous=self.outline().flags.c_contiguous, aligned=aligned)
+        known = self.outline().flags
+        return SimpleNamespace(c_contiguous=known.c_contiguous, forc=known.forc, aligned=aligned)
 
     def at(
         self, offset: int, shape: Shape, strides: Shape | None, dtype: np.dtype | None = None
@@ -133,10 +134,11 @@ class DeviceArray:
         return table, (offsets - lowest) // step, axis
 
     def astype(self, dtype: Any, order: str = "C", copy: bool = True) -> "DeviceArray":
-        """Unlike NumPy's, the result is always aligned."""
-        may_stay = not copy and self.dtype == dtype and self.flags.aligned
-        if may_stay and (order == "K" or self.flags.c_contiguous):
-            return self
+        """Unlike NumPy's, the result is aligned and, under "K" too, contiguous one way or other."""
+        if not copy and self.dtype == dtype:
+            flags = self.flags
+            if flags.aligned and (flags.forc if order == "K" else flags.c_contiguous):
+                return self
         converted = self.backend.aligned_empty(self.shape, np.dtype(dtype))
         self.backend.assign(converted, self)
         return converted

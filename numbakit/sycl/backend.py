@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import dpctl
 import dpnp
 import numpy as np
 
@@ -123,5 +124,8 @@ def backend_for(values: Sequence[Any]) -> SyclBackend:
 
 
 def backend_on(number: int | None) -> SyclBackend:
-    device = None if number is None else str(number)
-    return _backend(dpnp.get_normalized_queue_device(device=device), "device")
+    try:
+        queue = dpnp.get_normalized_queue_device(device=None if number is None else str(number))
+    except dpctl.SyclDeviceCreationError as error:
+        raise RuntimeError(f"there is no such SYCL device: {error}") from None
+    return _backend(queue, "device")

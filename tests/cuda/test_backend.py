@@ -135,6 +135,17 @@ def test_a_repeated_call_is_replayed_on_new_data(gpu, launches, rng, kind, form)
     assert counts[-1] == 0
 
 
+def test_a_replay_reads_strided_weights_anew(gpu, rng):
+    x, h, peep, b = (gpu.to_device(rng.random(n)) for n in ((3, 2, 2), (2, 3), 3, 12))
+    room = gpu.to_device(np.zeros((10, 24)))
+    for _ in range(5):
+        w = rng.standard_normal((5, 12))
+        nk.strided_slice_assign(room, np.s_[::2, ::2], gpu.to_device(w))
+        given = [x, h, h, room[::2, ::2], peep, peep, peep, b]
+        expected = nk.rnn.block_lstm(3, *(nk.strided_slice(a, ...).copy_to_host() for a in given))
+        assert_near(nk.rnn.block_lstm(3, *given).h.copy_to_host(), expected.h, 1e-12)
+
+
 def test_a_long_input_goes_in_chunks(gpu, rng, monkeypatch):
     monkeypatch.setattr("numbakit.cuda.backend._WORKSPACE_ITEMS", 128)
     host, x = nk.GRU(3, 5, bidirectional=True, dtype="f8"), rng.standard_normal((9, 2, 3))
