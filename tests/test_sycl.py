@@ -13,7 +13,7 @@ pytestmark = pytest.mark.sycl
 @pytest.fixture
 def dpnp():
     if "sycl" not in devices.available():
-        pytest.skip("needs dpnp and a SYCL device")
+        pytest.skip("needs dpnp")
     return devices.available()["sycl"].dpnp
 
 

@@ -77,9 +77,10 @@ def mover(fetch: Callable[..., Any], unit: int) -> Callable[..., None]:
             for address, word in (a, b, c, d):
                 store(address, word)
             position += IN_FLIGHT * step
-        while position < stop:
-            address, word = fetch(job, position)
-            store(address, word)
+        for _ in range(IN_FLIGHT - 1):
+            if position < stop:
+                address, word = fetch(job, position)
+                store(address, word)
             position += step
 
     return move
