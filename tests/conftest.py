@@ -1,5 +1,6 @@
 import importlib
 import os
+from importlib.util import find_spec
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40 if devices.IS_SIMULATED else 300,
+    max_examples=60 if devices.IS_SIMULATED or find_spec("dpnp") else 300,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

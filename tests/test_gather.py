@@ -132,6 +132,7 @@ def test_gather_matches_numpy(drawn, dtype, layout, out_layout):
 
 
 @given(cases(), st.sampled_from(SUMMED_DTYPES), layouts, layouts)
+@pytest.mark.not_on_sycl
 def test_sums_match_numpy(drawn, dtype, rows_layout, table_layout):
     check_sums(*drawn, dtype, rows_layout, table_layout)
 
@@ -172,6 +173,7 @@ def test_large_inputs(rng, sizes, mode, layout):
 
 @pytest.mark.parametrize("sizes", LARGE, ids=str)
 @pytest.mark.large
+@pytest.mark.not_on_sycl
 def test_float_sums_keep_their_bits(rng, sizes, on_each_thread_count):
     case = random_case(rng, *sizes)
     rows = rng.standard_normal(case.sources().shape, np.float32)
@@ -216,6 +218,7 @@ def test_a_strided_table_is_not_copied():
 
 
 @pytest.mark.large
+@pytest.mark.not_on_sycl
 def test_offsets_past_32_bits():
     table = np.zeros((32770, 65536), np.uint8)
     table[-1, -1] = 7

@@ -1,6 +1,7 @@
 """A SYCL queue, as a `backend.Backend`. dpnp orders the work on it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ from numbakit.ops.lookups import IndexedKernel, LookupPlan
 from numbakit.ops.strided import CopyKernel, CopyPlan, SumKernel, SumPlan
 from numbakit.sycl import lookups
 from numbakit.sycl.views import along, view, with_width
+
+_MOST_SINGLE_TERMS = 256  # the error of dpnp's float32 sums grows with their length
 
 
 class SyclBackend(DeviceBackend):
@@ -81,7 +84,9 @@ class SyclBackend(DeviceBackend):
 
     def strided_sum(self, plan: SumPlan, dtype: np.dtype) -> SumKernel:
         summed = tuple(range(not plan.first_is_summed, len(plan.sizes), 2))
-        wide = np.dtype(np.float32) if dtype == np.float16 else dtype
+        is_long = math.prod(plan.sizes[axis] for axis in summed) > _MOST_SINGLE_TERMS
+        least = "f8" if is_long and self._queue.sycl_device.has_aspect_fp64 else "f4"
+        wide = np.promote_types(dtype, least) if dtype.kind in "fc" else dtype
 
         def add(result: DeviceArray, source: DeviceArray) -> None:
             # dpnp's order of summing follows the strides.

@@ -1,5 +1,6 @@
 """What is particular to the GPU: its routes, its memory, its recordings and its errors."""
 
+import ctypes
 import gc
 import pickle
 
@@ -208,6 +209,6 @@ def test_data_on_two_devices(gpu):
 
 
 def test_a_cublas_status_is_an_error(gpu):
-    handle = devices.available()["cuda"].backend.queue.cublas
+    handle, one = devices.available()["cuda"].backend.queue.cublas, ctypes.c_float(1)
     with pytest.raises(RuntimeError, match=r"cublasSgemm_v2_64 failed: .*INVALID_VALUE"):
-        handle("cublasSgemm_v2_64", 0, 0, 2, 2, 2, None, 0, 1, 0, 1, None, 0, 1)
+        handle("cublasSgemm_v2_64", 0, 0, 2, 2, 2, one, 0, 1, 0, 1, one, 0, 1)  # lda < m
