@@ -84,6 +84,7 @@ class SyclBackend(DeviceBackend):
 
     def strided_sum(self, plan: SumPlan, dtype: np.dtype) -> SumKernel:
         summed = tuple(range(not plan.first_is_summed, len(plan.sizes), 2))
+        kept = plan.sizes[plan.first_is_summed :: 2]
         is_long = math.prod(plan.sizes[axis] for axis in summed) > _MOST_SINGLE_TERMS
         least = "f8" if is_long and self._queue.sycl_device.has_aspect_fp64 else "f4"
         wide = np.promote_types(dtype, least) if dtype.kind in "fc" else dtype
@@ -91,8 +92,11 @@ class SyclBackend(DeviceBackend):
         def add(result: DeviceArray, source: DeviceArray) -> None:
             # dpnp's order of summing follows the strides.
             terms = dpnp.ascontiguousarray(along(source, plan.source_axes, 1))
-            target = along(result, plan.result_axes, 1)
-            target[...] = terms.reshape(plan.sizes).sum(summed, wide).reshape(target.shape)
+            terms, target = terms.reshape(plan.sizes), along(result, plan.result_axes, 1)
+            if wide == dtype and target.flags.c_contiguous:
+                terms.sum(summed, wide, out=target.reshape(kept))
+            else:
+                target[...] = terms.sum(summed, wide).reshape(target.shape)
 
         return add
 

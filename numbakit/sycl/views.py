@@ -25,5 +25,5 @@ def along(array: DeviceArray, axes: list[Axis], which: int, offset: int = 0) -> 
 
 
 def with_width(axes: list[Axis], width: int, itemsize: int) -> list[Axis]:
-    """The axes, and then one over the items in `width` bytes."""
-    return [*axes, (width // itemsize, itemsize, itemsize, 0)]
+    """The axes, and then one over the items in `width` bytes. Any of size 1 would slow dpnp."""
+    return [axis for axis in (*axes, (width // itemsize, itemsize, itemsize, 0)) if axis[0] != 1]
