@@ -54,9 +54,8 @@ def test_tiles_fit_the_registers(monkeypatch, unit, triple, cpu, multiply_add, s
     monkeypatch.setattr(jit, "KernelCache", lambda name: NullCache())
     dtype, span = np.dtype(np.float32), product.widest_span(rows)
     multiply = inspect.unwrap(product.tile)(dtype, rows, span)
-    code = jit.Routine(
-        f"tile_{rows}_{cpu}".replace("-", "_"), multiply, dtype
-    ).compiled.inspect_llvm()
+    name = f"tile_{rows}_{cpu}".replace("-", "_")
+    code = jit.Routine(name, multiply, dtype, recipe=None).compiled.inspect_llvm()
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

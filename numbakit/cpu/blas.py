@@ -1,24 +1,26 @@
 """Matrix products on SciPy's BLAS."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import binding
 from numba import types
 from numba.extending import get_cython_function_address
 
 from numbakit.cpu import threads
-from numbakit.cpu.jit import once, routine
+from numbakit.cpu.jit import Recipe, once, routine
 from numbakit.cpu.llvm.frame import call
 from numbakit.cpu.llvm.pointer import Items, stack
 
 BLAS_INT_MAX = 2**31 - 1
-_PLAIN, _TRANSPOSED = ord("N"), ord("T")
+PLAIN, _TRANSPOSED = ord("N"), ord("T")
+DIRECT, FLIPPED, STAGED = range(3)  # a product is written as it is, transposed, or through a copy
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """A row-major matrix, to be read transposed or not."""
 
     items: Items
@@ -26,16 +28,16 @@ class _Matrix(NamedTuple):
     transpose: int
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     blas: int
     m: int
     n: int
     k: int
     alpha: float
     beta: float
-    a: _Matrix
-    b: _Matrix
-    out: _Matrix
+    a: Matrix
+    b: Matrix
+    out: Matrix
 
 
 def gemm(a: np.ndarray, b: np.ndarray, alpha: float, beta: float, out: np.ndarray) -> None:
@@ -52,15 +54,16 @@ def bind_gemm(
         return lambda: np.copyto(out, beta * out if beta else 0)
     if max(m, n, k) > BLAS_INT_MAX:
         return functools.partial(_gemm_in_halves, a, b, alpha, beta, out)
-    if (result := _in_place(out)) is None or (result[2] == _TRANSPOSED and m == 1):
+    route, stride = _out_route(out.shape, out.strides, out.itemsize, out.flags.aligned)
+    if route == STAGED:
         return functools.partial(_gemm_staged, a, b, alpha, beta, out)
-    if result[2] == _TRANSPOSED or (n == 1 < m and result[1] == 1):
+    if route == FLIPPED:
         return bind_gemm(b.T, a.T, alpha, beta, out.T)
     launch, matrix_product, vector_product = _blas(a.dtype)
-    # The fields of a `_Job`. GEMM would repack all of `b` for a single row, so that takes GEMV.
+    # The fields of a `Job`. GEMM would repack all of `b` for a single row, so that takes GEMV.
     blas = vector_product if m == 1 else matrix_product
     return functools.partial(
-        launch, (blas, m, n, k, alpha, beta, _readable(a), _readable(b), result)
+        launch, (blas, m, n, k, alpha, beta, _readable(a), _readable(b), (out, stride, PLAIN))
     )
 
 
@@ -85,36 +88,65 @@ def _gemm_in_halves(
         gemm(a, b[:, n // 2 :], alpha, beta, out[:, n // 2 :])
 
 
-def _in_place(matrix: np.ndarray) -> tuple[np.ndarray, int, int] | None:
-    """The fields of a `_Matrix`, if BLAS can use `matrix` where it lies."""
-    if matrix.flags.aligned and (layout := _layout(matrix.shape, matrix.strides, matrix.itemsize)):
-        return matrix, *layout
-    return None
+def matrix_layout(shape: Sequence[int], strides: Sequence[int], size: int) -> tuple[int, int]:
+    """A `Matrix`'s row stride and transposition. The stride is 0 if BLAS cannot use the layout."""
+    for axis in range(2):
+        rows, columns, row_bytes = shape[axis], shape[1 - axis], strides[axis]
+        stride = row_bytes // size if rows > 1 else columns
+        is_whole = rows == 1 or stride * size == row_bytes
+        is_contiguous = columns == 1 or strides[1 - axis] == size
+        if is_contiguous and is_whole and columns <= stride <= BLAS_INT_MAX:
+            return stride, _TRANSPOSED if axis else PLAIN
+    return 0, PLAIN
+
+
+def out_route(
+    shape: Sequence[int], strides: Sequence[int], size: int, is_aligned: bool
+) -> tuple[int, int]:
+    """How a product gets to a matrix, and the row stride with which BLAS then writes."""
+    stride, transpose = matrix_layout(shape, strides, size)
+    if not (is_aligned and stride) or (transpose == _TRANSPOSED and shape[0] == 1):
+        return STAGED, 0
+    is_flipped = transpose == _TRANSPOSED or (shape[1] == 1 < shape[0] and stride == 1)
+    return FLIPPED if is_flipped else DIRECT, stride
+
+
+_out_route = functools.lru_cache(maxsize=1024)(out_route)
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(shape: tuple[int, int], strides: tuple[int, int], size: int) -> tuple[int, int] | None:
-    for order, transpose in ((1, _PLAIN), (-1, _TRANSPOSED)):
-        (rows, columns), (row_bytes, column_bytes) = shape[::order], strides[::order]
-        stride, excess = divmod(row_bytes, size) if rows > 1 else (columns, 0)
-        is_contiguous = columns == 1 or column_bytes == size
-        if is_contiguous and not excess and columns <= stride <= BLAS_INT_MAX:
-            return stride, transpose
-    return None
+    layout = matrix_layout(shape, strides, size)
+    return layout if layout[0] else None
 
 
 def _readable(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
-    return _in_place(matrix) or (np.array(matrix, order="C"), matrix.shape[1], _PLAIN)
+    """The fields of a `Matrix`, which is a copy unless BLAS can use it where it lies."""
+    if matrix.flags.aligned and (layout := _layout(matrix.shape, matrix.strides, matrix.itemsize)):
+        return matrix, *layout
+    return np.array(matrix, order="C"), matrix.shape[1], PLAIN
+
+
+class Export(NamedTuple):
+    """A function of BLAS."""
+
+    address: int
+    symbol: str
+    recipe: Recipe
+
+
+@once
+def exported(dtype: np.dtype, name: str) -> Export:
+    full_name = ("s" if dtype == np.float32 else "d") + name
+    address = get_cython_function_address("scipy.linalg.cython_blas", full_name)
+    binding.add_symbol(symbol := f"numbakit.{full_name}", address)
+    return Export(address, symbol, (__name__, "exported", (dtype, name)))
 
 
 @once
 def _blas(dtype: np.dtype) -> tuple[Callable[..., int], int, int]:
     """The function that runs a job, and the addresses of GEMM and GEMV."""
-    letter = "s" if dtype == np.float32 else "d"
-    gemm, gemv = (
-        get_cython_function_address("scipy.linalg.cython_blas", letter + name)
-        for name in ("gemm", "gemv")
-    )
+    gemm, gemv = exported(dtype, "gemm").address, exported(dtype, "gemv").address
     return threads.runner(blas_call(dtype), 1), gemm, gemv  # BLAS has threads of its own
 
 
@@ -122,7 +154,7 @@ def _blas(dtype: np.dtype) -> tuple[Callable[..., int], int, int]:
 def blas_call(dtype: np.dtype) -> Callable[..., int]:
     real = numba.from_dtype(dtype)
 
-    def multiply(job: _Job, part: int, parts: int) -> int:
+    def multiply(job: Job, part: int, parts: int) -> int:
         # Fortran takes arguments by reference. A little-endian int64 also reads as a char or int32.
         ints, reals = stack(types.int64, 8), stack(real, 2)
         ints[0], ints[1] = job.b.transpose, job.a.transpose

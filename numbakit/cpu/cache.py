@@ -41,7 +41,7 @@ def _sources(folder: Traversable) -> Iterator[bytes]:
 
 
 # Taken at import: after a later edit, the files no longer describe the code that this process runs.
-_SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit")))).hexdigest()
+SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit")))).hexdigest()
 
 
 @functools.cache
@@ -50,7 +50,7 @@ def directory() -> Path:
     toolchain = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     machine = cpu_target.target_context.codegen().magic_tuple(), vector_unit(), byte_shuffle()
     settings = [getattr(numba.config, name) for name in _CODE_SETTINGS]
-    key = hashlib.sha256(repr((_SOURCE_HASH, toolchain, machine, settings)).encode())
+    key = hashlib.sha256(repr((SOURCE_HASH, toolchain, machine, settings)).encode())
     root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
     return Path(root, "numbakit", key.hexdigest()[:20])
 

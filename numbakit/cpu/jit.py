@@ -12,7 +12,7 @@ import os
 import re
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numba
 import numpy as np
@@ -29,9 +29,18 @@ from numbakit.cpu.llvm.frame import Frame
 from numbakit.cpu.llvm.pointer import Pointer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Address: TypeAlias = Annotated[Any, "a routine, which compiled code sees as its address"]
+Recipe = tuple[str, str, tuple[Any, ...]]  # a module, a function in it, and its arguments
 
 # Kernels never raise and never allocate. There is no fastmath, which would assume away NaN.
-OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
+# What is not stated would be inherited from a user's function that is being compiled.
+OPTIONS = {
+    "error_model": "numpy",
+    "boundscheck": False,
+    "_nrt": False,
+    "fastmath": False,
+    "forceinline": False,
+}
 HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cfunc_wrapper": True}
 
 if hasattr(os, "register_at_fork"):
@@ -55,7 +64,7 @@ def once(build: Function) -> Function:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Numba makes so many objects that collecting them would take a tenth of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -69,15 +78,17 @@ def _collector_paused() -> Iterator[None]:
 class Routine:
     """A compiled C function. Compiled code calls it as it would any function."""
 
-    def __init__(self, name: str, function: Callable[..., Any], dtype: np.dtype | None) -> None:
-        *args, result = (_numba_type(hint, dtype) for hint in _hints(function).values())
+    def __init__(
+        self, name: str, function: Callable[..., Any], dtype: np.dtype | None, recipe: Recipe
+    ) -> None:
+        *args, result = (numba_type(hint, dtype) for hint in hints_of(function).values())
         # Variants of one closure need names of their own, or their cached symbols could collide.
         function.__name__ = function.__qualname__ = name
         compiled: Any = CFunc(function, (tuple(args), result), {}, OPTIONS)
         compiled._cache = KernelCache(name)
-        with _collector_paused():
+        with collector_paused():
             compiled.compile()
-        self.compiled = compiled
+        self.compiled, self.recipe = compiled, recipe
         self.address: int = compiled.address
         self.symbol = f"numbakit.{name}"
         self.numba_type = types.ExternalFunction(self.symbol, result(*args))
@@ -105,7 +116,8 @@ def routine(specialise: Callable[..., Callable[..., Any]]) -> Callable[..., Rout
     def build(*variant: Any) -> Routine:
         name = re.sub(r"\W", "_", "_".join(map(str, (specialise.__name__, *variant))))
         dtype = variant[0] if variant and isinstance(variant[0], np.dtype) else None
-        return Routine(name, specialise(*variant), dtype)
+        recipe = specialise.__module__, specialise.__name__, variant
+        return Routine(name, specialise(*variant), dtype, recipe)
 
     return build
 
@@ -117,21 +129,23 @@ def entry_point(function: Callable[..., Any], signature: Any, **options: Any) ->
     dispatcher = CPUDispatcher(function, locals={}, targetoptions=options)
     dispatcher._cache = KernelCache(function.__name__)
     _dispatchers.append(dispatcher)
-    with _collector_paused():
+    with collector_paused():
         return dispatcher.compile(signature)
 
 
 _dispatchers: list[Any] = []  # a dispatcher owns the code of its entry point
 
 
-def _hints(annotated: Any) -> dict[str, Any]:
+def hints_of(annotated: Any) -> dict[str, Any]:
     return typing.get_type_hints(annotated, include_extras=True)
 
 
-def _numba_type(hint: Any, dtype: np.dtype | None) -> Any:
+def numba_type(hint: Any, dtype: np.dtype | None) -> Any:
     plain = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.void}
     if hint in plain:
         return plain[hint]
+    if hint == Address:
+        return types.int64
     if hint == indexmath.Axes:
         return Pointer(types.int64)
     if typing.get_origin(hint) is Annotated:
@@ -142,7 +156,7 @@ def _numba_type(hint: Any, dtype: np.dtype | None) -> Any:
 
 def frame_type(record: type, dtype: np.dtype | None = None) -> Frame:
     """The type that a NamedTuple has in compiled code."""
-    fields = {field: _numba_type(hint, dtype) for field, hint in _hints(record).items()}
+    fields = {field: numba_type(hint, dtype) for field, hint in hints_of(record).items()}
     return Frame(record.__name__, fields)
 
 

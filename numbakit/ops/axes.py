@@ -1,4 +1,4 @@
-"""Building the axis tables of `indexmath`, in Python that Numba can compile too."""
+"""Building the axis tables of `indexmath`, in the Python that `overloads.inlining` compiles."""
 
 import sys
 from collections.abc import Sequence
@@ -20,17 +20,17 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def check_addressable(shape: Sequence[int], itemsize: int) -> int:
     """The bytes of an array. As in NumPy, they must fit 64 bits even without its empty axes."""
-    room, size = sys.maxsize // (itemsize or 1), itemsize
+    reach, size = itemsize or 1, itemsize
     for length in shape:
-        room, size = room // (length or 1), size * length
-    if room == 0:
-        raise BadValueError("an array of shape {} is too large to address", list(shape))
+        if (reach | length) >> 31 and length > sys.maxsize // reach:  # seldom worth a division
+            raise BadValueError("an array of shape {} is too large to address", tuple(shape))
+        reach, size = reach * (length or 1), size * length
     return size
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     """The byte strides of a C-contiguous array."""
-    strides = [itemsize] * len(shape)
+    strides = [itemsize for _ in shape]
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return strides
@@ -40,13 +40,13 @@ def broadcast_strides(
     shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int], name: str
 ) -> list[int]:
     """The strides that repeat an array to the shape `wanted`. Surplus leading 1s are dropped."""
-    result = [0] * len(wanted)
+    result = [0 for _ in wanted]
     for axis, size in enumerate(shape):
         at = axis + len(wanted) - len(shape)
         if size != 1:
             if at < 0 or size != wanted[at]:
                 message = "{} of shape {} does not broadcast to {}"
-                raise BadValueError(message, name, list(shape), list(wanted))
+                raise BadValueError(message, name, tuple(shape), tuple(wanted))
             result[at] = strides[axis]
     return result
 
@@ -67,10 +67,12 @@ def merge_axes(axes: list[Axis]) -> list[Axis]:
 
 def merge_into_width(axes: list[Axis], itemsize: int) -> tuple[list[Axis], int]:
     """Merged axes without the run that is contiguous in the first two arrays, and its bytes."""
-    merged = merge_axes(axes)
+    merged, width = merge_axes(axes), itemsize
     if merged[-1][1] == itemsize and merged[-1][2] == itemsize:
-        return merge_axes(merged[:-1]), itemsize * merged[-1][0]
-    return merged, itemsize
+        width *= merged.pop()[0]
+        if len(merged) == 0:
+            merged.append((1, 0, 0, 0))
+    return merged, width
 
 
 def all_offsets(axes: list[Axis], array: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Copying and adding indexed rows: cached plans, and the route that each dtype takes."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 from numbakit import cpu
 from numbakit.backend import Array, Backend
 from numbakit.cpu.indexed.binding import write_offsets
-from numbakit.indexmath import RAISE, STRICT
 from numbakit.ops import lookups
 from numbakit.ops.arguments import as_int
 from numbakit.ops.copying import Shape, moves_as_bytes
@@ -28,6 +26,7 @@ class Pairing:
     axis: int
     batch: int
     mode: int
+    may_refuse: bool
 
 
 def pairing(
@@ -46,7 +45,9 @@ def _pairing(
 ) -> Pairing:
     axis, batch = lookups.check_axes(table_shape, index_shape, axis, batch_dims)
     rows_shape = tuple(lookups.rows_shape(table_shape, index_shape, axis, batch))
-    return Pairing(table_shape, index_shape, rows_shape, axis, batch, lookups.mode_number(mode))
+    number = lookups.mode_number(mode)
+    may_refuse = lookups.may_refuse(number, table_shape[axis])
+    return Pairing(table_shape, index_shape, rows_shape, axis, batch, number, may_refuse)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,15 +69,13 @@ def _prepared(
 
 def _index_error(pairs: Pairing, indices: Array, position: int) -> IndexError:
     where = tuple(map(int, np.unravel_index(position, indices.shape)))
-    name = f"indices{list(where)}" if where else "indices"
     size = pairs.table_shape[pairs.axis]
-    lowest = -size if pairs.mode == RAISE else 0
-    return IndexError(f"{name} = {indices[where].item()} is not in [{lowest}, {size})")
+    return IndexError(lookups.index_message(where, indices[where].item(), size, pairs.mode))
 
 
 def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
     """Find a bad index before anything is written to an array that the caller holds."""
-    if pairs.mode in (RAISE, STRICT) or pairs.table_shape[pairs.axis] == 0:
+    if pairs.may_refuse:
         nowhere = (0,) * len(pairs.table_shape), indices.strides, (0,) * len(pairs.rows_shape)
         check = _prepared(backend.index_check, pairs, *nowhere, indices.dtype, indices.dtype)
         bad = check(indices, indices, indices)  # the table and the rows go unused
@@ -119,7 +118,7 @@ def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, row
         _add_as(np.dtype(np.float32), backend, pairs, table, indices, rows)
     elif not dtype.isnative:
         _add_as(dtype.newbyteorder("="), backend, pairs, table, indices, rows)
-    elif (copies := _copies_for(pairs, table.nbytes)) > 1:
+    elif (copies := _copies_for(pairs, dtype.itemsize)) > 1:
         sums = backend.aligned_empty((copies, *table.shape), dtype)
         sums[...] = -np.zeros((), dtype)  # adding -0.0 changes no bit
         _add(backend, pairs, sums, indices, rows, copies)
@@ -140,19 +139,10 @@ def _add(
         raise _index_error(pairs, indices, bad)
 
 
-def _copies_for(pairs: Pairing, table_bytes: int) -> int:
-    """How many tables to sum in, when there are many updates for each row of a small one.
-
-    Threads can then share the updates out, and float sums stay short. The number depends on the
-    shapes alone, and so do the bits of the result.
-    """
-    if not table_bytes or pairs.batch or len(pairs.table_shape) >= 32:
-        return 1
-    size = pairs.table_shape[pairs.axis]
-    row_cost = max(table_bytes // size, 16)  # in bytes, with a floor for reading the index
-    worthwhile = math.prod(pairs.index_shape) // max(16 * size, (256 << 10) // row_cost)
-    copies = min(worthwhile, (4 << 20) // table_bytes, 64)
-    return 1 << max(copies.bit_length() - 1, 0)
+@functools.lru_cache(maxsize=1024)
+def _copies_for(pairs: Pairing, itemsize: int) -> int:
+    shapes = pairs.table_shape, pairs.index_shape
+    return lookups.copies_for(*shapes, itemsize, pairs.axis, pairs.batch)
 
 
 def _add_as(

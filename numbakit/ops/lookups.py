@@ -6,14 +6,15 @@ the indices and q after `axis`:
 
     rows[b.., m.., j.., q..]  <->  table[b.., m.., indices[b.., j..], q..]
 
-Everything here is pure, and in Python that Numba can compile too.
+Everything here is pure, and in the Python that `overloads.inlining` compiles.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from numbakit.errors import BadValueError
-from numbakit.indexmath import MODES, Axes
+from numbakit.indexmath import MODES, RAISE, STRICT, Axes
 from numbakit.ops.axes import (
     axis_table,
     count_elements,
@@ -59,7 +60,7 @@ def check_axes(
     batch = batch_dims + len(index_shape) if batch_dims < 0 else batch_dims
     if not 0 <= batch <= len(index_shape):
         raise BadValueError(
-            "batch_dims = {} does not fit indices of shape {}", batch_dims, list(index_shape)
+            "batch_dims = {} does not fit indices of shape {}", batch_dims, tuple(index_shape)
         )
     indexed = normalize_axis(batch if axis is None else axis, len(table_shape))
     if indexed < batch:
@@ -69,8 +70,8 @@ def check_axes(
             raise BadValueError(
                 "with batch_dims = {}, indices of shape {} must begin like the indexed shape {}",
                 batch_dims,
-                list(index_shape),
-                list(table_shape),
+                tuple(index_shape),
+                tuple(table_shape),
             )
     return indexed, batch
 
@@ -78,7 +79,51 @@ def check_axes(
 def rows_shape(
     table_shape: Sequence[int], index_shape: Sequence[int], axis: int, batch: int
 ) -> list[int]:
-    return list(table_shape)[:axis] + list(index_shape)[batch:] + list(table_shape)[axis + 1 :]
+    shape = [table_shape[n] for n in range(axis)]
+    for n in range(batch, len(index_shape)):
+        shape.append(index_shape[n])
+    for n in range(axis + 1, len(table_shape)):
+        shape.append(table_shape[n])
+    return shape
+
+
+def grad_mismatch(
+    grad: Sequence[int], indices: Sequence[int], rows: Sequence[int], table: Sequence[int]
+) -> NoReturn:
+    """Refuse a gradient, given these four shapes."""
+    message = "grad has shape {}, but indices of shape {} gather {} from shape {}"
+    raise BadValueError(message, tuple(grad), tuple(indices), tuple(rows), tuple(table))
+
+
+def index_message(where: Sequence[Any], index: int, size: int, mode: int) -> str:
+    """For Python alone."""
+    name = f"indices{list(map(int, where))}" if where else "indices"
+    return f"{name} = {index} is not in [{-size if mode == RAISE else 0}, {size})"
+
+
+def may_refuse(mode: int, size: int) -> bool:
+    """Whether an index can be bad, on an axis of this size."""
+    return mode in (RAISE, STRICT) or size == 0
+
+
+def copies_for(
+    table_shape: Sequence[int], index_shape: Sequence[int], itemsize: int, axis: int, batch: int
+) -> int:
+    """How many tables to sum in, when there are many updates for each row of a small one.
+
+    Threads can then share the updates out, and float sums stay short. The number depends on the
+    shapes alone, and so do the bits of the result.
+    """
+    table_bytes, size = math.prod(table_shape) * itemsize, table_shape[axis]
+    lookups = math.prod(index_shape)
+    if lookups < 32 * size or not table_bytes or batch or len(table_shape) >= 32:
+        return 1
+    row_cost = max(table_bytes // size, 16)  # in bytes, with a floor for reading the index
+    worthwhile = lookups // max(16 * size, (256 << 10) // row_cost)
+    copies, most = 1, min(worthwhile, (4 << 20) // table_bytes, 64)
+    while 2 * copies <= most:
+        copies *= 2
+    return copies
 
 
 def plan_lookups(

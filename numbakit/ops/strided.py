@@ -1,6 +1,6 @@
 """The plans of strided copies and sums, which serve slice, tile, split and their gradients.
 
-Everything here is pure, and in Python that Numba can compile too.
+Everything here is pure, and in the Python that `overloads.inlining` compiles.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,8 +54,7 @@ def plan_copy(
             source_at += (size - 1) * source_stride
             target_stride, source_stride = -target_stride, -source_stride
         ordered.append((target_stride, size, source_stride))
-    ordered.sort(reverse=True)
-    in_order = [(size, first, second, 0) for first, size, second in ordered]
+    in_order = [(size, first, second, 0) for first, size, second in sorted(ordered, reverse=True)]
     merged, width = merge_into_width(in_order, itemsize)
     return CopyPlan(merged, width, target, target_at, source, source_at)
 
@@ -72,11 +71,14 @@ def plan_sum(
     sizes: Sequence[int], is_summed: Sequence[bool], source: list[Axis], result: list[Axis]
 ) -> SumPlan:
     """Plan for a source that is not empty, seen as `sizes`."""
-    merged, summing = [1], False
+    merged = [1]
+    first_is_summed = summing = False
     for n, size in enumerate(sizes):
         if size > 1 and is_summed[n] != summing:
-            merged.append(1)
             summing = not summing
+            if merged[-1] == 1:
+                first_is_summed = True
+            else:
+                merged.append(1)
         merged[-1] *= size
-    first_is_summed = merged[0] == 1 and len(merged) > 1
-    return SumPlan(merged[int(first_is_summed) :], first_is_summed, source, result)
+    return SumPlan(merged, first_is_summed, source, result)

@@ -18,8 +18,9 @@ _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a 
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 
 
-def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
-    table_step, rows_step, _ = map(abs, map(int, inner_strides(plan.sweep_axes, plan.sweep_rank)))
+def route_for(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
+    steps = inner_strides(plan.sweep_axes, plan.sweep_rank)
+    table_step, rows_step = abs(int(steps[0])), abs(int(steps[1]))
     few_lookups = plan.lookups < SHORT_LOOP
     close_sweep = table_step < abs(plan.stride) and plan.sweeps >= SHORT_LOOP
 
@@ -42,16 +43,23 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
     return Route(split, few_lookups or close_sweep, BLOCK, ahead, head)
 
 
+def without_rows(plan: LookupPlan) -> LookupPlan:
+    """The plan that reads the same indices once, and moves nothing."""
+    return LookupPlan(
+        plan.lookup_axes, plan.lookup_rank, plan.lookups,
+        axis_table([(1, 0, 0, 0)]), 1, 1, 0,
+        plan.size, plan.stride, plan.mode,
+    )  # fmt: skip
+
+
 def _bind(
     plan: LookupPlan, index_dtype: np.dtype, mover: int, adds: bool = False, copies: int = 1
 ) -> IndexedKernel:
     if not (mover and plan.sweeps):  # nothing moves, but the indices are still checked
-        one_point = axis_table([(1, 0, 0, 0)])
-        plan = plan._replace(sweep_axes=one_point, sweep_rank=1, sweeps=1, width=0)
-        mover, adds = 0, False
+        plan, mover, adds = without_rows(plan), 0, False
     row = _FAR_ROW_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_ROW_NS
     workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS))
-    route, read = _route(plan, workers, adds, copies), walker.reader(index_dtype).address
+    route, read = route_for(plan, workers, adds, copies), walker.reader(index_dtype).address
     owners = walker.owner_filter().address if route.split == walker.BY_TABLE_ROWS else 0
     run = threads.runner(walker.walker(), workers, copies if copies > 1 else 0)
 

@@ -106,11 +106,12 @@ class PackedEngine:
         outputs: Sequence[np.ndarray | None],
         saved: Sequence[np.ndarray] | None,
         scattered: Scattered = _IN_ORDER,
+        most_threads: int = threads.MOST,
     ) -> tuple[Any, ...]:
         """The fields of a `recurrence.Forward`, and any second stage."""
         sizes, batch, (steps, total) = self._sizes, len(state.hidden), extent(x, counts)
         dtype, width = sizes.dtype, panel_width(sizes.dtype)
-        plan = _forward_plan(sizes, steps, batch, total // steps, threads.MOST)
+        plan = _forward_plan(sizes, steps, batch, total // steps, most_threads)
         if plan.teams.workers > 1:  # asking for the present limit takes a microsecond
             plan = _forward_plan(sizes, steps, batch, total // steps, threads.allowed())
         job: tuple[Any, ...] = (
@@ -147,14 +148,16 @@ class PackedEngine:
         job = self._forward_job(x, steps.counts, state, [None] * len(self._packed), None, scattered)
         threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
 
+    def step_jobs(self, x: np.ndarray, state: State, most_threads: int) -> list[tuple[Any, ...]]:
+        """Two jobs that each take one step, and are fastest run in turn."""
+        outputs, turn = [None] * len(self._packed), recurrence.Forward._fields.index("turn")
+        job = self._forward_job(x[None], None, state, outputs, None, most_threads=most_threads)
+        return [(*job[:turn], n, *job[turn + 1 :]) for n in (0, 1)]
+
     def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
-        job = self._forward_job(x[None], None, state, [None] * len(self._packed), None)
-        teams, board, turn = job[0], job[2], recurrence.Forward._fields.index("turn")
-        kernel = recurrence.forward_kernel(x.dtype)
-        runs = [
-            threads.repeater(kernel, (*job[:turn], n, *job[turn + 1 :]), teams.workers)
-            for n in (0, 1)
-        ]
+        jobs, kernel = self.step_jobs(x, state, threads.MOST), recurrence.forward_kernel(x.dtype)
+        teams, board = jobs[0][0], jobs[0][2]
+        runs = [threads.repeater(kernel, job, teams.workers) for job in jobs]
         in_turn = itertools.cycle(runs).__next__
 
         def step() -> None:

@@ -16,7 +16,7 @@ from numbakit.ops.axes import Axis, all_offsets
 
 PERIOD_BYTES = 1024
 MOST_WINDOWS = 8
-_TOP_BIT = 0x80
+TOP_BIT = 0x80
 
 
 class Pattern(NamedTuple):
@@ -49,9 +49,9 @@ def find_pattern(axes: tuple[Axis, ...], width: int, shuffle: ByteShuffle) -> Pa
         order = wanted - start[:, None]
         is_picked = is_left & (order < shuffle.width)
         starts.append(start)
-        orders.append(np.where(is_picked, order, _TOP_BIT))
+        orders.append(np.where(is_picked, order, TOP_BIT))
         wanted[is_picked] = high
-    orders += [is_stored * _TOP_BIT] * has_gaps
+    orders += [is_stored * TOP_BIT] * has_gaps
     table = aligned_empty((len(wanted), len(orders), shuffle.width), np.dtype(np.uint8))
     table[...] = np.stack(orders, axis=1)
     short_source = high - low if high - low < shuffle.width else 0

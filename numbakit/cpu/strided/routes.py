@@ -14,9 +14,10 @@ from numbakit.cpu.target import ByteShuffle, byte_shuffle
 from numbakit.indexmath import ceil_div
 from numbakit.ops.axes import Axis, axis_table, count_elements, merge_axes
 
-_FEW_ITEMS = 4096  # do not repay the planning, or the compiling, of anything special
-_SHORT_LOOP, _LONG_LOOP = 8, 256
-_BLOCK_LINES, _BLOCK_BYTES = 64, 16 << 10  # of the source, that the caches keep for another pass
+RUN_BYTES = 2 * CACHE_LINE  # a narrower item is moved in one or two moves
+FEW_ITEMS = 4096  # do not repay the planning, or the compiling, of anything special
+SHORT_LOOP, LONG_LOOP = 8, 256
+_BLOCK_LINES, BLOCK_BYTES = 64, 16 << 10  # of the source, that the caches keep for another pass
 _LEAD_BYTES, _CACHED_BYTES = 2048, 1 << 20
 _ITEM_NS, _BYTE_NS = 0.5, 0.04
 
@@ -56,7 +57,7 @@ class Leg(NamedTuple):
 def route(axes: tuple[Axis, ...], width: int) -> list[Leg]:
     """The legs that together copy `width` bytes at every point of these axes."""
     box = Box(list(axes))
-    if width >= CACHE_LINE or count_elements(box.axes) < _FEW_ITEMS:
+    if width >= CACHE_LINE or count_elements(box.axes) < FEW_ITEMS:
         return [_plainly(box, width)]
     return [leg for block in _blocks(box, width) for leg in _specially(block, width)]
 
@@ -69,7 +70,7 @@ def most_joined(axes: list[Axis], width: int) -> int:
     shuffle = byte_shuffle()
     has_pattern = width <= 2 and axes[-1][1] <= 16 and shuffle and shuffle.masks_bytes
     is_narrow = width < CACHE_LINE and abs(axes[-1][2]) < CACHE_LINE
-    return 8 if is_narrow and not has_pattern and count_elements(axes) >= _FEW_ITEMS // 4 else 1
+    return 8 if is_narrow and not has_pattern and count_elements(axes) >= FEW_ITEMS // 4 else 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,7 +95,7 @@ def _blocks(box: Box, width: int) -> Iterator[Box]:
         yield box
         return
     across = strides.index(min(strides))
-    for strip in box.cut(along, max(_BLOCK_BYTES // step, _BLOCK_LINES)):
+    for strip in box.cut(along, max(BLOCK_BYTES // step, _BLOCK_LINES)):
         outer, inner = strip.axes[: along + 1], strip.axes[along + 1 :]
         passes = outer.pop(across)
         yield strip.with_axes([*outer, passes, *inner])
@@ -102,7 +103,7 @@ def _blocks(box: Box, width: int) -> Iterator[Box]:
 
 def _specially(box: Box, width: int) -> list[Leg]:
     box = box.with_axes(merge_axes(box.axes))
-    if count_elements(box.axes) < _FEW_ITEMS:
+    if count_elements(box.axes) < FEW_ITEMS:
         return [_plainly(box, width)]
     return _by_squares(box, width) or _by_pattern(box, width) or _by_long_loops(box, width)
 
@@ -151,7 +152,7 @@ def _by_pattern(box: Box, width: int) -> list[Leg]:
 def _periodic(box: Box, outer_rank: int, width: int, shuffle: ByteShuffle) -> Leg | None:
     """The leg that shuffles the inner axes, if that beats moving their items."""
     outer, period = box.axes[:outer_rank], merge_axes(box.axes[outer_rank:])
-    if count_elements(box.axes) < _FEW_ITEMS // 4:
+    if count_elements(box.axes) < FEW_ITEMS // 4:
         return None
     if (pattern := find_pattern(tuple(period), width, shuffle)) is None:
         return None
@@ -182,31 +183,48 @@ def _by_long_loops(box: Box, width: int) -> list[Leg]:
     """Item by item, with a short innermost axis moved outside a stretch of a longer one."""
     sizes = [axis[0] for axis in box.axes]
     longer = [n for n, size in enumerate(sizes) if size >= 4 * sizes[-1]]
-    if sizes[-1] >= _SHORT_LOOP or not longer:
+    if sizes[-1] >= SHORT_LOOP or not longer:
         return [_plainly(box, width)]
     n, legs = longer[-1], []
     reach = max(abs(stride) for stride in box.axes[n][1:])
-    for part in box.cut(n, min(max(_BLOCK_BYTES // reach, _SHORT_LOOP), _LONG_LOOP)):
+    for part in box.cut(n, min(max(BLOCK_BYTES // reach, SHORT_LOOP), LONG_LOOP)):
         axes = part.axes[: n + 1] + part.axes[n + 2 :] + [part.axes[n + 1]]
         legs.append(_plainly(part.with_axes(axes), width))
     return legs
 
 
 def _plainly(box: Box, width: int) -> Leg:
-    if width >= 2 * CACHE_LINE:
+    if width >= RUN_BYTES:
         return _leg(movers.run_mover(), box.with_axes([*box.axes, (width, 1, 1, 0)]), 1)
     return _leg(movers.item_mover(_unit(width)), box, width)
 
 
-def _leg(mover: Routine, box: Box, width: int, **more: Any) -> Leg:
-    *outer, (columns, target_step, source_step, _) = merge_axes(box.axes)
-    outer = outer or [(1, 0, 0, 0)]
-    table, items = axis_table(outer), count_elements(box.axes)
-    loop = movers.Loop(
-        mover.address, items, table, len(outer), outer[-1][1], outer[-1][2],
-        columns, target_step, source_step, width, **more,
+def loop_over(
+    mover: int,
+    axes: list[Axis],
+    width: int,
+    target_line: int = 0,
+    source_line: int = 0,
+    starts: Any = 0,
+    orders: Any = 0,
+    short_source: int = 0,
+    lead: int = 0,
+) -> movers.Loop:
+    """For axes that are merged. It uses them up."""
+    items = count_elements(axes)
+    columns, target_step, source_step, _ = axes.pop()
+    if len(axes) == 0:
+        axes.append((1, 0, 0, 0))
+    return movers.Loop(
+        mover, items, axis_table(axes), len(axes), axes[-1][1], axes[-1][2],
+        columns, target_step, source_step, width,
+        target_line, source_line, starts, orders, short_source, lead,
     )  # fmt: skip
-    words = flattened(loop)
-    is_run = width == target_step == source_step
-    work = items * width * _BYTE_NS + (items // columns if is_run else items) * _ITEM_NS
+
+
+def _leg(mover: Routine, box: Box, width: int, **more: Any) -> Leg:
+    loop = loop_over(mover.address, merge_axes(box.axes), width, **more)
+    words, items = flattened(loop), loop.items
+    is_run = width == loop.target_step == loop.source_step
+    work = items * width * _BYTE_NS + (items // loop.columns if is_run else items) * _ITEM_NS
     return Leg(words.ctypes.data, box.target_at, box.source_at, work, (words, loop))
