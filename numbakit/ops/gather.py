@@ -14,8 +14,11 @@ from numbakit.ops.arguments import (
 from numbakit.ops.axes import check_addressable
 from numbakit.ops.copying import apart_from
 from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing
+from numbakit.ops.lookups import grad_mismatch
+from numbakit.overloads import compilable
 
 
+@compilable
 def gather(
     params: Any,
     indices: Any,
@@ -71,6 +74,7 @@ def gather(
     return out
 
 
+@compilable
 def gather_grad(
     grad: Any,
     indices: Any,
@@ -111,10 +115,7 @@ def gather_grad(
     pairs = pairing(shape, indices.shape, axis, batch_dims, mode)
     check_summable(rows.dtype, "grad")
     if rows.shape != pairs.rows_shape:
-        raise ValueError(
-            f"grad has shape {rows.shape}, but indices of shape {indices.shape} gather "
-            f"{pairs.rows_shape} from shape {shape}"
-        )
+        grad_mismatch(rows.shape, indices.shape, pairs.rows_shape, shape)
     if out is None:
         check_addressable(shape, rows.itemsize)
         table = backend.zeros(shape, rows.dtype)
@@ -127,6 +128,7 @@ def gather_grad(
     return out
 
 
+@compilable
 def scatter_add(
     target: Any,
     indices: Any,

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from numbakit.backend import Array, Backend, backend_of
 from numbakit.ops.arguments import as_flag, as_out, as_real
 from numbakit.ops.copying import apart_from
+from numbakit.ops.matrices import check_dtypes, check_matrix, check_product, check_real
+from numbakit.overloads import compilable
 
 
+@compilable
 def gemm(
     a: Any,
     b: Any,
@@ -47,17 +48,10 @@ def gemm(
     backend = backend_of(a, b, out)
     left, right = _as_matrix(backend, a, "a", trans_a), _as_matrix(backend, b, "b", trans_b)
     alpha, beta = as_real(alpha, "alpha"), as_real(beta, "beta")
-    if left.dtype != right.dtype:
-        raise TypeError(f"a and b must have one dtype, not {left.dtype} and {right.dtype}")
-    if left.shape[1] != right.shape[0]:
-        raise ValueError(
-            f"op(a) of shape {left.shape} needs as many columns as op(b) of shape {right.shape} "
-            "has rows"
-        )
+    check_dtypes(left.dtype, right.dtype)
+    check_product(left.shape, right.shape, beta, out is not None)
     shape = left.shape[0], right.shape[1]
     if out is None:
-        if beta:
-            raise ValueError(f"beta = {beta} scales out, but no out was given")
         result = backend.empty(shape, left.dtype)
     else:
         result = as_out(backend, out, shape, left.dtype)
@@ -68,10 +62,8 @@ def gemm(
 
 def _as_matrix(backend: Backend, value: Any, name: str, transpose: bool) -> Array:
     matrix = backend.as_array(value, name)
-    if matrix.dtype.type not in (np.float32, np.float64):
-        raise TypeError(f"{name} must be float32 or float64, not {matrix.dtype}")
-    if matrix.ndim != 2:
-        raise ValueError(f"{name} must be a matrix, but has shape {matrix.shape}")
+    check_real(matrix.dtype, name)
+    check_matrix(matrix.shape, name)
     if not matrix.dtype.isnative:
         matrix = matrix.astype(matrix.dtype.type)
-    return matrix.T if as_flag(transpose, f"trans_{name}") else matrix
+    return matrix.T if transpose is not False and as_flag(transpose, f"trans_{name}") else matrix

@@ -11,6 +11,7 @@ from numbakit.ops.axes import Axis, check_addressable
 from numbakit.ops.copying import Shape, apart_from, copy_into, copy_of, moves_as_bytes
 from numbakit.ops.keys import as_key, select, selected_ranges
 from numbakit.ops.strided import CopyKernel, CopyPlan, copy_axes, plan_copy
+from numbakit.overloads import compilable
 
 # A smaller gradient stays in the cache while it is zeroed, and a larger one comes as fresh pages,
 # which the system has zeroed already.
@@ -18,6 +19,7 @@ _ZEROED_AROUND_BYTES = range(256 << 10, 32 << 20)
 _STAGED_CAST_BYTES = 1 << 20  # a larger value is cast where it goes, with no temporary
 
 
+@compilable
 def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     """Copy ``x[key]`` to a contiguous array.
 
@@ -49,6 +51,7 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     return out
 
 
+@compilable
 def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `strided_slice`: zeros of `shape`, with `grad` at `key`.
 
@@ -130,6 +133,7 @@ def _gradient_kernel(
     return backend.strided_copy(plans)
 
 
+@compilable
 def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """Write `value` to ``x[key]``, in place.
 

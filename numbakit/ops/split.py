@@ -9,17 +9,17 @@ import numpy as np
 
 from numbakit import cpu
 from numbakit.backend import Array, Backend, backend_of
-from numbakit.errors import BadValueError
 from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out, casts_surely
 from numbakit.ops.axes import c_strides, check_addressable, normalize_axis
 from numbakit.ops.copying import Shape, copy_into, copy_of, moves_as_bytes
+from numbakit.ops.parts import check_any, check_part, common_dtype, equal_size, size_left
 from numbakit.ops.strided import MOST_ARRAYS, CopyKernel, copy_axes, plan_copy
+from numbakit.overloads import compilable
 
 Layout = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and dtype
 
-_MOST_EMPTY_PARTS = 1 << 24
 
-
+@compilable
 def split(
     x: Any, num: int | None = None, axis: int = 0, *, sizes: Any = None, copy: bool | None = True
 ) -> tuple[Array, ...]:
@@ -73,6 +73,7 @@ def split(
     return parts if backend is cpu else tuple(map(backend.result, parts))
 
 
+@compilable
 def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     """Join `arrays` along one axis.
 
@@ -127,31 +128,14 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     return out
 
 
-def part_sizes(size: int, sizes: Sequence[int]) -> list[int]:
-    """`sizes`, with what is left of `size` in place of a -1."""
-    given = list(sizes)
-    if given.count(-1) > 1 or (len(given) > 0 and min(given) < -1):
-        raise BadValueError("sizes = {} may hold one -1, and no other negative number", given)
-    rest = size - sum(given) - given.count(-1)
-    if len(given) == 0 or rest < 0 or (rest > 0 and -1 not in given):
-        raise BadValueError("sizes = {} do not add up to the axis's size, {}", given, size)
-    return [rest if each == -1 else each for each in given]
-
-
-def equal_sizes(size: int, num: int) -> list[int]:
-    if num < 1 or size % num:
-        raise BadValueError("num = {} must be a positive divisor of the axis's size, {}", num, size)
-    if num > max(size, _MOST_EMPTY_PARTS):
-        raise BadValueError("num = {} is too many parts for an empty axis", num)
-    return [size // num] * num
-
-
 @functools.lru_cache(maxsize=256)
 def _part_shapes(shape: Shape, axis: int, cuts: int | Shape) -> tuple[int, list[Shape]]:
     axis = normalize_axis(axis, len(shape))
     size, before, after = shape[axis], shape[:axis], shape[axis + 1 :]
-    sizes = equal_sizes(size, cuts) if isinstance(cuts, int) else part_sizes(size, cuts)
-    return axis, [(*before, each, *after) for each in sizes]
+    if isinstance(cuts, int):
+        return axis, [(*before, equal_size(size, cuts), *after)] * cuts
+    rest = size_left(size, cuts)
+    return axis, [(*before, rest if each == -1 else each, *after) for each in cuts]
 
 
 def _views(whole: Array, axis: int, shapes: list[Shape]) -> list[Array]:
@@ -175,22 +159,14 @@ def _joining(
     backend: Backend, parts: tuple[Layout, ...], axis: int, strides: Shape | None = None
 ) -> tuple[Shape, np.dtype, list[CopyKernel] | None]:
     """The result's shape and dtype, and its kernels unless NumPy has to convert the parts."""
-    if not parts:
-        raise ValueError("arrays is empty, but there must be at least one to concat")
+    check_any(len(parts))
     first = parts[0][0]
     axis = normalize_axis(axis, len(first))
     before, after = first[:axis], first[axis + 1 :]
     for n, (shape, _, _) in enumerate(parts):
-        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
-            raise ValueError(
-                f"arrays[{n}] has shape {shape} and arrays[0] {first}, "
-                f"but they may differ only on axis {axis}"
-            )
+        check_part(n, shape, first, axis)
     dtypes = list(dict.fromkeys(dtype for _, _, dtype in parts))
-    try:
-        dtype = np.result_type(*dtypes)
-    except TypeError:
-        raise TypeError(f"arrays have no common dtype: {', '.join(map(str, dtypes))}") from None
+    dtype = common_dtype(dtypes)
     shape = (*before, sum(shape[axis] for shape, _, _ in parts), *after)
     check_addressable(shape, dtype.itemsize)
     if dtypes != [dtype] or not moves_as_bytes(dtype):

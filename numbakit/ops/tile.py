@@ -1,8 +1,4 @@
-"""Tile and its gradient.
-
-Both see the tiled array as having two axes for each of the input's: (m0, n0, m1, n1, ...), for
-multiples m and sizes n.
-"""
+"""Tile and its gradient."""
 
 import functools
 from typing import Any
@@ -10,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
-from numbakit.errors import BadValueError
+from numbakit.ops import tiling
 from numbakit.ops.arguments import as_ints, as_out, as_shape, check_summable
-from numbakit.ops.axes import Axis, c_strides, check_addressable
+from numbakit.ops.axes import c_strides, check_addressable
 from numbakit.ops.copying import Shape, apart_from, copy_into, moves_as_bytes
-from numbakit.ops.strided import CopyKernel, SumKernel, own_axes, plan_copy, plan_sum
+from numbakit.ops.strided import CopyKernel, SumKernel, plan_copy
+from numbakit.overloads import compilable
 
 
+@compilable
 def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     """Repeat the whole of `x` along each axis.
 
@@ -56,6 +54,7 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     return backend.result(result) if out is None else out
 
 
+@compilable
 def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `tile`: the sum of all the tiles of `grad`.
 
@@ -96,32 +95,16 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
     return backend.result(result) if out is None else out
 
 
-def _padded(values: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(values)) + values
-
-
 @functools.lru_cache(maxsize=1024)
 def _tiled_shape(shape: Shape, multiples: Shape, itemsize: int) -> Shape:
-    if min(multiples, default=0) < 0:
-        raise BadValueError("multiples = {} has a negative number", multiples)
-    rank = max(len(shape), len(multiples))
-    pairs = zip(_padded(multiples, rank), _padded(shape, rank), strict=True)
-    tiled = tuple(multiple * size for multiple, size in pairs)
-    check_addressable(tiled, itemsize)
-    return tiled
+    return tuple(tiling.tiled_shape(shape, multiples, itemsize))
 
 
 @functools.lru_cache(maxsize=1024)
 def _tile_kernel(
     backend: Backend, shape: Shape, strides: Shape, multiples: Shape, tiled: Shape, itemsize: int
 ) -> CopyKernel:
-    rank = len(tiled)
-    shape = _padded(shape, rank)
-    strides = _padded(strides, rank)
-    multiples = _padded(multiples, rank)
-    axes: list[Axis] = []
-    for n in range(rank):
-        axes += [(multiples[n], shape[n] * tiled[n], 0, 0), (shape[n], tiled[n], strides[n], 0)]
+    axes = tiling.tile_axes(shape, strides, multiples, tiled)
     return backend.strided_copy([plan_copy(axes, itemsize)])
 
 
@@ -139,14 +122,10 @@ def _sum_kernel(
     check_summable(dtype, "grad")
     check_addressable(shape, dtype.itemsize)
     if tiled != (expected := _tiled_shape(shape, multiples, dtype.itemsize)):
-        raise ValueError(
-            f"grad has shape {tiled}, but multiples = {multiples} tile shape {shape} to {expected}"
-        )
+        tiling.grad_mismatch(tiled, multiples, shape, expected)
     if 0 in tiled:
         return None
-    rank = len(tiled)
-    pairs = zip(_padded(multiples, rank), _padded(shape, rank), strict=True)
-    sizes = [size for pair in pairs for size in pair]
-    source = own_axes(tiled, tiled_strides)
-    result = own_axes(shape, strides or c_strides(shape, dtype.itemsize))
-    return backend.strided_sum(plan_sum(sizes, [True, False] * rank, source, result), dtype)
+    layout = shape, strides or c_strides(shape, dtype.itemsize)
+    return backend.strided_sum(
+        tiling.plan_tile_sum(tiled, tiled_strides, multiples, *layout), dtype
+    )

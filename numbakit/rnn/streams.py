@@ -1,6 +1,7 @@
 """A layer that is fed a step or a chunk at a time."""
 
 import copy
+import functools
 import operator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from numbakit import cpu
 from numbakit.backend import Array, Backend, on_host
+from numbakit.overloads import compilable, load
 from numbakit.rnn.arguments import as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in, parts_of
@@ -17,7 +19,8 @@ class Stream:
     """Keeps a layer's state and workspace between calls. Made by the layer's `stream`.
 
     It has the weights that the layer had then, and belongs to one thread at a time. A copy or a
-    pickle of it goes on from the same state.
+    pickle of it goes on from the same state. It can be passed to an `@njit` function and stepped
+    there.
     """
 
     def __init__(self, layer: Any, batch: int, state: UserState) -> None:
@@ -41,6 +44,8 @@ class Stream:
         self._states, self._steps, self._has_cell = states, steps, len(options.cell.states) > 1
         # By the shape of a step's input: where it goes, and where its output then lies.
         self._ends = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
+        self._x = x
+        vars(self).pop("_framed", None)
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
         """What lies between a state's first axis and its last."""
@@ -71,6 +76,7 @@ class Stream:
             else:
                 self._start(backend, batch, state)
 
+    @compilable
     def reset(self, rows: Any = None) -> None:
         """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
         chosen = slice(None) if rows is None else self._as_rows(rows)
@@ -86,6 +92,7 @@ class Stream:
             raise IndexError(f"rows holds {bad[0]}, which is not in [{-batch}, {batch})")
         return rows.astype(np.intp).ravel() % (batch or 1)
 
+    @compilable
     def step(self, x_t: Any) -> Array:
         """Advance by one step: from (B, I) to a new (B, H), or from (I,) to (H,) if B is 1."""
         if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
@@ -113,6 +120,21 @@ class Stream:
                 )
             y = self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
             return backend.result(y)
+
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        options = self._stack.options
+        if self._backend is not cpu or options.engine != "auto":
+            raise TypeError(
+                'compiled code takes only the stream of a layer on the CPU with engine="auto", '
+                f"not that of {self._layer!r}"
+            )
+        return load("streams").StreamType(options.dtype)
+
+    @functools.cached_property
+    def _framed(self) -> Any:
+        engines = [direction.engine for direction in self._stack.directions]
+        return load("streams").framed(engines, self._x, self._states)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.

@@ -143,6 +143,27 @@ def frame_at(typer: Any, kind: Any, address: Any) -> Any:
     return kind.instance_type(kind, types.int64), emit
 
 
+@intrinsic
+def frame_of(typer: Any, values: Any) -> Any:
+    """The address of a tuple's words, on the stack. Its members are numbers, pointers or tuples."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def words(kind: Any, value: Any) -> list[Any]:
+            if isinstance(kind, types.BaseTuple):
+                members = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
+                return [word for member in members for word in words(*member)]
+            if isinstance(kind, Pointer):
+                return [builder.ptrtoint(value, _WORD)]
+            if kind == types.float64:
+                return [builder.bitcast(value, _WORD)]
+            return [context.cast(builder, value, kind, types.int64)]
+
+        frame = cgutils.pack_array(builder, words(values, args[0]))
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, frame), _WORD)
+
+    return types.int64(values), emit
+
+
 def _call(context: Any, builder: Any, function: Any, kinds: Any, packed: Any) -> Any:
     signature = ir.FunctionType(_WORD, [context.get_value_type(kind) for kind in kinds])
     callee = builder.inttoptr(function, signature.as_pointer())

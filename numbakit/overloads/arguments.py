@@ -1,0 +1,150 @@
+"""The checks that an argument's type decides. They raise while the caller is compiled."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.np.numpy_support import as_dtype
+
+from numbakit.cpu.llvm.lists import MOST_AXES
+from numbakit.errors import BadValueError
+from numbakit.overloads.values import Value, constant, new_array
+
+_SCALARS = types.Number, types.Boolean, types.NPDatetime, types.NPTimedelta
+# These may have been Python's numbers, which have no dtype of their own.
+_WEAK = {types.boolean: True, types.int64: 1, types.float64: 1.0, types.complex128: 1j}
+
+
+def is_given(value: Value) -> bool:
+    return bool(value.kind != types.none)
+
+
+def plain(value: Value) -> Value:
+    """Neither a literal nor optional. Numba raises a `TypeError` if it is None at run time."""
+    kind = value.kind.type if isinstance(value.kind, types.Optional) else value.kind
+    if isinstance(kind, types.Tuple):
+        kind = types.Tuple(list(map(types.unliteral, kind)))
+    return value.cast(types.unliteral(kind))
+
+
+def described(kind: Any) -> str:
+    return str(types.unliteral(kind))
+
+
+def as_int(value: Value) -> Value:
+    if not isinstance(plain(value).kind, types.Integer):
+        raise TypeError(f"{value.name} must be an integer, not {described(value.kind)}")
+    return plain(value)
+
+
+def as_flag(value: Value) -> Value:
+    if isinstance(value.kind, types.IntegerLiteral) and value.kind.literal_value in (0, 1):
+        return constant(bool(value.kind.literal_value))
+    if plain(value).kind != types.boolean:
+        raise TypeError(f"{value.name} must be True or False, not {described(value.kind)}")
+    return plain(value)
+
+
+def as_ints(value: Value) -> tuple[Value, int]:
+    """One integer or a tuple of them, and how many they are."""
+    value = plain(value)
+    kinds = list(value.kind) if isinstance(value.kind, types.BaseTuple) else [value.kind]
+    if not all(isinstance(kind, types.Integer) for kind in kinds):
+        raise TypeError(
+            f"in compiled code, {value.name} must be an integer or a tuple of integers, "
+            f"not {described(value.kind)}"
+        )
+    return value, checked_rank(len(kinds), value.name)
+
+
+def checked_rank(rank: int, name: str) -> int:
+    if rank > MOST_AXES:
+        raise ValueError(f"{name} has {rank} axes, but an array may have only {MOST_AXES}")
+    return rank
+
+
+def as_array(value: Value) -> Value:
+    """Something that a procedure takes as a `View`."""
+    value = plain(value)
+    kind = value.kind
+    if isinstance(kind, types.Array):
+        checked_rank(kind.ndim, value.name)
+    elif not isinstance(kind.dtype if isinstance(kind, types.UniTuple) else kind, _SCALARS):
+        while isinstance(kind, types.List | types.ListType | types.BaseTuple):
+            kind = kind[0] if isinstance(kind, types.BaseTuple) and len(kind) else _item(kind)
+        if not isinstance(kind, _SCALARS):
+            raise TypeError(f"{value.name} must be an array, not {described(value.kind)}")
+        return value.through(to_array)
+    return value
+
+
+def _item(kind: Any) -> Any:
+    return getattr(kind, "dtype", None)
+
+
+def to_array(values: Any) -> np.ndarray:
+    return np.asarray(values)
+
+
+def element_of(array: Value) -> Any:
+    return getattr(array.kind, "dtype", array.kind)
+
+
+def dtype_of(array: Value) -> np.dtype:
+    dtype: np.dtype = as_dtype(element_of(array))
+    return dtype
+
+
+def rank_of(array: Value) -> int:
+    return int(getattr(array.kind, "ndim", isinstance(array.kind, types.UniTuple)))
+
+
+def as_writable(value: Value) -> Value:
+    value = plain(value)
+    if not isinstance(value.kind, types.Array):
+        kind = described(value.kind)
+        raise TypeError(f"{value.name} is written in place, so it must be an array, not {kind}")
+    if not value.kind.mutable:
+        raise ValueError(f"{value.name} is read-only")
+    return as_array(value)
+
+
+def as_out(out: Value, element: Any, rank: int) -> Value:
+    """`out`, or a new array. A negative rank is that of a call which will raise."""
+    if not is_given(out):
+        return new_array(element, checked_rank(max(rank, 0), "the result"))
+    out, dtype = as_writable(out), as_dtype(element)
+    if dtype_of(out) != dtype:
+        raise TypeError(f"out has dtype {dtype_of(out)}, but the result has dtype {dtype}")
+    return out
+
+
+def as_cast(value: Value, element: Any) -> Value:
+    """An array-like with this element type, if NumPy's "same_kind" rule allows."""
+    value, dtype = as_array(value), as_dtype(element)
+    if dtype_of(value) == dtype:
+        return value
+    source = np.result_type(_WEAK[value.kind], dtype) if _is_weak(value, dtype) else dtype_of(value)
+    if dtype.kind not in "biufc" or not np.can_cast(source, dtype, "same_kind"):
+        raise TypeError(f"{value.name} of dtype {dtype_of(value)} cannot be cast to {dtype}")
+    if value.kind == types.int64 and dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
+        message = f"{value.name} = {{}} does not fit {dtype}"
+        value = value.through(_checked_range, constant(low), constant(high), constant(message))
+    if rank_of(value) == 0 and not isinstance(value.kind, types.Array):
+        return value.cast(element)
+    return value.through(_to_dtype, constant(dtype))
+
+
+def _is_weak(value: Value, dtype: np.dtype) -> bool:
+    return value.kind in _WEAK and dtype.kind in "biufc"
+
+
+def _checked_range(number: int, low: int, high: int, message: str) -> int:
+    if not low <= number <= high:
+        raise BadValueError(message, number)
+    return number
+
+
+def _to_dtype(values: Any, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(values).astype(dtype)

@@ -1,0 +1,135 @@
+"""Streams inside `@njit`."""
+
+import copy
+import gc
+import weakref
+
+import numba
+import numpy as np
+import pytest
+
+import numbakit as nk
+from tests.arrays import laid_out
+from tests.compiled import assert_refused, assert_same_bits, jit
+from tests.processes import ROOT, run_python
+
+
+def _steps(stream, x):
+    return [stream.step(x_t) for x_t in x]
+
+
+def _step(stream, x_t):
+    return stream.step(x_t)
+
+
+def _reset(stream, rows):
+    stream.reset(rows)
+
+
+def test_steps_go_on_from_python_and_back(rng):
+    layer, x = nk.LSTM(3, 5, rng=0), rng.standard_normal((9, 3), np.float32)
+    stream, (expected, state) = layer.stream(), layer(x)
+    y = [stream.step(x[0]), *jit(_steps)(stream, x[1:6]), *stream(x[6:])]
+    assert_same_bits(np.array(y), expected)
+    assert_same_bits([part[:, 0] for part in stream.state], state)
+
+
+def test_a_bad_step_changes_nothing():
+    stream, x = nk.LSTM(3, 5, rng=0).stream(), np.ones((1, 4), np.float32)
+    message = r"^x_t must have shape \(1, 3\) or \(3,\), not \(4,\)$"
+    assert_refused(ValueError, message, _steps, stream, x)
+    assert_refused(TypeError, "x_t must hold real numbers", _step, stream, x.astype(complex))
+    assert not np.any(stream.state)
+
+
+def test_a_global_is_refused():
+    stream = nk.GRU(2, 2).stream()
+    with pytest.raises(TypeError, match="not a global"):
+        jit(lambda: stream.batch_size)()
+
+
+def test_the_blas_engine_is_refused():
+    with pytest.raises(TypeError, match='engine="auto"'):
+        jit(_step)(nk.GRU(2, 2, engine="blas").stream(), np.zeros(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [0, 1, 3, 70])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nk.LSTM(7, 19, 2, proj_size=5, peepholes=True, cell_clip=0.4, rng=0),
+        lambda: nk.LSTM(7, 600, rng=0),  # which Python's steps share between threads
+        lambda: nk.GRU(7, 33, 3, dtype=np.float64, rng=0),
+        lambda: nk.GRU(7, 8, reset_after=False, rng=0),
+    ],
+)
+def test_every_form_gives_the_bits_of_python(rng, make, batch):
+    layer, x = make(), laid_out(rng.standard_normal((4, batch, 7)), "stepped")
+    ours, python = layer.stream(batch), layer.stream(batch)
+    y = jit(_steps)(ours, x)
+    assert_same_bits(y, _steps(python, x))
+    assert_same_bits(ours.state, python.state)
+    np.testing.assert_allclose(y, layer(x)[0], rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", [nk.LSTM, nk.GRU])
+def test_reset(rng, cell):
+    stream, x = cell(2, 3, 2, rng=0).stream(4), rng.standard_normal((2, 4, 2))
+    for rows in (None, -1, (0, 2), np.uint8([[3], [1]]), np.array([True, False, False, True])):
+        stream(x)
+        python = copy.copy(stream)
+        jit(_reset)(stream, rows)
+        python.reset(rows)
+        assert_same_bits(stream.state, python.state)
+        assert_same_bits(stream(x), python(x))
+    before = stream.state
+    assert_refused(IndexError, r"rows holds 4, which is not in \[-4, 4\)", _reset, stream, (0, 4))
+    assert_refused(ValueError, r"rows must have shape \(4,\)", _reset, stream, np.ones(3, bool))
+    assert_refused(TypeError, "rows must be integers or a mask", _reset, stream, 0.5)
+    assert_same_bits(stream.state, before)
+
+
+@pytest.mark.slow
+def test_a_new_batch_size_is_followed(rng):
+    stream, x = nk.GRU(2, 3, rng=0).stream(), rng.standard_normal((5, 2))
+    jit(_step)(stream, x[0])
+    stream.state = rng.standard_normal((1, 5, 3))
+    assert jit(lambda stream: stream.batch_size)(stream) == 5
+    expected = copy.copy(stream).step(x)
+    assert_same_bits(jit(_step)(stream, x), expected)
+    assert_refused(ValueError, r"^x_t must have shape \(5, 2\), not \(2,\)$", _step, stream, x[0])
+
+
+@pytest.mark.slow
+def test_a_typed_list_keeps_its_streams_and_serves_prange(rng):
+    @numba.njit(parallel=True)
+    def last_outputs(streams, x, y):
+        for n in numba.prange(len(streams)):
+            stream = streams[np.int64(n)]
+            for t in range(len(x)):
+                y[n] = stream.step(x[t, n])
+
+    layer, x, y = nk.LSTM(2, 3, rng=0), rng.standard_normal((50, 6, 2)), np.empty((6, 3), "f4")
+    streams = numba.typed.List([layer.stream() for _ in range(6)])
+    first = weakref.ref(streams[0])
+    gc.collect()
+    last_outputs(streams, x, y)
+    np.testing.assert_allclose(y, layer(x)[0][-1], rtol=0, atol=1e-6)
+    del streams
+    gc.collect()
+    assert first() is None
+
+
+@pytest.mark.slow
+def test_a_cached_function_steps_in_a_new_process(tmp_path):
+    module = "import numba\n@numba.njit(cache=True)\ndef step(stream, x): return stream.step(x)"
+    (tmp_path / "user.py").write_text(module)
+    code = """
+        import numpy as np, numbakit as nk, user
+        layer, x = nk.GRU(2, 3, rng=0), np.ones(2, np.float32)
+        assert (user.step(layer.stream(), x) == layer.stream().step(x)).all()
+        print(len(user.step.stats.cache_hits))
+    """
+    assert [run_python(code, cwd=tmp_path, PYTHONPATH=ROOT) for _ in range(2)] == ["0", "1"]
