@@ -49,7 +49,8 @@ TABLE = np.broadcast_to(np.zeros((3, 2)), (3, 2))  # read-only
 def test_gather_refuses(changes, error, message):
     with pytest.raises(error, match=message) as caught:
         nk.gather(**{"params": TABLE, "indices": [0], **changes})
-    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    if error is not AxisError:  # which is NumPy's, and cannot be pickled once tblib is imported
+        assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ import numpy as np
 
 import numbakit as nk
 
+from .features import skip_unless
+from .workloads import exists
+
 Array = np.ndarray
 _RUNS, _RUN_SECONDS = 100, 0.002
 
@@ -250,6 +253,9 @@ class Compiled:
     params: ClassVar = [list(CASES)]
     param_names: ClassVar = ["case"]
     unit, timeout = "ns", 600
+
+    def setup(self, name: str) -> None:
+        skip_unless(exists("overloads"))
 
     def track_call(self, name: str) -> float:
         return nanoseconds([CASES[name].ours], CASES[name].data())[0]

@@ -55,31 +55,39 @@ def directory() -> Path:
     return Path(root, "numbakit", key.hexdigest()[:20])
 
 
+def read_entry(name: str) -> bytes | None:
+    """None if it is missing or damaged."""
+    try:
+        content = (directory() / f"{name}.bin").read_bytes()
+    except OSError:
+        return None
+    checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return payload if hashlib.sha256(payload).digest() == checksum else None
+
+
+def write_entry(name: str, payload: bytes) -> None:
+    draft = directory() / f"{name}.{uuid.uuid4().hex}.tmp"
+    with contextlib.suppress(OSError):  # with nowhere to write, every process compiles
+        directory().mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+            draft.replace(directory() / f"{name}.bin")
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 class KernelCache(NullCache):
     """Holds one compiled function for a Numba dispatcher. `name` must identify its code."""
 
     def __init__(self, name: str) -> None:
-        self._path = directory() / f"{name}.bin"
+        self._name = name
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            content = self._path.read_bytes()
-        except OSError:
-            return None
-        checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        if hashlib.sha256(payload).digest() != checksum:
+        if (payload := read_entry(self._name)) is None:
             return None
         context.refresh()
         return CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         assert not compiled.library.has_dynamic_globals, "an address is baked into the code"
-        payload = serialize.dumps(compiled._reduce())
-        draft = self._path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        with contextlib.suppress(OSError):  # with nowhere to write, every process compiles
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+        write_entry(self._name, serialize.dumps(compiled._reduce()))

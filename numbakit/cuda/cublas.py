@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda import pathfinder
 
-from numbakit.cpu.blas import _layout as matrix_layout
+from numbakit.cpu.blas import PLAIN, matrix_layout
 from numbakit.device.array import DeviceArray
 
 if TYPE_CHECKING:
@@ -73,10 +73,10 @@ class Handle:
 
 def _in_place(matrix: DeviceArray) -> tuple[int, int] | None:
     """Its leading dimension and whether it is transposed, if cuBLAS can use it where it lies."""
-    layout = matrix_layout(matrix.shape, matrix.strides, matrix.itemsize)
-    if layout is None or matrix.address % matrix.itemsize or not matrix.dtype.isnative:
+    stride, order = matrix_layout(matrix.shape, matrix.strides, matrix.itemsize)
+    if not stride or matrix.address % matrix.itemsize or not matrix.dtype.isnative:
         return None
-    return layout[0], _TRANSPOSED if layout[1] == ord("T") else _PLAIN
+    return stride, _PLAIN if order == PLAIN else _TRANSPOSED
 
 
 def _usable(matrix: DeviceArray) -> tuple[DeviceArray, int, int]:

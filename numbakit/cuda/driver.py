@@ -70,9 +70,8 @@ _gpu = once(Gpu)
 
 @once
 def _loaded(gpu: Gpu, kernel: Kernel) -> Any:
-    binary = kernel.compile(gpu.capability)
-    module = _call(driver.cuModuleLoadData, binary.cubin)
-    return _call(driver.cuModuleGetFunction, module, binary.entry.encode())
+    entry, cubin = kernel.cached(gpu.capability)
+    return _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, cubin), entry.encode())
 
 
 class DriverQueue(Queue):

@@ -16,6 +16,7 @@ import numpy as np
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 compiles nothing without it
     vars(np)["row_stack"] = np.vstack
 
+import numba_cuda
 from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import types
@@ -23,6 +24,7 @@ from numba.cuda.extending import lower_builtin, register_jitable
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from numbakit import indexmath
+from numbakit.cpu import cache
 from numbakit.cpu.jit import once
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,6 +63,16 @@ class Kernel:
             nvjitlink.destroy(linker)
         (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
         return Binary(entry, bytes(cubin), ptx, log.decode())
+
+    def cached(self, capability: tuple[int, int]) -> tuple[str, bytes]:
+        """The entry's name and the cubin, from the disk if they are there."""
+        versions = "_".join(map(str, (*capability, *nvjitlink.version(), numba_cuda.__version__)))
+        name = f"cuda_{self.name}_{versions}"
+        if (stored := cache.read_entry(name)) is None:
+            binary = self.compile(capability)
+            cache.write_entry(name, stored := binary.entry.encode() + b"\0" + binary.cubin)
+        entry, _, cubin = stored.partition(b"\0")
+        return entry.decode(), cubin
 
 
 def kernel(specialise: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

@@ -14,9 +14,9 @@ from numbakit.cuda.jit import BLOCK, helper, kernel
 from numbakit.cuda.memory import Access, access_to, loader, lower_to, storer, zeros
 from numbakit.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit
 from numbakit.device.array import DeviceArray
-from numbakit.indexmath import FILL, NO_ROW, RAISE, STRICT, WRAP, ceil_div, resolve_index
+from numbakit.indexmath import FILL, NO_ROW, WRAP, ceil_div, resolve_index
 from numbakit.ops.axes import axes_in, count_elements
-from numbakit.ops.lookups import IndexedKernel, LookupPlan
+from numbakit.ops.lookups import IndexedKernel, LookupPlan, may_refuse
 
 if TYPE_CHECKING:
     from numbakit.cuda.backend import CudaBackend
@@ -104,7 +104,7 @@ def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None
 
 def new_status(backend: "CudaBackend", plan: LookupPlan) -> DeviceArray | int:
     """A word for kernels to lower, or null if no index can be bad: reading it means waiting."""
-    may_fail = plan.mode in (RAISE, STRICT) or (plan.size == 0 and plan.mode != FILL)
+    may_fail = may_refuse(plan.mode, plan.size) and plan.mode != FILL
     return backend.filled((), np.dtype(np.int64), 0xFF) if may_fail else 0
 
 

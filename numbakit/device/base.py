@@ -55,7 +55,7 @@ class DeviceBackend(ABC):
         rows = as_broadcast(self._as_value(value, table.dtype), "value", pairs.rows_shape)
         where = self.from_host(indices)
         layouts = table.strides, where.strides, rows.strides, table.dtype, where.dtype
-        indexed._prepared(self.indexed_put, pairs, *layouts)(table, where, rows)
+        indexed.prepared(self.indexed_put, pairs, *layouts)(table, where, rows)
 
     def _as_value(self, value: Any, dtype: np.dtype) -> DeviceArray:
         return value if type(value) is DeviceArray else self.from_host(np.asarray(value, dtype))

@@ -13,7 +13,7 @@ from numbakit.ops.arguments import (
 )
 from numbakit.ops.axes import check_addressable
 from numbakit.ops.copying import apart_from
-from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing
+from numbakit.ops.indexed import add_rows, check_indices, clear_for_rows, copy_rows, pairing
 from numbakit.ops.lookups import grad_mismatch
 from numbakit.overloads import compilable
 
@@ -123,7 +123,7 @@ def gather_grad(
     table = as_out(backend, out, shape, rows.dtype)
     rows, indices = apart_from(backend, table, rows), apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
-    table[...] = 0
+    clear_for_rows(backend, pairs, table, indices, rows)
     add_rows(backend, pairs, table, indices, rows)
     return out
 

@@ -51,7 +51,7 @@ def _pairing(
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepared(
+def prepared(
     prepare: Callable[..., IndexedKernel],
     pairs: Pairing,
     table_strides: Shape,
@@ -77,7 +77,7 @@ def check_indices(backend: Backend, pairs: Pairing, indices: Array) -> None:
     """Find a bad index before anything is written to an array that the caller holds."""
     if pairs.may_refuse:
         nowhere = (0,) * len(pairs.table_shape), indices.strides, (0,) * len(pairs.rows_shape)
-        check = _prepared(backend.index_check, pairs, *nowhere, indices.dtype, indices.dtype)
+        check = prepared(backend.index_check, pairs, *nowhere, indices.dtype, indices.dtype)
         bad = check(indices, indices, indices)  # the table and the rows go unused
         if bad is not None:
             raise _index_error(pairs, indices, bad)
@@ -91,7 +91,7 @@ def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, ro
         by_lookup[~found] = np.zeros((), dtype)
         by_lookup[found] = by_row[key]
         return rows
-    copy = _prepared(
+    copy = prepared(
         backend.indexed_copy,
         pairs,
         table.strides,
@@ -104,6 +104,15 @@ def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, ro
     if bad is not None:
         raise _index_error(pairs, indices, bad)
     return rows
+
+
+def clear_for_rows(
+    backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array
+) -> None:
+    """Zero `table`, but only once it is sure that a device can then add to it."""
+    if backend is not cpu:
+        _adder(backend, pairs, table, indices, rows, 1)
+    table[...] = 0
 
 
 def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:
@@ -129,12 +138,17 @@ def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, row
     return table
 
 
+def _adder(
+    backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array, copies: int
+) -> IndexedKernel:
+    strides = table.strides[copies > 1 :], indices.strides, rows.strides
+    return prepared(backend.indexed_add, pairs, *strides, table.dtype, indices.dtype, copies)
+
+
 def _add(
     backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array, copies: int = 1
 ) -> None:
-    strides = table.strides[copies > 1 :], indices.strides, rows.strides
-    add = _prepared(backend.indexed_add, pairs, *strides, table.dtype, indices.dtype, copies)
-    bad = add(table, indices, rows)
+    bad = _adder(backend, pairs, table, indices, rows, copies)(table, indices, rows)
     if bad is not None:
         raise _index_error(pairs, indices, bad)
 

@@ -105,3 +105,14 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
                 assert re.search(rf"{move}\.global\.v4\.[ubf]32", ptx), name
         if name.startswith("copy") and "32bit" in name and "rows" not in name:
             assert not re.search(r"\b(div|rem)\.", ptx), name
+
+
+def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
+    monkeypatch.setattr("numbakit.cpu.cache.directory", lambda: tmp_path)
+    kernel = kernels["tally"]()
+    entry, cubin = kernel.cached((8, 0))
+    assert cubin.startswith(b"\x7fELF")
+    assert entry.encode() in cubin
+    assert kernel.cached((9, 0)) != (entry, cubin)
+    monkeypatch.setattr(kernel, "compile", None)
+    assert kernel.cached((8, 0)) == (entry, cubin)
