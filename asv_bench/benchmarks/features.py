@@ -117,8 +117,8 @@ class ColdStart(_ByFeature):
     warmup_time = 0
 
     def setup(self, name: str) -> None:
+        self.cache = tempfile.TemporaryDirectory()  # first, since a skip is torn down too
         skip_unless(exists(name))
-        self.cache = tempfile.TemporaryDirectory()
 
     def teardown(self, name: str) -> None:
         self.cache.cleanup()
