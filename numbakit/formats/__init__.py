@@ -60,7 +60,14 @@ def load(path: FilePath, name: str | None = None) -> Loaded:
 
 
 def load_all(path: FilePath) -> dict[str, Loaded]:
-    """Read every LSTM and GRU in a file, by name. `load` has the formats and the errors."""
+    """Read every LSTM and GRU in a file, by name. `load` has the formats and the errors.
+
+    >>> import numbakit as nk, numpy as np
+    >>> weights = nk.GRU(3, 5).state_dict()
+    >>> np.savez("model.npz", **{f"encoder.{key}": w for key, w in weights.items()})
+    >>> nk.load_all("model.npz")
+    {'encoder': GRU(3, 5)}
+    """
     with _opened(path) as layers:
         return {name: _built(layers, name) for name in layers}
 

@@ -24,13 +24,18 @@ class LSTM(Layer):
 
     Parameters
     ----------
-    input_size, hidden_size, num_layers : int
+    input_size, hidden_size : int
+        I, the width of a step's input, and H, that of the state.
+    num_layers : int
+        L, how many layers are stacked.
     bias : bool
+        Whether the gates have biases.
     batch_first : bool
         Whether batched inputs and outputs are (B, T, ...). States are not affected.
     dropout : float
         In `vjp`, the chance that an output of each layer but the last is zeroed.
     bidirectional : bool
+        Whether each layer also runs backwards, with weights of its own.
     reverse : bool
         Whether a single direction runs from each row's last step to its first. The outputs stay in
         the order of the inputs.
@@ -41,6 +46,7 @@ class LSTM(Layer):
     cell_clip : float, optional
         Keeps the cell within plus or minus this.
     dtype : {float32, float64}
+        That of the weights, the arithmetic and the results.
     engine : {"auto", "blas"}
         "auto" runs compiled loops over weights that are packed once, and gives the same bits for
         any number of threads. "blas" runs each step as a BLAS product and a gate kernel, as a GPU
@@ -102,6 +108,10 @@ class LSTM(Layer):
         **options: Any,
     ) -> Self:
         """Make a layer from the weights of TensorFlow's block ops, whose state is ``(c, h)``.
+
+        >>> import numbakit as nk, numpy as np
+        >>> nk.LSTM.from_block(np.zeros((3 + 5, 20)), np.zeros(20), cell_clip=3)
+        LSTM(3, 5, dtype='float64', cell_clip=3.0)
 
         Parameters
         ----------
@@ -177,6 +187,10 @@ class GRU(Layer):
     @classmethod
     def from_block(cls, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any, **options: Any) -> Self:
         """Make a layer with ``reset_after=False`` from the weights of ``GRUBlockCell``.
+
+        >>> import numbakit as nk, numpy as np
+        >>> nk.GRU.from_block(np.zeros((8, 10)), np.zeros((8, 5)), np.zeros(10), np.zeros(5))
+        GRU(3, 5, dtype='float64', reset_after=False)
 
         Parameters
         ----------

@@ -50,7 +50,7 @@ def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any
 
     Returns
     -------
-    r, u, c, h : ndarray, (B, H)
+    r, u, c, h : array, (B, H)
         The reset and update gates, the candidate, and ``u * h_prev + (1 - u) * c``.
     """
     block = Block(backend_of(x, h_prev, w_ru, w_c, b_ru, b_c), x, 2, h_prev, w_ru, "w_ru", 2)
@@ -69,12 +69,19 @@ def gru_block_cell_grad(
 ) -> GRUCellGradients:
     """The gradient of `gru_block_cell`: ``GRUBlockCellGrad``.
 
+    >>> import numpy as np
+    >>> from numbakit.rnn import gru_block_cell, gru_block_cell_grad
+    >>> inputs = [[1.0]], [[2.0]], np.zeros((2, 2)), np.zeros((2, 1)), [0, 0], [0]
+    >>> r, u, c, h = gru_block_cell(*inputs)
+    >>> gru_block_cell_grad(*inputs, r, u, c, d_h=[[1.0]]).d_h_prev
+    array([[0.5]])
+
     Takes that op's arguments, its outputs `r`, `u` and `c`, and the gradient of `h`.
 
     Returns
     -------
-    d_x, d_h_prev : ndarray
-    d_c_bar, d_r_bar_u_bar : ndarray, (B, H) and (B, 2 * H)
+    d_x, d_h_prev : array
+    d_c_bar, d_r_bar_u_bar : array, (B, H) and (B, 2 * H)
         The gradients before the activations. Those of the weights are
         ``[x, r * h_prev].T @ d_c_bar`` and ``[x, h_prev].T @ d_r_bar_u_bar``.
     """

@@ -86,13 +86,30 @@ class Layer:
         return cls.__new__(cls)._set_up(backend_of(*given.values()), checked, given)
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights, with PyTorch's keys and layout, on the layer's device."""
+        """Copies of the weights, with PyTorch's keys and layout, on the layer's device.
+
+        >>> import numbakit as nk
+        >>> {key: w.shape for key, w in nk.GRU(3, 5, bias=False).state_dict().items()}
+        {'weight_ih_l0': (15, 3), 'weight_hh_l0': (15, 5)}
+        """
         stack = self._stack
         with stack.backend.serving() as backend:
             return {key: backend.result(array) for key, array in stack.state_dict().items()}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        """Replace the weights with copies of these, from any device. An error changes nothing."""
+        """Replace the weights with copies of these, from any device. An error changes nothing.
+
+        >>> import numbakit as nk
+        >>> gru = nk.GRU(3, 5)
+        >>> gru.load_state_dict({key: 0 * w for key, w in gru.state_dict().items()})
+        >>> gru([[1, 2, 3]])[0]
+        array([[0., 0., 0., 0., 0.]], dtype=float32)
+
+        Parameters
+        ----------
+        weights : mapping
+            With exactly the keys and shapes of `state_dict`.
+        """
         self._stack = Stack(self._stack.backend, self._stack.options, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -123,6 +140,12 @@ class Layer:
         self, x: Any, state: UserState = None, *, lengths: Any = None
     ) -> tuple[Array, UserState]:
         """Run the layer over a batch of sequences, without dropout.
+
+        >>> import numbakit as nk, numpy as np
+        >>> y, h = nk.GRU(3, 5)(np.ones((4, 2, 3)), lengths=[4, 1])
+        >>> y.any(axis=2).T
+        array([[ True,  True,  True,  True],
+               [ True, False, False, False]])
 
         Parameters
         ----------
@@ -210,8 +233,13 @@ class Layer:
         Parameters
         ----------
         batch_size : int
+            How many sequences advance together.
         state : optional
             The initial state, each array (L, batch_size, H). None stands for zeros.
+
+        Returns
+        -------
+        numbakit.rnn.Stream
         """
         for name in ("bidirectional", "reverse"):
             if getattr(self, name):

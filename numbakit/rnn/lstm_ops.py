@@ -48,7 +48,7 @@ def lstm_block_cell(
 
     Returns
     -------
-    i, cs, f, o, ci, co, h : ndarray, (B, H)
+    i, cs, f, o, ci, co, h : array, (B, H)
         The input gate, the cell, the forget and output gates, the candidate, ``tanh(cs)``, and the
         output.
     """
@@ -79,16 +79,25 @@ def lstm_block_cell_grad(
 ) -> LSTMCellGradients:
     """The pointwise part of the gradient of `lstm_block_cell`: ``LSTMBlockCellGrad``.
 
+    >>> import numpy as np
+    >>> from numbakit.rnn import lstm_block_cell, lstm_block_cell_grad
+    >>> inputs = [[0]], [[10]], [[0]], np.zeros((2, 4)), [0], [0], [0], np.zeros(4)
+    >>> given = *inputs, *lstm_block_cell(*inputs)[:-1], [[1]], [[0]], False
+    >>> lstm_block_cell_grad(*given).cs_prev_grad.round(2)
+    array([[0.73]])
+    >>> lstm_block_cell_grad(*given, cell_clip=3).cs_prev_grad
+    array([[0.]])
+
     Takes that op's arguments, its outputs but `h`, and the gradients of `cs` and `h`. TensorFlow
     ignores the clip, as this does by default; with the forward `cell_clip` the gradient is exact.
 
     Returns
     -------
-    cs_prev_grad : ndarray, (B, H)
-    dicfo : ndarray, (B, 4 * H)
+    cs_prev_grad : array, (B, H)
+    dicfo : array, (B, 4 * H)
         The gradient before the activations. That of ``[x, h_prev]`` is ``dicfo @ w.T``, and that of
         `w` is ``[x, h_prev].T @ dicfo``.
-    wci_grad, wcf_grad, wco_grad : ndarray, (H,)
+    wci_grad, wcf_grad, wco_grad : array, (H,)
     """
     inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, cs_grad, h_grad
     return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip).cell_gradients()
@@ -110,7 +119,16 @@ def block_lstm(
 ) -> LSTMOutputs:
     """`lstm_block_cell` over the first `seq_len_max` steps of `x` (T, B, I): ``BlockLSTM``.
 
-    Its outputs are (T, B, H), and zero from step `seq_len_max` on.
+    >>> import numpy as np
+    >>> from numbakit.rnn import block_lstm
+    >>> x, state, w, unused = np.ones((3, 1, 1)), [[0]], np.ones((2, 4)), [0]
+    >>> block_lstm(2, x, state, state, w, unused, unused, unused, np.zeros(4)).h.ravel().round(2)
+    array([0.37, 0.67, 0.  ])
+
+    Returns
+    -------
+    i, cs, f, o, ci, co, h : array, (T, B, H)
+        Zero from step `seq_len_max` on.
     """
     inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
     return LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip, forget_bias).forward()
@@ -159,13 +177,22 @@ def block_lstm_grad(
 ) -> LSTMGradients:
     """The gradient of `block_lstm`: ``BlockLSTMGrad``.
 
+    >>> import numpy as np
+    >>> from numbakit.rnn import block_lstm, block_lstm_grad
+    >>> x, state, w, unused = np.ones((3, 1, 1)), [[0]], np.ones((2, 4)), [0]
+    >>> inputs = 3, x, state, state, w, unused, unused, unused, np.zeros(4)
+    >>> outputs = block_lstm(*inputs)
+    >>> cs_grad, h_grad = np.zeros((3, 1, 1)), np.ones((3, 1, 1))
+    >>> block_lstm_grad(*inputs, *outputs, cs_grad, h_grad, False, cell_clip=3).w_grad.shape
+    (2, 4)
+
     Takes that op's arguments, its outputs, and the gradients of `cs` and `h` at every step.
     TensorFlow ignores the clip, as this does by default; with the forward `cell_clip` the gradient
     is exact.
 
     Returns
     -------
-    x_grad, cs_prev_grad, h_prev_grad, w_grad, wci_grad, wcf_grad, wco_grad, b_grad : ndarray
+    x_grad, cs_prev_grad, h_prev_grad, w_grad, wci_grad, wcf_grad, wco_grad, b_grad : array
     """
     inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
     return LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip).gradients()

@@ -18,6 +18,12 @@ from numbakit.rnn.states import States, UserState, arrays_in, parts_of
 class Stream:
     """Keeps a layer's state and workspace between calls. Made by the layer's `stream`.
 
+    >>> import numbakit as nk, numpy as np
+    >>> gru, x = nk.GRU(3, 5), np.ones((7, 3))
+    >>> stream = gru.stream()
+    >>> np.allclose([stream.step(x_t) for x_t in x], gru(x)[0], atol=1e-6)
+    True
+
     It has the weights that the layer had then, and belongs to one thread at a time. A copy or a
     pickle of it goes on from the same state. It can be passed to an `@njit` function and stepped
     there.
@@ -54,6 +60,7 @@ class Stream:
 
     @property
     def batch_size(self) -> int:
+        """B, the number of sequences that advance together."""
         return self._states.hidden.shape[1]
 
     @property
