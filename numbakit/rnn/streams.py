@@ -158,3 +158,11 @@ class DeviceStream(Stream):
         with self._backend.serving(x_t) as backend:
             self._backend = backend
             return backend.result(super().step(as_reals(backend, x_t, "x_t")))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = [on_host(part, "state") for part in arrays_in(self.state)]  # Numba's do not pickle
+        return operator.methodcaller("stream", self.batch_size), (self._layer,), parts
+
+    def __setstate__(self, parts: list[np.ndarray]) -> None:
+        state = tuple(map(self._backend.from_host, parts))
+        self.state = state if self._has_cell else state[0]

@@ -11,7 +11,7 @@ import numbakit as nk
 from tests import devices
 from tests.arrays import assert_near, assert_same, laid_out, random_array, random_bits
 from tests.test_gather import check_gather, check_sums, random_case
-from tests.test_options import forms, parts
+from tests.test_options import forms
 from tests.test_slicing import check_all_three
 from tests.test_split import check_both
 from tests.test_tile import check_gradient
@@ -176,7 +176,10 @@ def test_a_layer_moves_and_is_pickled(gpu, kind, form):
     other.load_state_dict(layer.state_dict())
     for back in (layer.to("cpu"), other):
         np.testing.assert_equal(back.state_dict(), host.state_dict())
-    assert parts(layer.stream().state)[0].copy_to_host().shape[:2] == (1, 1)
+    stream, x = layer.stream(), gpu.to_device(np.ones(3))
+    stream.step(x)
+    again = pickle.loads(pickle.dumps(stream))
+    assert_same(again.step(x).copy_to_host(), stream.step(x).copy_to_host())
 
 
 def test_memory_in_a_garbage_cycle_outlives_it(gpu):
