@@ -78,6 +78,7 @@ def test_info(capsys):
         assert re.search(fact, output)
 
 
+@pytest.mark.slow
 def test_after_warmup_the_usual_calls_compile_nothing(capsys):
     main(["warmup"])
     assert str(cache.directory()) in capsys.readouterr().out

@@ -24,6 +24,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.slow
 def test_avx2_and_generic_code_give_the_right_numbers():
     names = {"generic": "generic"}
     if binding.get_host_cpu_features().get("avx2"):
