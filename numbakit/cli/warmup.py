@@ -50,8 +50,14 @@ def layers(dtype: type) -> None:
         layer.stream().step(np.zeros(2))
 
 
+def compiled_calls() -> None:
+    from numbakit.overloads import procedures  # which the other commands need not wait for
+
+    procedures.load_all()
+
+
 def run() -> None:
-    jobs: list[Callable[[], object]] = [threads.parallel_form, lookups, copies]
+    jobs: list[Callable[[], object]] = [threads.parallel_form, lookups, copies, compiled_calls]
     jobs += [partial(layers, dtype) for dtype in _FLOATS]
     for job in tqdm(jobs, desc="Compiling", unit="group"):
         job()

@@ -81,6 +81,12 @@ def _loaded(module: str, name: str) -> None:
     _procedures[f"{module}.{name}"].load()
 
 
+def load_all() -> None:
+    load("operations")
+    for each in _procedures.values():
+        each.load()
+
+
 def procedure(function: jit.Function) -> jit.Function:
     """Let compiled code call `function` as a procedure. It stays as it is for Python."""
     stand_in(function, Procedure(function).caller())
