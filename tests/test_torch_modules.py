@@ -72,14 +72,15 @@ def train(torch, module, form="batch", **grad_options):
     if lengths := {"packed": [2, 5, 1, 5], "sorted": [6, 6, 6, 6]}.get(form):
         pack = torch.nn.utils.rnn.pack_padded_sequence
         given = pack(x, lengths, module.batch_first, enforce_sorted=form == "sorted")
-    results = tuple(leaves(module(given, state)))
+    states = () if form == "stateless" else (state,)
+    results = tuple(leaves(module(given, *states)))
     loss = sum((y * torch.randn(y.shape)).sum() for y in results if y is not None and y.grad_fn)
-    inputs = [x, *leaves(state), *(each for each in module.parameters() if each.requires_grad)]
+    inputs = [x, *leaves(states), *(each for each in module.parameters() if each.requires_grad)]
     return results, torch.autograd.grad(loss, inputs, **grad_options)
 
 
 @kinds
-@pytest.mark.parametrize("form", ["batch", "unbatched", "packed", "sorted"])
+@pytest.mark.parametrize("form", ["batch", "stateless", "unbatched", "packed", "sorted"])
 @pytest.mark.parametrize(
     "options",
     [{}, STACK | {"batch_first": True, "dropout": 0.4}, STACK | {"bias": False, "proj_size": 2}],

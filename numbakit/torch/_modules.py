@@ -1,4 +1,4 @@
-"""The modules. They run PyTorch's own `forward`, with its checks, and replace only its kernel."""
+"""The modules. They keep PyTorch's own checks, and replace only its kernel."""
 
 import weakref
 from collections import defaultdict
@@ -18,8 +18,21 @@ _PACKERS: weakref.WeakKeyDictionary[Any, dict[int, Packer]] = weakref.WeakKeyDic
 class _Accelerated(torch.nn.RNNBase):
     @torch.compiler.disable
     def forward(self, input: Any, hx: Any = None) -> Any:
+        if hx is None and is_plain(input) and input.dim() == 3:
+            self._update_flat_weights()
+            if _is_ours([input, *self._flat_weights]):
+                return self._from_zeros(input)
         with _OurKernel(self):
             return super().forward(input, hx)
+
+    def _from_zeros(self, x: Any) -> tuple[Any, Any]:
+        """The usual call, without a mode, which would slow each look at a tensor's shape."""
+        self.check_input(x, None)
+        state = [x.new_zeros(self.get_expected_hidden_size(x, None))]
+        if self.mode == "LSTM":
+            state.append(x.new_zeros(self.get_expected_cell_size(x, None)))
+        y, *final = _run_stack(self, x, None, state, self._flat_weights)
+        return y, tuple(final) if self.mode == "LSTM" else final[0]
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(
