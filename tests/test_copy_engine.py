@@ -29,6 +29,7 @@ PATHS = [
     ("u1", (3, 301, 403), (1, 2, 0), ..., "pattern_mover"),
     ("u4", (301, 403, 3), (1, 0, 2), ..., "item_mover"),
     ("V16", (201, 303), (1, 0), ..., "item_mover"),
+    ("V12", (4,) * 7, None, (S[::-1], S[:]) * 3 + (S[::-1],), "pattern_mover"),
     *((f"u{n}", (3, 301, 403), (0, 2, 1), ..., "square_mover") for n in (1, 2, 4, 8)),
 ]
 
@@ -48,6 +49,16 @@ def test_each_fast_path(rng, monkeypatch, dtype, shape, order, key, mover):
     expected[key] = value = random_bits(rng, x[key].shape, dtype)
     assert_same(nk.strided_slice_assign(target.array, key, value), expected)
     target.assert_intact()
+
+
+@pytest.mark.parametrize("width", [9, 12, 16, 17, 33, 48, 63])
+def test_wide_items_on_short_axes(rng, width):
+    x = random_bits(rng, (3, 4, 3, 4, 3, width), "u1")
+    for multiples in ((2,) * 6, (3, 2, 3, 2, 3, 1)):
+        expected = np.tile(x, multiples)
+        out = Guarded(np.zeros_like(expected), "unaligned")
+        assert_same(nk.tile(x, multiples, out=out.array), expected)
+        out.assert_intact()
 
 
 def random_view(rng, shape):

@@ -130,7 +130,11 @@ def _by_squares(box: Box, width: int) -> list[Leg]:
 
 def _by_pattern(box: Box, width: int) -> list[Leg]:
     shuffle = byte_shuffle()
-    if shuffle is None or 2 * width > shuffle.width:
+    if shuffle is None:
+        return []
+    # Wide items gain only when a plain mover would be called for a few at a time.
+    is_cramped = count_elements(box.axes[-2:]) <= 2 * SHORT_LOOP
+    if width * (1 if is_cramped else 2) > shuffle.width:
         return []
     # A period is the axes that fit whole and some of the next, in whole vectors if possible.
     axes, cut = box.axes, len(box.axes) - 1
