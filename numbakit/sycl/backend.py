@@ -20,6 +20,7 @@ from numbakit.sycl import lookups
 from numbakit.sycl.views import along, view, with_width
 
 _MOST_SINGLE_TERMS = 256  # the error of dpnp's float32 sums grows with their length
+_MOST_PENDING = 16  # dpnp makes each copy depend on all pending ones, at a quadratic cost
 
 
 class SyclBackend(DeviceBackend):
@@ -75,7 +76,9 @@ class SyclBackend(DeviceBackend):
         plans = [plan for plan in plans if count_elements(plan.axes) * plan.width]
 
         def copy(arrays: tuple[DeviceArray, ...]) -> None:
-            for outer, width, target, target_at, source, source_at in plans:
+            for n, (outer, width, target, target_at, source, source_at) in enumerate(plans):
+                if n and not n % _MOST_PENDING:
+                    self._queue.wait()
                 axes = with_width(outer, width, arrays[target].itemsize)
                 values = along(arrays[source], axes, 2, source_at)
                 along(arrays[target], axes, 1, target_at)[...] = values

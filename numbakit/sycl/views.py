@@ -21,6 +21,8 @@ def view(array: DeviceArray) -> Any:
 def along(array: DeviceArray, axes: list[Axis], which: int, offset: int = 0) -> Any:
     """The view with these axes' sizes, and their first, second or third strides."""
     shape, strides = tuple(axis[0] for axis in axes), tuple(axis[which] for axis in axes)
+    if not offset and shape == array.shape and strides == array.strides:
+        return view(array)
     return view(array.at(offset, shape, strides))
 
 
