@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from numbakit.cuda.cublas import PROTOTYPES
-
 SUCCESS, INVALID_VALUE = 0, 7
 
 
@@ -40,6 +38,8 @@ def _create(handle):
 
 @functools.cache
 def library():
+    from numbakit.cuda.cublas import PROTOTYPES  # pytest imports this file without the extra too
+
     bodies = {
         "cublasCreate_v2": _create,
         "cublasSgemm_v2_64": functools.partial(_gemm, np.float32),
