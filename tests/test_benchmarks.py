@@ -35,6 +35,7 @@ WORKLOADS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_the_peers_do_the_same_job(workload):
     for module in ("onnx", *peers.PEERS.values()):

@@ -37,11 +37,13 @@ def test_import_compiles_nothing_and_loads_no_framework(tmp_path):
     assert run_python(code, NUMBA_CACHE_DIR=tmp_path) == "0 set()"
 
 
+@pytest.mark.slow
 def test_a_filled_cache_saves_all_compiling(filled):
     assert run_python(GATHER, NUMBA_CACHE_DIR=filled) == "10 False"
     assert not list(filled.rglob("*.tmp"))
 
 
+@pytest.mark.slow
 def test_an_edit_to_shared_code_takes_effect(filled, tmp_path):
     package = shutil.copytree(ROOT / "numbakit", tmp_path / "numbakit")
     assert run_python(GATHER, cwd=tmp_path, NUMBA_CACHE_DIR=filled) == "10 False"
@@ -52,6 +54,7 @@ def test_an_edit_to_shared_code_takes_effect(filled, tmp_path):
     assert run_python(GATHER, cwd=tmp_path, NUMBA_CACHE_DIR=filled) == "20 True"
 
 
+@pytest.mark.slow
 def test_damaged_files_are_replaced(filled, tmp_path):
     folder = shutil.copytree(filled, tmp_path / "cache")
     for n, file in enumerate(folder.rglob("*.bin")):
@@ -60,6 +63,7 @@ def test_damaged_files_are_replaced(filled, tmp_path):
     assert run_python(GATHER, NUMBA_CACHE_DIR=folder) == "10 False"
 
 
+@pytest.mark.slow
 def test_nowhere_to_write(tmp_path):
     package = shutil.copytree(
         ROOT / "numbakit", tmp_path / "numbakit", ignore=shutil.ignore_patterns("__pycache__")

@@ -16,6 +16,7 @@ def held_out_loss(output):
     return float(re.search(r"Held-out loss: ([\d.]+)", output)[1])
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_help_topics():
     output = finish(start("-m", "numbakit", "demo"))
     assert held_out_loss(output) < 1.40

@@ -57,6 +57,7 @@ def test_after_fork(layer, expected):
     assert run_python(code, **layer, PYTHONWARNINGS="ignore::DeprecationWarning") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a forked process so")
 def test_imported_after_a_fork_from_a_running_pool(expected):
     code = """
@@ -71,6 +72,7 @@ def test_imported_after_a_fork_from_a_running_pool(expected):
     assert run_python(code, PYTHONWARNINGS="ignore::DeprecationWarning") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_any_thread_count_on_one_core(threads, expected):
     code = """

@@ -12,7 +12,7 @@ from tests.conftest import peer
 from tests.formats.checks import assert_all_near, assert_every_cut_is_refused, assert_refused, flat
 from tests.processes import run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:__array__ implementation")]
 EVERYTHING = {"return_sequences": True, "return_state": True}
 
 
@@ -50,7 +50,6 @@ def edit(path, member, change):
     return edited
 
 
-@pytest.mark.slow
 def test_against_keras(keras, write, x):
     made = keras.layers
     layers = [
@@ -155,7 +154,6 @@ def test_damaged_files(keras, write):
     assert_every_cut_is_refused(path)
 
 
-@pytest.mark.slow
 def test_neither_keras_nor_tensorflow_is_imported(keras, write):
     code = f"""
         import sys, numbakit
