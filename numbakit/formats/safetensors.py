@@ -1,6 +1,7 @@
 """State dicts in safetensors files, and our own format: one with the options in its metadata."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.formats.atomic import write_atomically
-from numbakit.formats.reading import Build, Found, Loaded, decoding, not_floats, require
+from numbakit.formats.reading import LAYERS, Build, Found, Loaded, decoding, not_floats, require
 from numbakit.formats.state_dicts import layers_among
 from numbakit.rnn.layer import Layer
 
@@ -73,15 +74,25 @@ def _recorded_options(metadata: dict[str, str]) -> dict[str, Any]:
             f"it has format version {version}, but this numbakit reads version {VERSION}{hint}"
         )
     with decoding("the metadata"):
-        return {**json.loads(metadata[_OPTIONS_KEY])}
+        recorded = {**json.loads(metadata[_OPTIONS_KEY])}
+    if unknown := sorted(recorded.keys() - _defaults().keys()):
+        raise ValueError(f"this numbakit has no option {unknown[0]!r}; upgrade numbakit")
+    return recorded
+
+
+def _defaults() -> dict[str, Any]:
+    """What an option is in a file from before it existed."""
+    return {
+        field.name: field.default
+        for kind in LAYERS.values()
+        for field in dataclasses.fields(kind._options_type)
+    }
 
 
 def _build_as_recorded(build: Build, recorded: dict[str, Any]) -> Loaded:
     layer = build()
     for name, value in layer.__getstate__()["options"].items():
-        if name not in recorded:
-            raise ValueError(f"the metadata does not record {name}")
-        if recorded[name] != value:
+        if recorded.get(name, value) != value:
             raise ValueError(
                 f"the metadata has {name} = {recorded[name]!r}, but the tensors have {value!r}"
             )

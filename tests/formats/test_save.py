@@ -77,7 +77,6 @@ def test_version_1_stays_readable():
         ({"numbakit.format_version": "one"}, "metadata is .*damaged"),
         ({"numbakit.options": "{"}, "metadata is .*damaged"),
         ({"numbakit.options": "[1]"}, "metadata is .*damaged"),
-        ({"numbakit.options": "{}"}, "does not record input_size"),
     ],
 )
 def test_bad_metadata(changes, cause, path):
@@ -94,7 +93,7 @@ def test_bad_metadata(changes, cause, path):
         ({"dtype": "float64"}, "dtype = 'float64', but the tensors have 'float32'"),
         ({"dropout": 2}, r"dropout = 2 is not in \[0, 1\]"),
         ({"reset_after": "no"}, "reset_after"),
-        ({"zoneout": 0.5}, "no option 'zoneout'"),
+        ({"zoneout": 0.5}, "no option 'zoneout'; upgrade numbakit"),
     ],
 )
 def test_false_options(claim, cause, path):
