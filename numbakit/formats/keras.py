@@ -6,13 +6,13 @@ import io
 import json
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from numbakit.formats.keras_calls import Entry, Place, check_calls, class_of
 from numbakit.formats.reading import (
     LAYERS,
     OUR_GATES,
@@ -26,12 +26,24 @@ from numbakit.formats.reading import (
     unsupported,
 )
 
-Entry = dict[str, Any]  # a layer in config.json: its "module", "class_name" and "config"
 Datasets = dict[str, Any]  # by their paths in the HDF5 file
 
 _GATES = {"LSTM": "ifco", "GRU": "zrn"}
 _ACTIVATIONS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
-_RECURRENT_KERNEL = re.compile(r"(?P<layer>.*?)(/(for|back)ward_layer)?/cell/(cells/\w+/)?vars/1")
+_RECURRENT_KERNEL = re.compile(
+    r"(?P<cell>(?P<layer>.*?)(/(for|back)ward_layer)?/cell(/cells/\w+)?)/vars/1"
+)
+_DROPOUTS = "dropout", "recurrent_dropout"
+_KNOWN_OPTION = re.compile(
+    # Those that are read here,
+    r"units|use_bias|reset_after|go_backwards|(recurrent_)?(activation|dropout)"
+    r"|cell|layer|backward_layer|merge_mode"
+    # those that choose what a call returns or how it is run,
+    r"|name|dtype|return_(sequences|state)|stateful|zero_output_for_mask|unroll|use_cudnn"
+    r"|implementation|autocast|input_(shape|dim|length)|batch_input_shape"
+    # and those that act only in training.
+    r"|trainable|seed|unit_forget_bias|\w+_(initializer|regularizer|constraint)"
+)
 
 
 class _Cell(NamedTuple):
@@ -43,73 +55,97 @@ class _Cell(NamedTuple):
     reset_after: bool
 
 
+class _File:
+    """The HDF5 file."""
+
+    def __init__(self, h5py: Any, file: Any) -> None:
+        paths: list[str] = []
+        file.visit(paths.append)  # which follows no link to another file
+        self.groups = {at: file[at] for at in paths if isinstance(file[at], h5py.Group)}
+        self.datasets = {at: file[at] for at in paths if isinstance(file[at], h5py.Dataset)}
+        self.weighted = {at.rpartition("/vars/")[0] for at in self.datasets}
+        self.kernels = [
+            match
+            for at, dataset in self.datasets.items()
+            if (match := _RECURRENT_KERNEL.fullmatch(at)) and _is_gated(dataset.shape)
+        ]
+
+    def may_be_named(self, group: str, name: str) -> bool:
+        """Early versions of Keras 3 record no names here."""
+        return bool(self.groups[f"{group}/vars"].attrs.get("name", name) == name)
+
+
 @contextlib.contextmanager
 def layers_in(path: Path) -> Iterator[Found]:
     h5py = require("h5py", extra="keras")
     with decoding(), zipfile.ZipFile(path) as archive:
         version = str(json.loads(archive.read("metadata.json"))["keras_version"])
-        entries = dict(_entries(json.loads(archive.read("config.json")), ""))
+        places = list(Place(json.loads(archive.read("config.json")), "").walk())
         weights = h5py.File(io.BytesIO(archive.read("model.weights.h5")))
     with weights:
         if not version.startswith("3."):
             raise ValueError(f"it is from Keras {version}; load and save it with Keras 3")
         with decoding():
-            paths: list[str] = []
-            weights.visit(paths.append)  # which follows no link to another file
-            datasets = {at: weights[at] for at in paths if isinstance(weights[at], h5py.Dataset)}
-            groups = dict.fromkeys(filter(None, (_layer_of(*each) for each in datasets.items())))
-            names = {at: str(entries[at]["config"]["name"]) for at in entries if at in groups}
-        if not groups:
+            found = _layers(places, _File(h5py, weights))
+        if not found:
             raise ValueError("it has no LSTM or GRU layer with weights")
-        yield [
-            (names.get(at, at), functools.partial(_build, entries.get(at), at, datasets))
-            for at in names | groups
-        ]
+        yield found
 
 
-def _entries(entry: Entry, group: str) -> Iterator[tuple[str, Entry]]:
-    """Each layer under the path of its weights, which Keras names by class, not by `name`."""
-    yield group, entry
-    config, seen = entry["config"], Counter[str]()
-    if entry["class_name"] == "TimeDistributed":
-        yield from _entries(config["layer"], f"{group}/layer")
-    layers = config.get("layers") if isinstance(config, dict) else None
-    for layer in layers if isinstance(layers, list) else ():
-        if isinstance(layer, dict) and "class_name" in layer:
-            name = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer["class_name"])
-            name, count = name.lower(), seen[name.lower()]
-            seen[name] += 1
-            path = f"{group}/layers/{name}" + (f"_{count}" if count else "")
-            yield from _entries(layer, path.lstrip("/"))
+def _is_gated(shape: tuple[int, ...]) -> bool:
+    """Whether a recurrent kernel has three or four gates."""
+    return len(shape) == 2 and shape[1] in (3 * shape[0], 4 * shape[0])
 
 
-def _layer_of(path: str, dataset: Any) -> str | None:
-    """The layer's path, if this is the recurrent kernel of a cell with three or four gates."""
-    match, shape = _RECURRENT_KERNEL.fullmatch(path), dataset.shape
-    is_gated = len(shape) == 2 and shape[1] in (3 * shape[0], 4 * shape[0])
-    return match["layer"] if match and is_gated else None
+def _layers(places: list[Place], file: _File) -> Found:
+    """Keras saves a shared layer or cell only at the first place where it meets it."""
+    groups = dict.fromkeys(match["layer"] for match in file.kernels)
+    layers = [each for each in places if each.group in groups or (groups and _is_ours(each.entry))]
+    saved = {place.name for place in layers if place.group in file.groups}
+    repeats = [each for each in layers if each.group not in file.groups and each.name in saved]
+    found: Found = []
+    for place in layers:
+        if place not in repeats:
+            uses = [place, *(each for each in repeats if each.name == place.name)]
+            found.append((place.name, functools.partial(_build, uses, file)))
+        groups.pop(place.group, None)
+    return found + [(group, _refuse_unrecorded) for group in groups]
 
 
-def _build(entry: Entry | None, group: str, datasets: Datasets) -> Loaded:
-    if entry is None:
-        raise ValueError(
-            "the file does not record its activations and other options, since it is inside a "
-            "subclassed model or layer; save it in a Sequential or Functional model"
-        )
+def _is_ours(entry: Entry) -> bool:
+    if entry["class_name"] in ("Bidirectional", "RNN"):
+        inner = entry["config"].get("layer") or entry["config"].get("cell")
+        return isinstance(inner, dict) and "class_name" in inner and _is_ours(inner)
+    return entry["class_name"].removesuffix("Cell") in LAYERS
+
+
+def _refuse_unrecorded() -> NoReturn:
+    raise ValueError(
+        "the file does not record its activations and other options, since it is inside a "
+        "subclassed model or layer; save it in a Sequential or Functional model"
+    )
+
+
+def _build(places: list[Place], file: _File) -> Loaded:
     try:
-        sides = _directions(entry, group)
+        sides = _directions(places[0].entry, places[0].group)
         cell, *others = [_cell(side) for side in sides.values()]
         backwards = [side["config"]["go_backwards"] for side in sides.values()]
+        groups = [_cell_group(side, group, cell, file) for group, side in sides.items()]
     except KeyError as error:
         raise ValueError(f"its config does not record {error}") from None
     if others and others != [cell]:
         raise ValueError(f"its directions differ: {cell} and {others[0]}")
     if others and backwards != [False, True]:
         raise unsupported("go_backwards", backwards, "a forward layer, then a backward one")
+    configs = [_cell_entry(side)["config"] for side in sides.values()]
+    has_dropout = any(config.get(name) for config in configs for name in _DROPOUTS)
+    for place in places:
+        check_calls(place, file.weighted, has_dropout)
     weights = {
         name + end: array
-        for end, at in zip(("_l0", "_l0_reverse"), sides, strict=False)
-        for name, array in _weights(cell, f"{at}/cell/vars", datasets).items()
+        for end, at in zip(("_l0", "_l0_reverse"), groups, strict=False)
+        for name, array in _weights(cell, f"{at}/vars", file.datasets).items()
     }
     options = {"batch_first": True, "reverse": backwards[0]}
     if cell.kind == "GRU":
@@ -117,16 +153,39 @@ def _build(entry: Entry | None, group: str, datasets: Datasets) -> Loaded:
     return LAYERS[cell.kind].from_state_dict(weights, **options)
 
 
-def _class_of(entry: Entry) -> str:
-    """A user's class keeps its module, so that it is never taken for one of Keras's."""
-    module, name = str(entry["module"]), str(entry["class_name"])
-    return name if module.partition(".")[0] == "keras" else f"{module}.{name}"
+def _cell_group(side: Entry, group: str, cell: _Cell, file: _File) -> str:
+    """Where a direction's weights lie. If it shares them, only names and shapes lead there."""
+    if f"{group}/cell" in file.groups:
+        return f"{group}/cell"
+    shape = cell.units, len(_GATES[cell.kind]) * cell.units
+    fitting = [match["cell"] for match in file.kernels if file.datasets[match[0]].shape == shape]
+    if group in file.groups:  # the layer is its own, so the cell is what it shares
+        built_in = f"{cell.kind.lower()}_cell"
+        name = _cell_entry(side)["config"]["name"] if class_of(side) == "RNN" else built_in
+        owners = [at for at in fitting if file.may_be_named(at, name)]
+    else:
+        name = side["config"]["name"]
+        owners = [at for at in fitting if file.may_be_named(at.removesuffix("/cell"), name)]
+    if len(owners) != 1:
+        raise ValueError(
+            f"it has no weights of its own, and the file has {len(owners)} named {name!r} that it "
+            "could share; give the shared cell or layer a name of its own"
+        )
+    return str(owners[0])
+
+
+def _check_known(entry: Entry) -> None:
+    for name, value in entry["config"].items():
+        is_off = value is None or (name == "time_major" and not value)
+        if not is_off and not _KNOWN_OPTION.fullmatch(name):
+            raise ValueError(f"its config has {name} = {value!r}, which numbakit does not know")
 
 
 def _directions(entry: Entry, group: str) -> dict[str, Entry]:
     config = entry["config"]
-    if _class_of(entry) != "Bidirectional":
+    if class_of(entry) != "Bidirectional":
         return {group: entry}
+    _check_known(entry)
     if config["merge_mode"] not in ("concat", None):
         raise unsupported("merge_mode", config["merge_mode"], "'concat'")
     return {
@@ -135,15 +194,22 @@ def _directions(entry: Entry, group: str) -> dict[str, Entry]:
     }
 
 
-def _cell(entry: Entry) -> _Cell:
-    entry = entry["config"]["cell"] if _class_of(entry) == "RNN" else entry
-    kind, config = _class_of(entry).removesuffix("Cell"), entry["config"]
+def _cell_entry(side: Entry) -> Entry:
+    return side["config"]["cell"] if class_of(side) == "RNN" else side
+
+
+def _cell(side: Entry) -> _Cell:
+    entry = _cell_entry(side)
+    kind, config = class_of(entry).removesuffix("Cell"), entry["config"]
     if kind not in LAYERS:
-        raise unsupported("class", _class_of(entry), "Keras's own LSTM and GRU")
+        raise unsupported("class", class_of(entry), "Keras's own LSTM and GRU")
     for name, usual in _ACTIVATIONS.items():
         if config[name] != usual:
             raise unsupported(name, config[name], repr(usual))
-    return _Cell(kind, config["units"], config["use_bias"], kind == "GRU" and config["reset_after"])
+    cell = _Cell(kind, config["units"], config["use_bias"], kind == "GRU" and config["reset_after"])
+    _check_known(side)
+    _check_known(entry)
+    return cell
 
 
 def _weights(cell: _Cell, group: str, datasets: Datasets) -> dict[str, np.ndarray]:

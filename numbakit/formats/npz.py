@@ -10,14 +10,18 @@ import numpy as np
 from numpy.lib import format as npy
 
 from numbakit.formats.reading import Found, check_stored, decoding
-from numbakit.formats.state_dicts import layers_among
+from numbakit.formats.state_dicts import check_not_a_shard, layers_among
 
 
 @contextlib.contextmanager
 def layers_in(path: Path) -> Iterator[Found]:
+    check_not_a_shard(path)
     with decoding():
         archive = zipfile.ZipFile(path)
     with archive:
+        # No CRC covers the directory, where a comment of a wrong length hides the next members.
+        if any(b"PK\1\2" in member.comment for member in archive.infolist()):
+            raise ValueError("the list of its arrays is damaged")
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         yield layers_among(keys, functools.partial(_read, archive))
 
@@ -29,4 +33,7 @@ def _read(archive: zipfile.ZipFile, key: str) -> np.ndarray:
     # NumPy allocates whatever the header claims.
     check_stored(key, shape, dtype.itemsize, archive.getinfo(f"{key}.npy").file_size)
     with decoding(key), archive.open(f"{key}.npy") as member:
-        return npy.read_array(member, allow_pickle=False)
+        array = npy.read_array(member, allow_pickle=False)
+        if member.read(1):  # the CRC is compared only at the end
+            raise ValueError("it has more bytes than its header calls for")
+        return array

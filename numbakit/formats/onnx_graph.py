@@ -31,7 +31,7 @@ def _reshape(x: np.ndarray, shape: Any, allowzero: int = 0) -> Any:
 
 
 # Each takes the inputs by position and the attributes by name, so it serves every operator set.
-_MOVES: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to, **_: x.astype(to),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
@@ -41,42 +41,56 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes)),
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
-}
-_OPERATORS: dict[str, Callable[..., Any]] = _MOVES | {
     "Constant": lambda **value: next(iter(value.values())),
     "ConstantOfShape": lambda shape, value=_ZERO: np.broadcast_to(value, shape),
     "Mul": np.multiply,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
 }
-# These only repeat or select the elements of their first input, or for Concat, of all.
-_KEEPS_ELEMENTS = {*_MOVES, "Gather", "Split", "Tile"}
 
 
 class Graph:
     """A graph or a subgraph, which also sees the names of the graphs around it."""
 
-    def __init__(self, onnx: Any, graph: Any, folder: Path, outer: "Graph | None" = None) -> None:
-        self._onnx, self._graph, self._folder = onnx, graph, folder
-        self._sources: dict[str, Any] = dict(outer._sources) if outer else {}
-        for value in graph.input:
-            self._sources.pop(value.name, None)
-        self._sources |= {tensor.name: tensor for tensor in graph.initializer}
-        self._sources |= {name: node for node in graph.node for name in node.output}
+    def __init__(
+        self, onnx: Any, proto: Any, folder: Path, outer: "Graph | None" = None, owner: Any = None
+    ) -> None:
+        """A subgraph is an attribute of `owner`, a node in the `outer` graph."""
+        self.onnx, self.proto, self._folder = onnx, proto, folder
+        self.outer, self.owner = outer, owner
+        self._own: dict[str, Any] = dict.fromkeys(value.name for value in proto.input)
+        self._own |= {tensor.name: tensor for tensor in proto.initializer}
+        self._own |= {sparse.values.name: sparse for sparse in proto.sparse_initializer}
+        self._own |= {name: node for node in proto.node for name in node.output}
         self._values: dict[str, np.ndarray] = {}
         self._largest = 1
+        self.subgraphs = [
+            Graph(onnx, attribute.g, folder, self, node)
+            for node in proto.node
+            for attribute in node.attribute
+            if attribute.HasField("g")
+        ]
 
     def nodes(self) -> Iterator[tuple[Any, "Graph"]]:
         """Each node and its graph, in branches and loops too."""
-        for node in self._graph.node:
+        for node in self.proto.node:
             yield node, self
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    yield from Graph(self._onnx, attribute.g, self._folder, self).nodes()
+            for subgraph in self.subgraphs_of(node):
+                yield from subgraph.nodes()
+
+    def subgraphs_of(self, node: Any) -> list["Graph"]:
+        return [graph for graph in self.subgraphs if graph.owner.output == node.output]
+
+    def home_of(self, name: str) -> "Graph":
+        return self.outer.home_of(name) if self.outer and name not in self._own else self
+
+    def source(self, name: str) -> Any:
+        """The node or tensor that gives `name`, or None for an input without a default."""
+        return self.home_of(name)._own.get(name)
 
     def attributes(self, node: Any) -> dict[str, Any]:
         with decoding(f"an attribute of {node.op_type}"):
-            get = self._onnx.helper.get_attribute_value
-            return {attribute.name: self._plain(get(attribute)) for attribute in node.attribute}
+            get = self.onnx.helper.get_attribute_value
+            return {attribute.name: self.plain(get(attribute)) for attribute in node.attribute}
 
     def constant(self, name: str, role: str) -> np.ndarray:
         """The value of `name`, which messages call `role`."""
@@ -85,58 +99,32 @@ class Graph:
         except (RecursionError, ValueError) as error:
             raise ValueError(f"{role} cannot be read: {error}") from error.__cause__
 
-    def has_stored_nonzeros(self, name: str) -> bool:
-        """Whether `name` draws on stored elements other than zero. Its shape may be dynamic."""
-        names, seen = [name], set()
-        while names:
-            source = self._sources.get(name := names.pop())
-            if source is None or name in seen:
-                continue
-            seen.add(name)
-            operator = getattr(source, "op_type", None)
-            if operator in _KEEPS_ELEMENTS:
-                names += source.input if operator == "Concat" else source.input[:1]
-            elif operator == "ConstantOfShape":
-                if np.any(self.attributes(source).get("value", 0)):
-                    return True
-            elif self._is_static(name) and self.constant(name, name).any():
-                return True
-        return False
-
-    def _is_static(self, name: str) -> bool:
-        """Whether `name` comes from stored tensors alone."""
-        names, seen = [name], {name}
-        while names:
-            if (source := self._sources.get(names.pop())) is None:
-                return False
-            inputs = set(filter(None, getattr(source, "input", ()))) - seen
-            names += inputs
-            seen |= inputs
-        return True
-
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, self._onnx.TensorProto):
-            array = self._onnx.numpy_helper.to_array(value, str(self._folder))
+    def plain(self, value: Any) -> Any:
+        """Tensors as arrays, and text as strings."""
+        if isinstance(value, self.onnx.TensorProto):
+            array = self.onnx.numpy_helper.to_array(value, str(self._folder))
             self._largest = max(self._largest, array.size)
             return array
         if isinstance(value, list):
-            return [self._plain(item) for item in value]
+            return [self.plain(item) for item in value]
         return value.decode() if isinstance(value, bytes) else value
 
     def _value(self, name: str) -> np.ndarray:
         if name not in self._values:
-            if (source := self._sources.get(name)) is None:
+            if (source := self.source(name)) is None:
                 raise ValueError(f"it needs {name!r}, which is not stored in the file")
-            if isinstance(source, self._onnx.TensorProto):
+            if isinstance(source, self.onnx.SparseTensorProto):
+                raise ValueError(f"it needs {name!r}, which is stored as a sparse tensor")
+            if isinstance(source, self.onnx.TensorProto):
                 with decoding(f"the data of {name!r}"):
-                    self._values[name] = self._plain(source)
+                    self._values[name] = self.plain(source)
             else:
                 self._values[name] = self._evaluate(source)
         return self._values[name]
 
     def _evaluate(self, node: Any) -> np.ndarray:
         operator = node.op_type
-        if operator not in _OPERATORS or node.domain not in ("", "ai.onnx"):
+        if operator not in OPERATORS or node.domain not in ("", "ai.onnx"):
             raise ValueError(f"it is computed by {operator}, which numbakit does not evaluate")
         inputs: list[Any] = [self._value(name) if name else None for name in node.input]
         attributes, what = self.attributes(node), f"a {operator} node"
@@ -145,8 +133,8 @@ class Graph:
         self._check_growth(size, what)
         with decoding(what):
             if operator == "Cast":
-                attributes["to"] = self._onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])
-            value = np.asarray(_OPERATORS[operator](*inputs, **attributes))
+                attributes["to"] = self.onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])
+            value = np.asarray(OPERATORS[operator](*inputs, **attributes))
         self._check_growth(value.size, what)
         return value
 

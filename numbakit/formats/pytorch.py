@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from numbakit.formats.reading import Found, check_stored, decoding, not_floats, require
-from numbakit.formats.state_dicts import layers_among
+from numbakit.formats.state_dicts import check_not_a_shard, layers_among
 
 
 @contextlib.contextmanager
 def layers_in(path: Path) -> Iterator[Found]:
     torch = require("torch", extra="torch")
+    check_not_a_shard(path)
     try:
         with decoding():
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
@@ -26,7 +28,20 @@ def layers_in(path: Path) -> Iterator[Found]:
             "it is damaged, or holds objects that could run code, such as a whole module in place "
             f"of its state_dict() ({refusal.__context__ or refusal})"
         ) from None
+    _check_crcs(path)
     yield layers_among(tensors, lambda key: _as_array(torch, tensors[key], key))
+
+
+def _check_crcs(path: Path) -> None:
+    """`torch.load` does not."""
+    with path.open("rb") as file, decoding():
+        if file.read(2) != b"PK":  # the legacy format has none
+            return
+        archive = zipfile.ZipFile(file)
+        has_crcs = any(member.CRC for member in archive.infolist())  # PyTorch can leave them zero
+        damaged = has_crcs and archive.testzip()
+    if damaged:
+        raise ValueError(f"it is damaged: {damaged} does not match its CRC")
 
 
 def _leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

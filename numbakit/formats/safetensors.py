@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,12 @@ import numpy as np
 
 from numbakit.formats.atomic import write_atomically
 from numbakit.formats.reading import LAYERS, Build, Found, Loaded, decoding, not_floats, require
-from numbakit.formats.state_dicts import layers_among
+from numbakit.formats.state_dicts import check_not_a_shard, is_layer_key, layers_among
 from numbakit.rnn.layer import Layer
 
 VERSION = 1
 _VERSION_KEY, _OPTIONS_KEY = "numbakit.format_version", "numbakit.options"
+_CHECKSUM_KEY = "numbakit.checksum"
 # The tensors decide these. The metadata's claims are only compared, so they allocate nothing.
 _IMPLIED = (
     "input_size",
@@ -34,6 +36,7 @@ def save(layer: Layer, path: Path) -> None:
     library, state = require("safetensors.numpy", extra="safetensors"), layer.__getstate__()
     weights = {key: np.ascontiguousarray(array) for key, array in state["weights"].items()}
     metadata = {_VERSION_KEY: str(VERSION), _OPTIONS_KEY: json.dumps(state["options"])}
+    metadata[_CHECKSUM_KEY] = _checksum(weights)
     write_atomically(path, library.save(weights, metadata))
 
 
@@ -43,20 +46,41 @@ def layers_in(path: Path) -> Iterator[Found]:
     with decoding():
         opened = library.safe_open(path, framework="numpy")
     with opened as file:
-        metadata, read = file.metadata() or {}, functools.partial(_read, file)
+        metadata, keys = file.metadata() or {}, file.keys()
+        read = functools.partial(_read, file)
         if _VERSION_KEY not in metadata and _OPTIONS_KEY not in metadata:
-            yield layers_among(file.keys(), read)
+            check_not_a_shard(path)
+            stored = _stored_keys(keys, metadata)
+            yield layers_among(stored, lambda key: read(stored[key]))
             return
         recorded = _recorded_options(metadata)
+        checksum = metadata.get(_CHECKSUM_KEY)
+        is_intact = checksum is None or checksum == _checksum({key: read(key) for key in keys})
         options = {name: value for name, value in recorded.items() if name not in _IMPLIED}
         yield [
-            (name, functools.partial(_build_as_recorded, build, recorded))
-            for name, build in layers_among(file.keys(), read, **options)
+            (name, functools.partial(_build_as_recorded, build, recorded, is_intact))
+            for name, build in layers_among(keys, read, **options)
         ]
 
 
+def _stored_keys(keys: list[str], metadata: dict[str, str]) -> dict[str, str]:
+    """Where each tensor lies. `save_model` stores tied ones once, and notes the other keys."""
+    tied = {dropped: kept for dropped, kept in metadata.items() if is_layer_key(dropped)}
+    return dict(sorted((tied | {key: key for key in keys}).items()))
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> str:
+    """Saved files hold this, so it can never change."""
+    layout = {key: (array.dtype.name, array.shape) for key, array in tensors.items()}
+    digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
+    for _, array in sorted(tensors.items()):
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return f"sha256:{digest.hexdigest()}"
+
+
 def _read(file: Any, key: str) -> np.ndarray:
-    dtype = file.get_slice(key).get_dtype()
+    with decoding(key):
+        dtype = file.get_slice(key).get_dtype()
     if dtype not in ("F16", "BF16", "F32", "F64"):
         raise not_floats(key, dtype)
     if dtype == "BF16":
@@ -75,25 +99,22 @@ def _recorded_options(metadata: dict[str, str]) -> dict[str, Any]:
         )
     with decoding("the metadata"):
         recorded = {**json.loads(metadata[_OPTIONS_KEY])}
-    if unknown := sorted(recorded.keys() - _defaults().keys()):
+    fields = (field for kind in LAYERS.values() for field in dataclasses.fields(kind._options_type))
+    if unknown := sorted(recorded.keys() - {field.name for field in fields}):
         raise ValueError(f"this numbakit has no option {unknown[0]!r}; upgrade numbakit")
     return recorded
 
 
-def _defaults() -> dict[str, Any]:
-    """What an option is in a file from before it existed."""
-    return {
-        field.name: field.default
-        for kind in LAYERS.values()
-        for field in dataclasses.fields(kind._options_type)
-    }
-
-
-def _build_as_recorded(build: Build, recorded: dict[str, Any]) -> Loaded:
+def _build_as_recorded(build: Build, recorded: dict[str, Any], is_intact: bool) -> Loaded:
     layer = build()
     for name, value in layer.__getstate__()["options"].items():
         if recorded.get(name, value) != value:
             raise ValueError(
                 f"the metadata has {name} = {recorded[name]!r}, but the tensors have {value!r}"
             )
+    if not is_intact:  # last, since the other errors say more
+        raise ValueError(
+            "it is damaged: its tensors do not match their checksum; if they were changed "
+            f"on purpose, drop {_CHECKSUM_KEY} from the metadata"
+        )
     return layer

@@ -41,3 +41,19 @@ def assert_every_cut_is_refused(path):
     for size in [*range(0, len(whole), len(whole) // 20), *range(-8, 0)]:
         path.write_bytes(whole[:size])
         assert_refused(path, "truncated|damaged")
+
+
+def assert_damage_is_noticed(path, layer, spared=b""):
+    """A flipped bit is an error, unless nothing of the layer depends on it."""
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        if place - whole.find(spared) in range(len(spared)):
+            continue
+        damaged = bytearray(whole)
+        damaged[place] ^= 1
+        path.write_bytes(damaged)
+        try:
+            loaded = nk.load(path)
+        except ValueError:
+            continue
+        assert_same_layer(loaded, layer)

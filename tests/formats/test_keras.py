@@ -1,5 +1,6 @@
 """Files that Keras wrote, against Keras."""
 
+import functools
 import io
 import zipfile
 
@@ -131,13 +132,95 @@ def test_files_that_do_not_record_enough(keras, write, x, tmp_path):
     assert_refused(write(keras.layers.Dense(2)), "no LSTM or GRU layer")
 
 
+def test_initial_states_and_masks(keras, write, x):
+    made, ops = keras.layers, keras.ops
+    ones, zeros, mask = ops.ones((2, 3)), ops.zeros((2, 3)), np.tri(2, 4, dtype=bool)
+
+    class Learned(made.Layer):
+        def build(self, _):
+            self.start = self.add_weight((1, 3))
+
+        def call(self, x):
+            return ops.zeros_like(x[:, 0]) + self.start
+
+    def nested(start):
+        def call(layer, x):
+            inputs = [keras.Input((None, 3)), keras.Input((3,))]
+            return keras.Model(inputs, layer(inputs[0], initial_state=inputs[1]))([x, start])
+
+        return call
+
+    def twice(layer, x):
+        inner = keras.Input((None, 3))
+        return layer(x) + keras.Model(inner, layer(inner, initial_state=ones))(x)
+
+    harmless = {
+        made.GRU(3): lambda layer, x: layer(x, initial_state=zeros),
+        made.LSTM(3): lambda layer, x: layer(x, [zeros, zeros]),
+        made.GRU(3): lambda layer, x: layer(x, ops.tanh(ops.zeros_like(x[:, 0])) * 2),
+        made.GRU(3): lambda layer, x: layer(x, made.Activation("tanh")(0 * x[:, 0])),
+        made.GRU(3): lambda layer, x: layer(x, mask=np.ones_like(mask)),
+        made.GRU(3): lambda layer, x: layer(made.Masking()(x), training=True),
+        made.GRU(3): nested(zeros),
+    }
+    stored_states = {
+        made.GRU(3): lambda layer, x: layer(x, initial_state=ones),
+        made.GRU(3): lambda layer, x: layer(x, ones),
+        made.LSTM(3): lambda layer, x: layer(x, initial_state=(zeros, ones)),
+        made.Bidirectional(made.GRU(3)): lambda layer, x: layer(x, initial_state=[zeros, ones]),
+        made.GRU(3): lambda layer, x: layer(x, ops.zeros_like(x[:, 0]) + ones),
+        made.GRU(3): lambda layer, x: layer(x, made.Dense(3)(ops.ones_like(x[:, 0]))),
+        made.GRU(3): lambda layer, x: layer(x, Learned()(x)),
+        made.GRU(3): nested(ones),
+        made.GRU(3): twice,
+    }
+    stored_masks = {
+        made.GRU(3): lambda layer, x: layer(x, mask=mask),
+        made.GRU(3): lambda layer, x: keras.Sequential([layer])(x, mask=mask),
+    }
+    noisy = {made.GRU(3, dropout=0.5): lambda layer, x: layer(x, training=True)}
+    decoder, encoder = made.GRU(3), made.GRU(3)
+    fed = {decoder: lambda layer, x: layer(x, made.Dense(3)(encoder(x)))}
+    calls = harmless | stored_states | stored_masks | noisy | fed
+    path = write(*(functools.partial(call, layer) for layer, call in calls.items()))
+    for layer, call in harmless.items():
+        assert_all_near([nk.load(path, layer.name)(x)[0][:, -1]], [call(layer, ops.array(x))])
+    assert_all_near(nk.load(path, decoder.name)(x, x[None, :, 0])[1], [decoder(x, x[:, 0])])
+    for cause, layers in [
+        ("initial_state is stored", stored_states),
+        ("mask is stored", stored_masks),
+        ("training=True", noisy),
+    ]:
+        for layer in layers:
+            assert_refused(path, cause, layer.name)
+
+
+def test_shared_cells(keras, write, x):
+    made = keras.layers
+    cell, whole = made.GRUCell(4, name="shared"), made.LSTM(4)
+    backward = made.GRU(4, go_backwards=True)
+    layers = [made.RNN(cell), made.RNN(cell, go_backwards=True), whole, made.RNN(whole.cell)]
+    layers += [backward, made.Bidirectional(made.GRU(4), backward_layer=backward)]
+    loaded = nk.load_all(write(*layers))
+    assert sorted(loaded) == sorted(layer.name for layer in layers)
+    for layer in layers:
+        h = flat(loaded[layer.name](x))[1]
+        assert_all_near([np.concatenate(h, axis=1)], [layer(x)])
+
+    namesake = made.RNN(made.GRUCell(4, name="shared"))
+    with pytest.raises(ValueError, match="the file has 2 named 'shared' that it could share"):
+        nk.load_all(write(namesake, *layers[:2]))
+
+
 def test_damaged_files(keras, write):
-    path = write(keras.layers.GRU(2))
+    path = write(gru := keras.layers.GRU(2))
     for member, old, new, cause in [
         ("config.json", b'"units": 2', b'"units": 2000000000', "units = 2000000000, but .* 2"),
         ("config.json", b'"use_bias": true', b'"use_bias": false', "use_bias = False calls for"),
         ("config.json", b'"reset_after": true', b'"reset_after": false', r"bias has shape \(2, 6"),
         ("config.json", b'"reset_after"', b'"other"', "does not record 'reset_after'"),
+        ("config.json", b'"unroll"', b'"zoneout": 0.5, "unroll"', "zoneout = 0.5, which"),
+        ("config.json", b'"unroll"', b'"time_major": true, "unroll"', "time_major = True"),
         ("config.json", b"{", b"[", "damaged"),
         ("metadata.json", b'"3.', b'"2.', "from Keras 2"),
         ("model.weights.h5", b"HDF", b"PDF", "damaged"),
@@ -151,6 +234,9 @@ def test_damaged_files(keras, write):
         return memory.getvalue()
 
     assert_refused(edit(path, "model.weights.h5", claim_too_much), "claims shape .* only 0 bytes")
+    zeroed = path.with_stem("zeroed")
+    zeroed.write_bytes(path.read_bytes().replace(gru.get_weights()[1].tobytes(), bytes(48)))
+    assert_refused(zeroed, "damaged.*CRC")
     assert_every_cut_is_refused(path)
 
 

@@ -58,6 +58,12 @@ def test_layers(name, read, results, new_options):
     assert_all_near([layer(results["x"])[0]], [results[name]])
 
 
+def test_a_checksum_stays_valid(results):
+    peer("safetensors")
+    layer = nk.load(FOLDER.parent / "checksummed.safetensors")
+    assert_all_near([layer(results["x"])[0]], [results["lstm_options"]])
+
+
 def test_a_stream_goes_on_from_its_state(results):
     assert_all_near([unpickled("stream")(results["x"])], [results["stream"]])
 

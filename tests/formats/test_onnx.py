@@ -162,6 +162,21 @@ def test_wherever_the_node_and_its_weights_lie(stored, lstm, node, path):
     assert_same_layer(nk.load(write(path, [call], stored, functions=[function])), plain)
 
 
+def test_a_function_s_default_attribute(rng, node, path):
+    onnx, stored = peer("onnx"), models.random_tensors(rng, "GRU")
+    helper, gru = onnx.helper, recurrent_node("GRU", stored)
+    default = helper.make_attribute("linear_before_reset", 1)
+    gru.attribute.add(name=default.name, ref_attr_name=default.name, type=default.type)
+    opsets, feeds = [helper.make_opsetid("", 17)], {"X": rng.random((STEPS, BATCH, INPUTS), "f4")}
+    function = helper.make_function("own", "Encoder", list("XWRB"), ["Y"], [gru], opsets)
+    function.attribute_proto.append(default)
+    for given in ({}, {default.name: 0}):
+        call = node("Encoder", list("XWRB"), ["out"], domain="own", **given)
+        layer = nk.load(write(path, [call], stored, feeds, functions=[function]))
+        assert layer.reset_after == (not given)
+        assert_all_near([layer(feeds["X"])[0]], models.in_our_layout(*models.run(path, feeds)))
+
+
 def test_external_data(stored, lstm, path):
     plain, data = nk.load(write(path, [lstm], stored)), path.with_name("weights.data")
     write(path, [lstm], stored, save_as_external_data=True, location=data.name, size_threshold=0)

@@ -54,6 +54,36 @@ def test_pytorch(exporter, torch, tmp_path):
     assert_all_near([through(layers, x)], [model(x).detach()])
 
 
+STARTS = {
+    "added": lambda h0, x: h0 + x.new_zeros(1, x.size(1), 4),
+    "multiplied": lambda h0, x: h0 * x.new_ones(1, x.size(1), 4),
+    "repeated": lambda h0, x: h0.repeat(1, x.size(1), 1).tanh(),
+}
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_learned_start_with_a_dynamic_batch(start, dynamo, torch, tmp_path):
+    peer("onnxscript" if dynamo else "onnx")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.h0 = torch.nn.GRU(3, 4), torch.nn.Parameter(torch.randn(1, 1, 4))
+
+        def forward(self, x):
+            return self.gru(x, STARTS[start](self.h0, x))[0]
+
+    model, x, path = Model().eval(), torch.randn(5, 2, 3), tmp_path / "model.onnx"
+    options = {"dynamo": dynamo, "input_names": ["x"], "dynamic_axes": {"x": {1: "batch"}}}
+    torch.onnx.export(model, (x,), path, **options)
+    assert_refused(path, "initial_h is stored")
+    model.h0.data.zero_()
+    torch.onnx.export(model, (x,), path, **options)
+    assert_all_near([nk.load(path)(x)[0]], [model(x).detach()])
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_tf2onnx(rng, tmp_path):

@@ -12,7 +12,12 @@ import pytest
 
 import numbakit as nk
 from tests.conftest import peer
-from tests.formats.checks import assert_every_cut_is_refused, assert_refused, assert_same_layer
+from tests.formats.checks import (
+    assert_damage_is_noticed,
+    assert_every_cut_is_refused,
+    assert_refused,
+    assert_same_layer,
+)
 from tests.processes import run_python
 
 VERSION_1 = Path(__file__).parent.parent / "data" / "version_1.safetensors"
@@ -101,6 +106,25 @@ def test_false_options(claim, cause, path):
     options = json.loads(metadata_of(path)["numbakit.options"])
     rewrite(path, {"numbakit.options": json.dumps(options | claim)})
     assert_refused(path, cause)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_no_damaged_byte_gives_another_layer(kind, path):
+    (layer := kind(1, 3, **OPTIONS[kind] | {"bidirectional": False, "num_layers": 1})).save(path)
+    options = json.dumps(metadata_of(path)["numbakit.options"]).encode()
+    assert_damage_is_noticed(path, layer, spared=options)  # which users may edit
+
+
+def test_the_checksum_covers_what_is_still_a_valid_layer(path):
+    library, layer = peer("safetensors.numpy"), nk.LSTM(3, 5, cell_clip=0.5)
+    layer.save(path)
+    weights, metadata = layer.state_dict(), metadata_of(path)
+    swapped = {"bias_ih_l0": weights["bias_hh_l0"], "bias_hh_l0": weights["bias_ih_l0"]}
+    for tensors in (weights | swapped, {key: w.astype("f2") for key, w in weights.items()}):
+        library.save_file(tensors, path, metadata)
+        assert_refused(path, "damaged.*drop numbakit.checksum")
+    library.save_file(weights, path, metadata | {"numbakit.options": "{}"})
+    assert nk.load(path).cell_clip is None
 
 
 def test_a_truncated_file(path):

@@ -13,6 +13,7 @@ from tests.arrays import assert_same, peak_bytes
 from tests.conftest import peer
 from tests.formats.checks import (
     assert_all_near,
+    assert_damage_is_noticed,
     assert_every_cut_is_refused,
     assert_refused,
     assert_same_layer,
@@ -206,3 +207,121 @@ def test_npz_allocates_only_for_the_layer_that_it_really_holds(tmp_path):
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("big.weight_ih.npy", header.getvalue())
     assert peak_bytes(lambda: assert_refused(path, r"claims shape \(12, 1000", "big")) < 10**6
+
+
+def assert_computes(layer, module, torch):
+    x = torch.randn(5, 2, module.input_size)
+    with torch.no_grad():
+        assert_all_near(flat(layer(x)), flat(module(x)))
+
+
+@pytest.mark.parametrize(
+    ("options", "end"), [({"num_layers": 2}, "_l1"), ({"bidirectional": True}, "_l0_reverse")]
+)
+def test_tied_weights(options, end, torch, tmp_path):
+    lstm, path = torch.nn.LSTM(4, 4, **options), tmp_path / "tied.safetensors"
+    for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"):
+        setattr(lstm, name + end, getattr(lstm, f"{name}_l0"))
+    model = torch.nn.ModuleDict({"encoder": lstm, "decoder": lstm})
+    peer("safetensors.torch").save_model(model, path, {"format": "pt"})
+    layers = nk.load_all(path)
+    assert list(layers) == ["decoder", "encoder"]
+    for layer in layers.values():
+        assert_computes(layer, lstm, torch)
+
+
+def test_a_weight_tied_to_one_that_is_missing(torch, tmp_path):
+    tensors, path = torch.nn.GRU(4, 4, bias=False).state_dict(), tmp_path / "tied.safetensors"
+    peer("safetensors.torch").save_file(tensors, path, {"bias_ih_l0": "gone", "bias_hh_l0": "gone"})
+    assert_refused(path, "gone is truncated")
+
+
+@suffixes
+def test_a_shard_is_not_a_smaller_layer(suffix, write, torch):
+    tensors = torch.nn.LSTM(3, 4, 2).state_dict()
+    path = write({key: tensor for key, tensor in tensors.items() if "_l0" in key}, suffix)
+    for stem in ("model-00001-of-00002", "pytorch_model-00001-of-00010", "a_1_of_2", "shard_0"):
+        assert_refused(path := path.rename(path.with_stem(stem)), "one shard of several")
+    for stem in ("model-00001-of-00001", "best_of_3"):
+        path = path.rename(path.with_stem(stem))
+        assert nk.load(path).num_layers == 1
+
+
+@pytest.mark.parametrize(("kept", "lost"), [("02", "weight_ih_l1"), ("12", "weight_ih_l0")])
+def test_gaps_in_the_layers(kept, lost, write, torch):
+    tensors = torch.nn.GRU(4, 4, 3).state_dict(prefix="cut.")
+    tensors = {key: tensor for key, tensor in tensors.items() if key[-1] in kept}
+    with pytest.raises(ValueError, match=f"layer 'cut': .*lacks .*{lost}"):
+        nk.load_all(write(tensors | torch.nn.GRU(3, 4).state_dict(prefix="whole."), ".pt"))
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+@pytest.mark.parametrize("has_dropped_copy", [True, False])
+@pytest.mark.parametrize(
+    ("prefix", "raw_prefix"),
+    [("", ""), ("rnn.module.", "rnn.module."), ("rnn.module.", "rnn."), ("module.", "")],
+)
+def test_weight_drop(prefix, raw_prefix, has_dropped_copy, suffix, write, torch):
+    lstm = torch.nn.LSTM(3, 4, 2)
+    tensors = lstm.state_dict(prefix=prefix)
+    for name in ("weight_hh_l0", "weight_hh_l1"):
+        tensors[f"{raw_prefix}{name}_raw"] = raw = tensors.pop(prefix + name)
+        if has_dropped_copy:
+            tensors[prefix + name] = torch.nn.functional.dropout(raw)
+    assert_computes(nk.load(write(tensors, suffix)), lstm, torch)
+
+
+def test_a_raw_weight_above_two_layers(write, torch):
+    tensors = torch.nn.ModuleList([torch.nn.GRU(3, 4), torch.nn.GRU(3, 4)]).state_dict()
+    path = write(tensors | {"weight_hh_l0_raw": torch.ones(12, 4)}, ".pt")
+    assert_refused(path, "weight_hh_l0_raw.* could belong to any of", "0")
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefix", "extra"),
+    [
+        ("LSTM", "rnn.", "start"),
+        ("LSTMCell", "rnn.", "cell_norm.weight"),
+        ("LSTMCell", "", "anything"),
+        ("LSTM", "", "weight_hh_l0_scale"),
+        ("LSTM", "", "ln_cell.weight"),
+        ("GRU", "", "h0"),
+    ],
+)
+def test_parts_that_no_standard_layer_has(kind, prefix, extra, write, torch):
+    tensors = getattr(torch.nn, kind)(3, 4).state_dict(prefix=prefix)
+    path = write(tensors | {prefix + extra: torch.ones(4)}, ".pt")
+    assert_refused(path, f"also has .*{extra}.*from_state_dict")
+
+
+def test_a_stale_weight_beside_its_parts(write, torch):
+    tensors = torch.nn.GRU(3, 4).state_dict() | {"weight_hh_l0_v": torch.ones(12, 4)}
+    assert_refused(write(tensors, ".pt"), "weight_hh_l0 is pruned or reparametrised")
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".pt"])
+def test_zeroed_bytes(suffix, write, torch):
+    tensors = torch.nn.LSTM(3, 40).state_dict()
+    path, start = write(tensors, suffix), tensors["weight_hh_l0"].numpy().tobytes()[:64]
+    path.write_bytes(path.read_bytes().replace(start, bytes(64)))
+    assert_refused(path, "damaged.*CRC")
+
+
+def test_a_checkpoint_without_crcs(write, torch):
+    module = torch.nn.GRU(3, 4)
+    with peer("torch.utils.serialization").config.patch({"save.compute_crc32": False}):
+        path = write(module.state_dict(), ".pt")
+    assert_computes(nk.load(path), module, torch)
+
+
+def test_an_npz_header_that_claims_too_little(tmp_path):
+    np.savez(path := tmp_path / "a.npz", **nk.GRU(90, 40).state_dict())
+    path.write_bytes(path.read_bytes().replace(b"(120, 90)", b"(120, 10)"))
+    assert_refused(path, "weight_ih_l0 is .*damaged")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".npz", ".pt"])
+def test_no_damaged_byte_gives_another_layer(suffix, write, torch):
+    tensors = torch.nn.GRU(1, 2, 2).state_dict()
+    assert_damage_is_noticed(write(tensors, suffix), nk.GRU.from_state_dict(tensors))
