@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from numbakit.cpu import cores, threads
 from tests import devices
 
 # No deadline: an example may have to compile a kernel.
@@ -68,6 +69,13 @@ def torch():
 @pytest.fixture(scope="session")
 def tf():
     return peer("tensorflow")
+
+
+@pytest.fixture(autouse=True)
+def threads_never_rest(monkeypatch):
+    """Or the machine's load would decide which code a test runs."""
+    monkeypatch.setattr(cores, "_LONGEST_REST", 0.0)
+    threads.ledger.rest = 0.0
 
 
 @pytest.fixture

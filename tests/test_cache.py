@@ -70,6 +70,10 @@ def test_nowhere_to_write(tmp_path):
     )
     before = sorted(package.rglob("*"))
     blocked = package / "py.typed" / "cache"  # not even root can make a folder inside a file
-    output = run_python(GATHER, cwd=tmp_path, NUMBA_CACHE_DIR=blocked, PYTHONDONTWRITEBYTECODE=1)
-    assert output == "10 True"
+    options = {"cwd": tmp_path, "NUMBA_CACHE_DIR": blocked, "PYTHONDONTWRITEBYTECODE": 1}
+    complaint = f"cannot write to {blocked}"
+    output = run_python(GATHER, **options, PYTHONWARNINGS="always::UserWarning")
+    assert output.endswith("10 True")
+    assert output.count(complaint) == 1
+    assert complaint in finish(start("-m", "numbakit", "info", **options))
     assert sorted(package.rglob("*")) == before

@@ -237,6 +237,28 @@ def test_dropout_acts_between_layers_in_training_only():
     assert not nk.GRU.from_state_dict(weights, dropout=1).vjp(x)[0][0].any()
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize("seed", [lambda: 0, lambda: np.random.default_rng(3)])
+def test_the_constructors_seed_covers_dropout(seed):
+    def outputs(layer):
+        return [layer.vjp(np.ones((5, 3, 4)))[0][0].tobytes() for _ in range(3)]
+
+    first, second, moved = (nk.GRU(4, 8, 2, dropout=0.5, rng=seed()) for _ in range(3))
+    second.vjp(np.ones((1, 4)), rng=1)
+    second.load_state_dict(first.state_dict())
+    expected = outputs(first)
+    assert len(set(expected)) == 3
+    assert outputs(second) == outputs(moved.to("cpu")) == expected
+
+
+@pytest.mark.host_only
+def test_dropout_takes_nothing_from_a_shared_generator():
+    generators = np.random.default_rng(0), np.random.default_rng(0)
+    for dropout, generator in zip((0, 0.5), generators, strict=True):
+        nk.GRU(4, 8, 2, dropout=dropout, rng=generator).vjp(np.ones((1, 4)))
+    assert generators[0].random() == generators[1].random()
+
+
 @pytest.mark.parametrize(("reset_after", "expected"), [(True, 0.2310586), (False, 0.3807971)])
 @engines
 def test_the_two_gru_forms(reset_after, expected, engine):

@@ -5,8 +5,11 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import numbakit as nk
+from numbakit.cpu import threads
 from tests.processes import run_python
 from tests.workload import digest
 
@@ -73,8 +76,8 @@ def test_imported_after_a_fork_from_a_running_pool(expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("threads", [1, 3, 16])
-def test_any_thread_count_on_one_core(threads, expected):
+@pytest.mark.parametrize("count", [1, 3, 16])
+def test_any_thread_count_on_one_core(count, expected):
     code = """
         import os
         if hasattr(os, "sched_setaffinity"):
@@ -82,7 +85,7 @@ def test_any_thread_count_on_one_core(threads, expected):
         from tests.workload import digest
         print(digest())
     """
-    assert run_python(code, NUMBA_NUM_THREADS=threads) == expected
+    assert run_python(code, NUMBA_NUM_THREADS=count) == expected
 
 
 def test_one_layer_shared_by_threads():
@@ -98,3 +101,66 @@ def test_one_layer_shared_by_threads():
             print(list(pool.map(step, inputs)) == list(map(step, inputs)))
     """
     assert run_python(code) == "True"
+
+
+@pytest.mark.slow
+@needs_fork
+@pytest.mark.parametrize(
+    "job",
+    [
+        "nk.LSTM(8, 16, rng=0).vjp(np.ones((50, 32, 8)), lengths=np.arange(32) + 1)[0]",
+        "shared.vjp(np.ones((9, 64, 8)))[0]",
+        "nk.GRU(128, 256, engine='blas', rng=0)(np.ones((5, 64, 128)))",
+    ],
+    ids=["lengths", "dropout", "blas"],
+)
+def test_a_child_forked_while_other_threads_run_a_layer(job):
+    code = f"""
+        import os, signal, threading, numpy as np, numbakit as nk
+        shared = nk.GRU(8, 99, 2, dropout=0.5, rng=0)
+        def job(): return {job}
+        def serve():
+            while True:
+                job()
+        job()
+        for _ in range(2):
+            threading.Thread(target=serve, daemon=True).start()
+        for _ in range(80):
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(0 if job()[0].any() else 1)
+            if status := os.wait()[1]:
+                break
+        print(status, flush=True)
+        os._exit(0)
+    """
+    assert run_python(code, PYTHONWARNINGS="ignore::DeprecationWarning") == "0"
+
+
+@pytest.mark.slow
+def test_a_thread_with_the_least_stack_that_the_docs_allow(expected):
+    code = """
+        import threading, numpy as np, numbakit as nk
+        from tests.workload import digest
+        def work():
+            nk.LSTM(3, 4, dtype="f8").vjp(np.ones((2, 3)))[1](None)
+            nk.tile_grad(np.ones((999, 8)).T, (1, 9), (8, 111))
+            nk.tile_grad(np.ones((8, 999)).T, (1, 8), (999, 1))
+            print(digest(), threading.stack_size())
+        threading.stack_size(256 << 10)
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code).split() == [expected, str(256 << 10)]
+
+
+def test_every_thread_takes_the_callers_treatment_of_subnormals(torch, monkeypatch):
+    tiny, rows = np.full((4000, 500), 1e-40, np.float32), np.arange(4000)
+    for is_flushed in (False, True, False):
+        monkeypatch.setattr(threads.ledger, "rest", 0.0)
+        if not torch.set_flush_denormal(is_flushed):
+            pytest.skip("this processor has no such mode")
+        try:
+            sums = nk.gather_grad(tiny, rows, tiny.shape)
+        finally:
+            torch.set_flush_denormal(False)
+        assert (sums == (0 if is_flushed else tiny)).all()

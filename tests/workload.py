@@ -1,13 +1,21 @@
 """A job large enough for every parallel kernel, for tests that start other processes."""
 
 import hashlib
+from unittest import mock
 
 import numpy as np
 
 import numbakit as nk
+from numbakit.cpu import cores, threads
 
 
 def digest():
+    threads.ledger.rest = 0.0  # or a busy machine would compare one thread with itself
+    with mock.patch.object(cores, "_LONGEST_REST", 0.0):
+        return _digest()
+
+
+def _digest():
     rng = np.random.default_rng(0)
     table, indices = rng.random((5000, 40), np.float32), rng.integers(5000, size=(30, 400))
     rows = nk.gather(table, indices)

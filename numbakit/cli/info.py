@@ -33,7 +33,7 @@ def run() -> None:
         "BLAS": f"{blas['name']} {blas.get('version', '')}",
         "CUDA": _device("cuda"),
         "SYCL": _device("sycl"),
-        "Kernel cache": cache.directory(),
+        "Kernel cache": cache.trouble() or cache.directory(),
     }
     for name, fact in facts.items():
         print(f"{name:<17}{fact}")

@@ -57,11 +57,11 @@ def compiled_calls() -> None:
 
 
 def run() -> None:
+    if trouble := cache.trouble():
+        sys.exit(f"error: {trouble}")
     jobs: list[Callable[[], object]] = [threads.parallel_form, lookups, copies, compiled_calls]
     jobs += [partial(layers, dtype) for dtype in _FLOATS]
     for job in tqdm(jobs, desc="Compiling", unit="group"):
         job()
     folder = cache.directory()
-    if not (count := len(list(folder.glob("*.bin")))):
-        sys.exit(f"error: cannot write to {folder}; set NUMBA_CACHE_DIR to a writable folder")
-    print(f"{count} kernels are in {folder}")
+    print(f"{len(list(folder.glob('*.bin')))} kernels are in {folder}")

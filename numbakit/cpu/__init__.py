@@ -1,7 +1,6 @@
 """The CPU backend. `backend.Backend` says what the names below do."""
 
 import contextlib
-import functools
 import importlib
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ from numpy import empty, zeros
 
 from numbakit.cpu.arrays import as_array, as_writable, may_overlap
 from numbakit.cpu.blas import gemm
+from numbakit.cpu.building import once
 from numbakit.cpu.indexed.binding import index_check, indexed_add, indexed_copy
 from numbakit.cpu.memory import aligned_empty, aligned_zeros
 from numbakit.cpu.strided.copies import strided_copy
@@ -44,7 +44,7 @@ device = "cpu"
 _SERVING: Any = contextlib.nullcontext(sys.modules[__name__])
 
 
-@functools.cache
+@once
 def steps() -> Any:
     return importlib.import_module("numbakit.cpu.rnn.steps")  # which needs `rnn`, which needs this
 

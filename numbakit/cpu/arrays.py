@@ -1,6 +1,7 @@
 """Users' array-likes as NumPy arrays, without a copy where they have memory of their own."""
 
 import functools
+import numbers
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numbakit.device import device_kind
 
 _OVERLAP_EFFORT = 1000  # candidates that NumPy tries before it assumes an overlap
+_EXACT_INTEGERS = 2**53  # in a float64
 
 
 def may_overlap(a: np.ndarray, b: np.ndarray) -> bool:
@@ -34,11 +36,39 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if _is_tensor(value):
         return _tensor_memory(value.resolve_conj().resolve_neg(), name)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} holds something that NumPy cannot read: {error}") from None
     except ValueError as error:
         raise ValueError(f"{name} is not a regular array: {error}") from None
+    if hasattr(value, "shape"):
+        _check_faithful(array, value, name)
+    return array
+
+
+def _check_faithful(array: np.ndarray, value: Any, name: str) -> None:
+    """NumPy converts some other libraries' arrays to something else, without a word."""
+    if array.dtype == object and not array.ndim and value.shape != () and np.iterable(value.shape):
+        kind = type(value).__name__
+        if hasattr(value, "toarray"):
+            raise TypeError(f"{name} is a sparse {kind}, but must be dense; pass {name}.toarray()")
+        raise TypeError(f"{name} is a {kind}, which NumPy takes for one object; pass a dense array")
+    is_pandas = hasattr(value, "isna")
+    if is_pandas and array.dtype.kind in "fc" and getattr(value, "dtype", object) != array.dtype:
+        is_huge = abs(array) >= _EXACT_INTEGERS
+        for exact in np.asarray(value.astype(object))[is_huge] if is_huge.any() else ():
+            if isinstance(exact, numbers.Integral) and float(exact) != int(exact):
+                raise TypeError(
+                    f"{name} holds {exact}, which would be rounded: beside missing values (NA) or "
+                    f"floats, integers become {array.dtype}; pass {name}.fillna(0) if it has no "
+                    f"floats, or {name}.astype(object).to_numpy()"
+                )
+
+
+def mark_written(value: Any) -> None:
+    """Call before writing to a user's array, so that autograd refuses what it has saved of it."""
+    if type(value) is not np.ndarray and _is_tensor(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
 
 
 def as_writable(value: Any, name: str) -> np.ndarray:

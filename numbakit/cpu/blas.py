@@ -11,7 +11,9 @@ from numba import types
 from numba.extending import get_cython_function_address
 
 from numbakit.cpu import threads
-from numbakit.cpu.jit import Recipe, once, routine
+from numbakit.cpu.blas_gate import enter_blas, leave_blas
+from numbakit.cpu.building import compiled_once, once
+from numbakit.cpu.jit import Recipe, routine
 from numbakit.cpu.llvm.frame import call
 from numbakit.cpu.llvm.pointer import Items, stack
 
@@ -143,7 +145,7 @@ def exported(dtype: np.dtype, name: str) -> Export:
     return Export(address, symbol, (__name__, "exported", (dtype, name)))
 
 
-@once
+@compiled_once
 def _blas(dtype: np.dtype) -> tuple[Callable[..., int], int, int]:
     """The function that runs a job, and the addresses of GEMM and GEMV."""
     gemm, gemv = exported(dtype, "gemm").address, exported(dtype, "gemv").address
@@ -163,6 +165,7 @@ def blas_call(dtype: np.dtype) -> Callable[..., int]:
         reals[0], reals[1] = job.alpha, job.beta
         # Column-major BLAS sees our matrices transposed, so it computes out.T = b.T @ a.T.
         factors, result = (reals, job.b.items, ints + 5, job.a.items, ints + 6), job.out.items
+        enter_blas()
         if job.m == 1:
             if job.b.transpose == _TRANSPOSED:
                 ints[2], ints[4] = job.k, job.n
@@ -171,6 +174,7 @@ def blas_call(dtype: np.dtype) -> Callable[..., int]:
         else:
             shape = ints, ints + 1, ints + 2, ints + 3, ints + 4
             call(job.blas, *shape, *factors, reals + 1, result, ints + 7)
+        leave_blas()
         return threads.DONE
 
     return multiply

@@ -5,12 +5,12 @@ processes. Here the folder is named by a hash of everything that shapes the code
 stale, and each kernel is one file that appears by an atomic rename, so writers need no lock.
 """
 
-import contextlib
 import functools
 import hashlib
 import pickle
 import sys
 import uuid
+import warnings
 from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -30,6 +30,7 @@ from numbakit.cpu.target import byte_shuffle, vector_unit
 
 _CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_has_warned = False
 
 
 def _sources(folder: Traversable) -> Iterator[bytes]:
@@ -65,15 +66,40 @@ def read_entry(name: str) -> bytes | None:
     return payload if hashlib.sha256(payload).digest() == checksum else None
 
 
-def write_entry(name: str, payload: bytes) -> None:
+def _write(name: str, content: bytes) -> None:
     draft = directory() / f"{name}.{uuid.uuid4().hex}.tmp"
-    with contextlib.suppress(OSError):  # with nowhere to write, every process compiles
-        directory().mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-            draft.replace(directory() / f"{name}.bin")
-        finally:
-            draft.unlink(missing_ok=True)
+    directory().mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_bytes(content)
+        draft.replace(directory() / name)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _complaint(error: OSError) -> str:
+    return (
+        f"cannot write to {directory()} ({error.strerror}), so every process compiles anew; "
+        "set NUMBA_CACHE_DIR to a writable folder"
+    )
+
+
+def write_entry(name: str, payload: bytes) -> None:
+    global _has_warned
+    try:
+        _write(f"{name}.bin", hashlib.sha256(payload).digest() + payload)
+    except OSError as error:
+        if not _has_warned:  # Numba resets Python's own record of what it has shown
+            _has_warned = True
+            warnings.warn(f"numbakit {_complaint(error)}", stacklevel=1)
+
+
+def trouble() -> str | None:
+    """Why nothing can be stored, if that is so."""
+    try:
+        _write("probe", b"writable")
+    except OSError as error:
+        return _complaint(error)
+    return None
 
 
 class KernelCache(NullCache):

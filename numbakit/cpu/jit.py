@@ -8,27 +8,25 @@ multiplies the time to compile.
 import contextlib
 import functools
 import gc
-import os
 import re
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias
 
 import numba
 import numpy as np
 from llvmlite import binding
 from numba import types
 from numba.core.ccallback import CFunc
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import register_jitable, typeof_impl
 
 from numbakit import indexmath
+from numbakit.cpu.building import Function, compiled_once
 from numbakit.cpu.cache import KernelCache
 from numbakit.cpu.llvm.frame import Frame
 from numbakit.cpu.llvm.pointer import Pointer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Address: TypeAlias = Annotated[Any, "a routine, which compiled code sees as its address"]
 Recipe = tuple[str, str, tuple[Any, ...]]  # a module, a function in it, and its arguments
 
@@ -43,24 +41,11 @@ OPTIONS = {
 }
 HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cfunc_wrapper": True}
 
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would inherit a lock that nobody releases.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
-
 
 def helper(function: Function) -> Function:
     """Let compiled code call `function`, which stays plain Python."""
     register_jitable(**HELPER_OPTIONS)(function)
     return function
-
-
-def once(build: Function) -> Function:
-    """Like `functools.cache`, but threads that miss together still build only one result."""
-    return typing.cast(Function, functools.cache(global_compiler_lock(functools.cache(build))))
 
 
 @contextlib.contextmanager
@@ -111,7 +96,7 @@ def routine(specialise: Callable[..., Callable[..., Any]]) -> Callable[..., Rout
     if the first is a dtype, it is what `Items` point to.
     """
 
-    @once
+    @compiled_once
     @functools.wraps(specialise)
     def build(*variant: Any) -> Routine:
         name = re.sub(r"\W", "_", "_".join(map(str, (specialise.__name__, *variant))))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from numbakit.cpu.jit import entry_point, once
+from numbakit.cpu.building import compiled_once
+from numbakit.cpu.jit import entry_point
 from numbakit.cpu.llvm.frame import Frame
 from numbakit.cpu.llvm.pointer import CACHE_LINE
 from numbakit.indexmath import ceil_div
@@ -72,7 +73,7 @@ class Arena:
         self.spares.extend(self._lent)
 
 
-@once
+@compiled_once
 def _distance_to_line() -> Any:
     def distance_to_line(array: Any) -> int:  # `array.ctypes.data` takes ten times as long
         return -array.address % CACHE_LINE

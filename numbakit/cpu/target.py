@@ -8,6 +8,8 @@ from llvmlite import binding
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
+from numbakit.cpu.building import once
+
 
 class VectorUnit(NamedTuple):
     name: str
@@ -50,7 +52,7 @@ def _is_arm() -> bool:
     return binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 
-@functools.cache
+@once
 def _probe_assembly() -> str:
     """Ask LLVM what it would use, since a CPU's name implies features that no list shows."""
     binding.initialize_native_target()

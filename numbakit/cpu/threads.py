@@ -5,33 +5,45 @@ forms: a serial one that releases the GIL, and a `parallel=True` one. Both call 
 code, so they give the same bits.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from numba import prange, types
 from numba.np.ufunc import parallel
 
-from numbakit.cpu.jit import Routine, entry_point, once, routine
-from numbakit.cpu.llvm.atomic import increment, lower_to
+from numbakit.cpu import cores
+from numbakit.cpu.building import compiled_once, once
+from numbakit.cpu.jit import Routine, entry_point, helper, routine
+from numbakit.cpu.llvm.atomic import increment, lower_to, ticks
 from numbakit.cpu.llvm.frame import ANY_FRAME, call, flattened
-from numbakit.cpu.llvm.pointer import address_of, pointer_to, stack
+from numbakit.cpu.llvm.modes import current_mode, restore_mode
+from numbakit.cpu.llvm.pointer import Ints, address_of, keep_rolled, pointer_to, stack
 
-DONE = sys.maxsize  # the status of a part that met no fault; the least status is the job's
+# The status of a part that met no fault; the least status is the job's. A part that spent a while
+# waiting for another thread gives minus those ticks instead.
+DONE = sys.maxsize
 
 # Work is counted in nanoseconds, roughly, on one core. A part must repay entering the pool.
 GRAIN = 10_000
-MOST = numba.config.NUMBA_NUM_THREADS
+# A quota is rounded down, since idle threads spin, and would spend the rest of it.
+MOST = max(int(min(numba.config.NUMBA_NUM_THREADS, cores.quota())), 1)
 
-# What `numba.get_num_threads` calls, by a name that cached code can link to.
-_allowed_threads = types.ExternalFunction("get_num_threads", types.intp())
-_LAUNCH = types.int64, types.int64, ANY_FRAME
+# The calling thread's limit, by names that cached code can link to.
+_get_limit = types.ExternalFunction("get_num_threads", types.intp())
+_set_limit = types.ExternalFunction("set_num_threads", types.void(types.intc))
+_MOST_IMBALANCE = 3  # a worker that took this many times the median had lost its core
+
+Runner = Callable[[tuple[Any, ...]], int]
 
 
 def most_workers(work: float) -> int:
@@ -41,7 +53,23 @@ def most_workers(work: float) -> int:
 
 def allowed() -> int:
     """How many threads a job could get now."""
-    return 1 if _pool_is_lost else numba.get_num_threads()
+    if _pool_is_lost or ledger.rest > 0 or _pool.locked():
+        return 1
+    return min(_started_pool()._get_num_threads(), MOST)
+
+
+@contextlib.contextmanager
+def limited_to(count: int) -> Iterator[None]:
+    """Have the calling thread's jobs take no more than `count` threads."""
+    if _pool_is_lost or count >= MOST:
+        yield
+        return
+    before = _started_pool()._get_num_threads()
+    try:
+        parallel._set_num_threads(min(count, before))
+        yield
+    finally:
+        parallel._set_num_threads(before)
 
 
 def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0) -> int:
@@ -49,26 +77,37 @@ def run(kernel: Routine, job: tuple[Any, ...], workers: int = 1, parts: int = 0)
 
     With more parts than workers, a faster core takes more of them.
     """
-    # The workqueue layer aborts when two threads enter it, and the others would only take turns.
-    if workers == 1 or parts == 1 or _pool_is_lost or not _pool.acquire(False):
-        return serial_form()(kernel.address, parts or 1, job)
-    try:
-        return parallel_form()(kernel.address, parts, job, workers)
-    finally:
-        _pool.release()
+    return runner(kernel, workers, parts)(job)
 
 
-def runner(kernel: Routine, workers: int, parts: int = 0) -> Callable[[tuple[Any, ...]], int]:
-    """`run` for many jobs, with no Python on the way to a serial one."""
-    if workers == 1:
-        return functools.partial(serial_form(), kernel.address, parts or 1)
-    return lambda job: run(kernel, job, workers, parts)
+def runner(kernel: Routine, workers: int, parts: int = 0) -> Runner:
+    """`run` for many jobs. It has nothing left to compile, and no Python on the way if serial."""
+    alone = functools.partial(serial_form(), kernel.address, parts or 1)
+    if workers == 1 or _pool_is_lost:
+        return alone
+    together = functools.partial(parallel_form(), kernel.address, parts, workers, MOST, _REPORT_AT)
+
+    def run_job(job: tuple[Any, ...]) -> int:
+        # The workqueue layer aborts when two threads enter it, and the others would take turns.
+        if _pool_is_lost or _pool.locked():
+            return alone(job)
+        start = perf_counter()
+        if ledger.rest > 0 or parts == 1:
+            status = alone(job)
+            ledger.rest -= perf_counter() - start
+            return status
+        with _pool:  # no interrupt can come between taking it and the block, as with `acquire`
+            status = together(job)
+            ledger.add((perf_counter() - start) * _report[0] / (_report[1] or 1))
+        return status
+
+    return run_job
 
 
-def repeater(kernel: Routine, job: tuple[Any, ...], workers: int) -> Callable[[], int]:
-    """`run` for one job, with a part for each worker, that is flattened once for all its runs."""
+def repeater(kernel: Routine, job: tuple[Any, ...], workers: int, parts: int) -> Callable[[], int]:
+    """`run` for one job, which is flattened once for all its runs."""
     indirect = kernel.address, flattened(job)
-    again = functools.partial(runner(_indirect(), workers, workers), indirect)
+    again = functools.partial(runner(_indirect(), workers, parts), indirect)
     again.keeps_alive = job  # type: ignore[attr-defined]
     return again
 
@@ -86,7 +125,7 @@ def _indirect() -> Callable[..., int]:
     return run_flattened
 
 
-@once
+@compiled_once
 def serial_form() -> Any:
     def run_serial(kernel: int, parts: int, job: Any) -> int:
         least = DONE
@@ -95,26 +134,72 @@ def serial_form() -> Any:
             least = status if status < least else least
         return least
 
-    return entry_point(run_serial, types.int64(*_LAUNCH), nogil=True)
+    return entry_point(run_serial, types.int64(types.int64, types.int64, ANY_FRAME), nogil=True)
+
+
+@helper
+def _serial_ticks(busy: Ints, workers: int) -> int:
+    """How long one thread would have taken, given how long each worker was busy. Sorts those."""
+    for n in range(1, workers):
+        own, at = busy[n], n
+        while at and busy[at - 1] > own:
+            busy[at] = busy[at - 1]
+            at -= 1
+        busy[at] = own
+    total, longest = 0, _MOST_IMBALANCE * busy[(workers - 1) // 2]
+    for n in range(workers):
+        keep_rolled()
+        total += busy[n] if busy[n] < longest else longest
+    return total
 
 
 @once
+def _started_pool() -> Any:
+    """Numba's public functions take locks at every call, which a fork or Ctrl-C can leave held."""
+    numba.get_num_threads()  # here, since TBB survives only forks by the thread that started it
+    return parallel
+
+
+@functools.cache
 def parallel_form() -> Any:
-    def run_parallel(kernel: int, parts: int, job: Any, workers: int) -> int:
-        workers = min(workers, _allowed_threads())
-        parts = parts if parts else workers
+    _started_pool()
+    return _compiled_parallel_form()
+
+
+@compiled_once
+def _compiled_parallel_form() -> Any:
+    def run_parallel(
+        kernel: int, parts: int, workers: int, most: int, report_at: int, job: Any
+    ) -> int:
+        limit, start, mode = _get_limit(), ticks(), current_mode()
+        parts = parts if parts else min(workers, limit)
+        workers = min(workers, limit, parts)
         counters = stack(types.int64, 2)
         counters[0], counters[1] = DONE, workers  # the least status, and the next part to take
         job_address = address_of(job)  # prange wants numbers
         counters_address = address_of(counters)
+        _set_limit(min(limit, most))  # OpenMP wakes that many, however few have work
         for worker in prange(workers):  # releases the GIL
             least_status, part = pointer_to(types.int64, counters_address), types.int64(worker)
+            own_mode, busy_since = current_mode(), ticks()
+            restore_mode(mode)  # the caller may have had subnormals flushed
             while part < parts:
-                lower_to(least_status, call(kernel, job_address, part, parts))
-                part = increment(least_status + 1)
+                status = call(kernel, job_address, part, parts)
+                if status < 0:
+                    busy_since -= status
+                elif status != DONE:
+                    lower_to(least_status, status)
+                part = increment(least_status + 1) if parts > workers else parts
+            restore_mode(own_mode)
+            pointer_to(types.int64, report_at)[2 + types.int64(worker)] = ticks() - busy_since
+        _set_limit(limit)
+        report, taken = pointer_to(types.int64, report_at), ticks() - start
+        report[0] = _serial_ticks(report + 2, workers) - taken if workers > 1 else 0
+        report[1] = taken
         return counters[0]
 
-    return entry_point(run_parallel, types.int64(*_LAUNCH, types.int64), parallel=True)
+    signature = types.int64(*[types.int64] * 5, ANY_FRAME)
+    return entry_point(run_parallel, signature, parallel=True)
 
 
 def _pool_may_be_running() -> bool:
@@ -140,7 +225,11 @@ def _after_fork() -> None:
     _pool_is_lost = _pool_may_be_running()
 
 
+ledger = cores.Ledger()
 _pool = threading.Lock()
+# On the last job in the pool: the ticks that its threads saved, those it took, and each worker's.
+_report = np.zeros(2 + MOST, np.int64).data
+_REPORT_AT = np.asarray(_report).ctypes.data
 # A fork copies a pool without its threads. GNU OpenMP then hangs or kills a child that enters it.
 _pool_is_lost = _is_forked_child() and _pool_may_be_running()
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numba import cuda
 
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once
 from numbakit.cuda.jit import BLOCK, helper, kernel
 from numbakit.cuda.memory import Access, loader, storer, words
 from numbakit.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once
 from numbakit.cuda.jit import BLOCK, Kernel
 from numbakit.cuda.queues import Queue
 

@@ -25,7 +25,7 @@ from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from numbakit import indexmath
 from numbakit.cpu import cache
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once, shielded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,6 +46,7 @@ class Kernel:
         self.arity = len(inspect.signature(function).parameters)
         self.dispatcher = cuda.jit(function)
 
+    @shielded
     def compile(self, capability: tuple[int, int]) -> Binary:
         """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
         signature = types.void(*[types.int64] * self.arity)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 
 from numbakit import indexmath
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once
 from numbakit.cuda.jit import builtin
 from numbakit.device.array import DeviceArray
 

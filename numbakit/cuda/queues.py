@@ -1,7 +1,6 @@
 """A stream of one GPU, with the memory, the cuBLAS handle and the recordings tied to it."""
 
 import contextlib
-import functools
 import heapq
 import sys
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ import numpy as np
 from numbakit.cuda import cublas
 from numbakit.cuda.graphs import Graphs
 from numbakit.cuda.jit import Kernel
+from numbakit.lazy import lazy
 
 DEFAULT_STREAM = 0
 _LEAST_BLOCK = 512
@@ -30,7 +30,7 @@ class Queue(ABC):
         self.number, self.stream = number, stream
         self.pool, self.graphs = Pool(self), Graphs()
 
-    @functools.cached_property
+    @lazy
     def cublas(self) -> cublas.Handle:
         return cublas.Handle(self)
 

@@ -13,7 +13,7 @@ from numba.cuda import cgutils, types
 from numba.cuda.extending import core_models, register_model
 
 from numbakit import activations
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once
 from numbakit.cuda.jit import builtin
 from numbakit.cuda.memory import Access, call_llvm, global_pointer, loader, storer
 

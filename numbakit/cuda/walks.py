@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.cpu.jit import once
+from numbakit.cpu.building import once
 from numbakit.cuda.jit import helper
 from numbakit.cuda.memory import WIDEST, Access, loader, storer, words
 from numbakit.indexmath import NARROW_FIELDS, locate, locate_narrow, prepare_divisor

@@ -1,6 +1,7 @@
 """Copying one array to another, which most strided operations come down to."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from numbakit.ops.axes import broadcast_strides
 from numbakit.ops.strided import CopyKernel, copy_axes, plan_copy
 
 Shape = tuple[int, ...]
+Write = Callable[[], object]
 
 
 def moves_as_bytes(dtype: np.dtype) -> bool:
@@ -26,6 +28,25 @@ def copy_into(backend: Backend, target: Array, source: Array) -> Array:
     else:
         target[...] = as_broadcast(source, "value", target.shape)
     return target
+
+
+def copier(backend: Backend, target: Array, source: Array) -> Write:
+    """`copy_into`, checked, planned and compiled, but not yet run."""
+    if not moves_as_bytes(target.dtype):
+        return functools.partial(np.copyto, target, as_broadcast(source, "value", target.shape))
+    layouts = target.shape, target.strides, source.shape, source.strides
+    return functools.partial(_copy_kernel(backend, *layouts, target.itemsize), (target, source))
+
+
+def write_whole(*writes: Write) -> None:
+    """Run writes that cannot fail, and end the same if repeated. Ctrl-C leaves none of them out."""
+    try:
+        for write in writes:
+            write()
+    except BaseException:
+        for write in writes:
+            write()
+        raise
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from numbakit.backend import Array, backend_of
+from numbakit.cpu.arrays import mark_written
 from numbakit.ops.arguments import (
     as_broadcast,
     as_cast,
@@ -12,8 +13,8 @@ from numbakit.ops.arguments import (
     check_summable,
 )
 from numbakit.ops.axes import check_addressable
-from numbakit.ops.copying import apart_from
-from numbakit.ops.indexed import add_rows, check_indices, clear_for_rows, copy_rows, pairing
+from numbakit.ops.copying import apart_from, moves_as_bytes
+from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing, set_to_sums
 from numbakit.ops.lookups import grad_mismatch
 from numbakit.overloads import compilable
 
@@ -66,10 +67,12 @@ def gather(
         rows = backend.empty(pairs.rows_shape, table.dtype)
         return backend.result(copy_rows(backend, pairs, table, indices, rows))
     rows = as_out(backend, out, pairs.rows_shape, table.dtype)
-    if backend.may_overlap(rows, table) or backend.may_overlap(rows, indices):
+    check_indices(backend, pairs, indices)
+    mark_written(out)
+    overlaps = backend.may_overlap(rows, table) or backend.may_overlap(rows, indices)
+    if overlaps or not moves_as_bytes(rows.dtype):  # NumPy allocates between its writes
         rows[...] = copy_rows(backend, pairs, table, indices, backend.empty(rows.shape, rows.dtype))
     else:
-        check_indices(backend, pairs, indices)
         copy_rows(backend, pairs, table, indices, rows)
     return out
 
@@ -123,8 +126,8 @@ def gather_grad(
     table = as_out(backend, out, shape, rows.dtype)
     rows, indices = apart_from(backend, table, rows), apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
-    clear_for_rows(backend, pairs, table, indices, rows)
-    add_rows(backend, pairs, table, indices, rows)
+    mark_written(out)
+    set_to_sums(backend, pairs, table, indices, rows)
     return out
 
 
@@ -166,5 +169,6 @@ def scatter_add(
     rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
     indices = apart_from(backend, table, indices)
     check_indices(backend, pairs, indices)
+    mark_written(target)
     add_rows(backend, pairs, table, indices, rows)
     return target

@@ -3,6 +3,7 @@
 from typing import Any
 
 from numbakit.backend import Array, Backend, backend_of
+from numbakit.cpu.arrays import mark_written
 from numbakit.ops.arguments import as_flag, as_out, as_real
 from numbakit.ops.copying import apart_from
 from numbakit.ops.matrices import check_dtypes, check_matrix, check_product, check_real
@@ -56,6 +57,7 @@ def gemm(
     else:
         result = as_out(backend, out, shape, left.dtype)
         left, right = apart_from(backend, result, left), apart_from(backend, result, right)
+        mark_written(out)
     backend.gemm(left, right, alpha, beta, result)
     return backend.result(result) if out is None else out
 

@@ -12,7 +12,7 @@ from numbakit.backend import Array, Backend
 from numbakit.cpu.indexed.binding import write_offsets
 from numbakit.ops import lookups
 from numbakit.ops.arguments import as_int
-from numbakit.ops.copying import Shape, moves_as_bytes
+from numbakit.ops.copying import Shape, moves_as_bytes, write_whole
 from numbakit.ops.lookups import IndexedKernel
 
 
@@ -106,13 +106,18 @@ def copy_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, ro
     return rows
 
 
-def clear_for_rows(
+def set_to_sums(
     backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array
 ) -> None:
-    """Zero `table`, but only once it is sure that a device can then add to it."""
-    if backend is not cpu:
-        _adder(backend, pairs, table, indices, rows, 1)
-    table[...] = 0
+    """`add_rows` into zeros, with `table` untouched until nothing more can fail."""
+    dtype = table.dtype
+    is_plain = dtype.isnative and (dtype.kind in "iu" or dtype.char in "fdFD")
+    if backend is cpu and is_plain and _copies_for(pairs, dtype.itemsize) == 1:
+        add = _adder(backend, pairs, table, indices, rows, 1)
+        write_whole(functools.partial(table.fill, 0), functools.partial(add, table, indices, rows))
+    else:  # these need memory on the way
+        sums = add_rows(backend, pairs, backend.zeros(table.shape, dtype), indices, rows)
+        table[...] = sums
 
 
 def add_rows(backend: Backend, pairs: Pairing, table: Array, indices: Array, rows: Array) -> Array:

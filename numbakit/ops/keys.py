@@ -31,9 +31,18 @@ def _as_position(entry: Any) -> int:
             return operator.index(entry)
         except TypeError:
             pass
-    raise NotBasicError(
-        f"key holds {entry!r}, but takes only integers, slices, ... and None; "
-        "for arrays of indices, use gather"
+    first = entry
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    raise not_basic(repr(entry), "bool" in str(getattr(first, "dtype", type(first))))
+
+
+def not_basic(entry: str, is_mask: bool) -> NotBasicError:
+    advice = "for arrays of indices, use gather to read and NumPy's indexing to assign"
+    if is_mask:
+        advice = "for a boolean mask, use NumPy's indexing, or gather with np.flatnonzero(mask)"
+    return NotBasicError(
+        f"key holds {entry}, but takes only integers, slices, ... and None; {advice}"
     )
 
 

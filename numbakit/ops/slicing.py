@@ -6,9 +6,18 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
+from numbakit.cpu.arrays import mark_written
 from numbakit.ops.arguments import as_broadcast, as_cast, as_out, as_shape, casts_surely
 from numbakit.ops.axes import Axis, check_addressable
-from numbakit.ops.copying import Shape, apart_from, copy_into, copy_of, moves_as_bytes
+from numbakit.ops.copying import (
+    Shape,
+    apart_from,
+    copier,
+    copy_into,
+    copy_of,
+    moves_as_bytes,
+    write_whole,
+)
 from numbakit.ops.keys import as_key, select, selected_ranges
 from numbakit.ops.strided import CopyKernel, CopyPlan, copy_axes, plan_copy
 from numbakit.overloads import compilable
@@ -47,6 +56,7 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     if out is None:
         return backend.result(copy_of(backend, view))
     result = as_out(backend, out, view.shape, view.dtype)
+    mark_written(out)
     copy_into(backend, result, apart_from(backend, result, view))
     return out
 
@@ -88,11 +98,12 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
         raise ValueError(
             f"grad has shape {values.shape}, but key selects {view.shape} from shape {shape}"
         )
+    mark_written(out)
     if is_zeroed:
         copy_into(backend, view, values)
     elif size < _ZEROED_AROUND_BYTES.start or not view.size or not moves_as_bytes(dtype):
-        copy_into(backend, result, backend.zeros((), dtype))
-        copy_into(backend, view, values)
+        clear = copier(backend, result, backend.zeros((), dtype))
+        write_whole(clear, copier(backend, view, values))
     else:
         ranges = tuple(selected_ranges(key, shape))
         layouts = shape, result.strides, view.shape, view.strides, values.strides
@@ -156,12 +167,16 @@ def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """
     backend = backend_of(x, value)
     view = select(backend.as_writable(x, "x"), as_key(key))
-    if view.nbytes > _STAGED_CAST_BYTES:
+    if view.nbytes > _STAGED_CAST_BYTES and hasattr(value, "__array__"):
         given = backend.as_array(value, "value")
         is_large_cast = given.dtype != view.dtype and given.nbytes > _STAGED_CAST_BYTES
         if is_large_cast and casts_surely(given.dtype, view.dtype):
+            given = as_broadcast(given, "value", view.shape)
+            mark_written(x)
             with np.errstate(all="ignore"):  # a warning could be an error, after the writing
-                np.copyto(view, as_broadcast(given, "value", view.shape))
+                np.copyto(view, given)
             return x
-    copy_into(backend, view, as_cast(backend, value, "value", view))
+    write = copier(backend, view, as_cast(backend, value, "value", view))
+    mark_written(x)
+    write()
     return x

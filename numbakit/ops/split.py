@@ -9,9 +9,10 @@ import numpy as np
 
 from numbakit import cpu
 from numbakit.backend import Array, Backend, backend_of
+from numbakit.cpu.arrays import mark_written
 from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out, casts_surely
 from numbakit.ops.axes import c_strides, check_addressable, normalize_axis
-from numbakit.ops.copying import Shape, copy_into, copy_of, moves_as_bytes
+from numbakit.ops.copying import Shape, copy_into, copy_of, moves_as_bytes, write_whole
 from numbakit.ops.parts import check_any, check_part, common_dtype, equal_size, size_left
 from numbakit.ops.strided import MOST_ARRAYS, CopyKernel, copy_axes, plan_copy
 from numbakit.overloads import compilable
@@ -117,6 +118,7 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     elif result is not None and is_direct:
         kernels = _joining(backend, layouts, axis, result.strides)[2]
     joined = result if is_direct else backend.empty(shape, dtype)
+    mark_written(out)
     if kernels is None:
         np.concatenate(parts, axis, joined)
     else:
@@ -195,7 +197,8 @@ def _kernels(
 
 
 def _run(kernels: Any, whole: Array, parts: tuple[Array, ...]) -> None:
-    start = 0
-    for kernel in kernels:
-        kernel((whole, *parts[start : start + MOST_ARRAYS]))
-        start += MOST_ARRAYS
+    if len(kernels) == 1:
+        kernels[0]((whole, *parts))
+        return
+    groups = [(whole, *parts[at : at + MOST_ARRAYS]) for at in range(0, len(parts), MOST_ARRAYS)]
+    write_whole(*map(functools.partial, kernels, groups))

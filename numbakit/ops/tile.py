@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.backend import Array, Backend, backend_of
+from numbakit.cpu.arrays import mark_written
 from numbakit.ops import tiling
 from numbakit.ops.arguments import as_ints, as_out, as_shape, check_summable
 from numbakit.ops.axes import c_strides, check_addressable
@@ -46,6 +47,7 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     else:
         result = as_out(backend, out, shape, dtype)
         source = apart_from(backend, result, source)
+        mark_written(out)
     if moves_as_bytes(dtype):
         layouts = source.shape, source.strides, multiples, result.strides
         _tile_kernel(backend, *layouts, dtype.itemsize)((result, source))
@@ -88,6 +90,8 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
     add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, strides, dtype)
     if out is None:
         result = backend.empty(shape, dtype)
+    else:
+        mark_written(out)
     if add is None:
         copy_into(backend, result, backend.zeros((), dtype))
     else:

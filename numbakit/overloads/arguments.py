@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
 from numbakit.cpu.llvm.lists import MOST_AXES
@@ -121,29 +122,36 @@ def as_out(out: Value, element: Any, rank: int) -> Value:
 
 def as_cast(value: Value, element: Any) -> Value:
     """An array-like with this element type, if NumPy's "same_kind" rule allows."""
+    is_array = isinstance(plain(value).kind, types.Array)
     value, dtype = as_array(value), as_dtype(element)
     if dtype_of(value) == dtype:
         return value
-    source = np.result_type(_WEAK[value.kind], dtype) if _is_weak(value, dtype) else dtype_of(value)
+    is_weak = not is_array and element_of(value) in _WEAK and dtype.kind in "biufc"
+    source = np.result_type(_WEAK[element_of(value)], dtype) if is_weak else dtype_of(value)
     if dtype.kind not in "biufc" or not np.can_cast(source, dtype, "same_kind"):
         raise TypeError(f"{value.name} of dtype {dtype_of(value)} cannot be cast to {dtype}")
-    if value.kind == types.int64 and dtype.kind in "iu":
+    if is_weak and element_of(value) == types.int64 and dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
         message = f"{value.name} = {{}} does not fit {dtype}"
-        value = value.through(_checked_range, constant(low), constant(high), constant(message))
+        check = _checked_range if value.kind == types.int64 else _all_checked_range
+        value = value.through(check, constant(low), constant(high), constant(message))
     if rank_of(value) == 0 and not isinstance(value.kind, types.Array):
         return value.cast(element)
     return value.through(_to_dtype, constant(dtype))
 
 
-def _is_weak(value: Value, dtype: np.dtype) -> bool:
-    return value.kind in _WEAK and dtype.kind in "biufc"
-
-
+@register_jitable
 def _checked_range(number: int, low: int, high: int, message: str) -> int:
     if not low <= number <= high:
         raise BadValueError(message, number)
     return number
+
+
+def _all_checked_range(numbers: Any, low: int, high: int, message: str) -> np.ndarray:
+    array = np.asarray(numbers)
+    for number in array.flat:
+        _checked_range(number, low, high, message)
+    return array
 
 
 def _to_dtype(values: Any, dtype: np.dtype) -> np.ndarray:

@@ -6,7 +6,7 @@ from numba import types
 from numbakit.cpu.llvm.views import Out, Scratch, View
 from numbakit.indexmath import MODES
 from numbakit.ops import lookups
-from numbakit.ops.arguments import check_summable
+from numbakit.ops.arguments import check_summable, not_indices, warn_of_tuple
 from numbakit.ops.axes import broadcast_strides
 from numbakit.overloads import arguments, indexed
 from numbakit.overloads.arguments import as_array, as_out, dtype_of, element_of, rank_of
@@ -155,7 +155,9 @@ def _scatter_add(
 def _as_indices(value: Value) -> Value:
     indices = as_array(value)
     if (dtype := dtype_of(indices)).kind not in "iu":
-        raise TypeError(f"indices must be integers of at most 64 bits, but read as {dtype}")
+        raise not_indices(dtype)
+    if isinstance(value.kind, types.BaseTuple) and rank_of(indices) > 1:
+        warn_of_tuple(len(value.kind), stacklevel=1)
     return indices
 
 

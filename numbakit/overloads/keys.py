@@ -13,7 +13,7 @@ from numbakit.cpu.llvm.lists import MOST_AXES
 from numbakit.cpu.llvm.views import View
 from numbakit.errors import BadValueError
 from numbakit.indexmath import NO_ROW, RAISE, resolve_index
-from numbakit.ops.keys import NotBasicError
+from numbakit.ops.keys import not_basic
 from numbakit.overloads.arguments import described, plain
 from numbakit.overloads.procedures import procedure
 from numbakit.overloads.values import Value
@@ -50,10 +50,7 @@ def as_key(key: Value, rank: int) -> tuple[Value, int]:
     entries = list(key.kind) if isinstance(key.kind, types.BaseTuple) else [key.kind]
     for entry in entries:
         if not isinstance(entry, _ENTRIES):
-            raise NotBasicError(
-                f"key holds {described(entry)}, but takes only integers, slices, ... and None; "
-                "for arrays of indices, use gather"
-            )
+            raise not_basic(described(entry), "bool" in described(entry))
     positions = sum(isinstance(entry, types.Integer) for entry in entries)
     new_axes, ellipses = entries.count(types.none), entries.count(types.ellipsis)
     if ellipses > 1:

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from llvmlite import binding
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from numbakit.cpu import jit
+from numbakit.cpu.building import Function, shielded
 from numbakit.cpu.cache import KernelCache
 from numbakit.cpu.llvm.calls import Key, call_procedure
 from numbakit.cpu.llvm.lists import StackList
@@ -44,7 +44,7 @@ class Procedure:
         self._function, self._dispatcher = function, None
         _procedures[self.symbol] = self
 
-    @global_compiler_lock
+    @shielded
     def load(self) -> None:
         if self._dispatcher is None:
             dispatcher = CPUDispatcher(self._function, {}, _OPTIONS, InliningCompiler)
@@ -87,7 +87,7 @@ def load_all() -> None:
         each.load()
 
 
-def procedure(function: jit.Function) -> jit.Function:
+def procedure(function: Function) -> Function:
     """Let compiled code call `function` as a procedure. It stays as it is for Python."""
     stand_in(function, Procedure(function).caller())
     return function

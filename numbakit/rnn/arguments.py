@@ -1,5 +1,8 @@
 """Checks on the arrays that a layer is given."""
 
+import copy
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,15 @@ def as_generator(rng: Any) -> np.random.Generator:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
         raise type(error)(f"rng = {rng!r} is not a seed or a generator: {error}") from None
+
+
+def seeds_after(generator: np.random.Generator) -> Iterator[tuple[int, ...]]:
+    """Endless seeds that follow from a generator, which may be a user's and is left as it is.
+
+    Threads may share them, and unlike a generator they have no lock for a fork to leave held.
+    """
+    key = copy.deepcopy(generator).integers(2**63, size=2).tolist()
+    return zip(*map(itertools.repeat, key), itertools.count(), strict=False)
 
 
 def as_input(backend: Backend, options: Options, value: Any) -> Array:

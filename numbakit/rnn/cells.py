@@ -27,7 +27,7 @@ class LSTM(Layer):
     input_size, hidden_size : int
         I, the width of a step's input, and H, that of the state.
     num_layers : int
-        L, how many layers are stacked.
+        L, how many layers are stacked: at most 10,000.
     bias : bool
         Whether the gates have biases.
     batch_first : bool
@@ -52,7 +52,8 @@ class LSTM(Layer):
         any number of threads. "blas" runs each step as a BLAS product and a gate kernel, as a GPU
         does under either name.
     rng : optional
-        Draws the initial weights: anything that `numpy.random.default_rng` takes.
+        Draws the initial weights, and the dropout masks of a `vjp` that is given no `rng`: anything
+        that `numpy.random.default_rng` takes.
 
     Notes
     -----

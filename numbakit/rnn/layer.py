@@ -1,7 +1,8 @@
 """All that the LSTM and the GRU share."""
 
+import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,14 @@ from numbakit import cpu
 from numbakit.backend import Array, Backend, backend_named, backend_of
 from numbakit.cpu.memory import no_spares
 from numbakit.rnn import weights as keyed
-from numbakit.rnn.arguments import as_generator, as_input, as_lengths, as_reals, time_major
+from numbakit.rnn.arguments import (
+    as_generator,
+    as_input,
+    as_lengths,
+    as_reals,
+    seeds_after,
+    time_major,
+)
 from numbakit.rnn.options import Options, as_size
 from numbakit.rnn.schedules import Lengths
 from numbakit.rnn.stack import Stack
@@ -27,6 +35,7 @@ def option(name: str) -> Any:
 class Layer:
     _options_type: ClassVar[type[Options]]
     _gates: ClassVar[int]
+    _dropout_seeds: Iterator[Any] = itertools.repeat(None)  # one for each call; None is a fresh one
 
     input_size, hidden_size, num_layers = map(option, ("input_size", "hidden_size", "num_layers"))
     bias, batch_first, dropout = map(option, ("bias", "batch_first", "dropout"))
@@ -50,7 +59,10 @@ class Layer:
         return self._set_up(backend, self._stack.options, self.state_dict())
 
     def _initialise(self, options: Options, rng: Any) -> None:
-        self._set_up(cpu, options, options.initial_weights(as_generator(rng)))
+        generator = as_generator(rng)
+        self._set_up(cpu, options, options.initial_weights(generator))
+        if options.dropout:
+            self._dropout_seeds = seeds_after(generator)
 
     @classmethod
     def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -134,6 +146,7 @@ class Layer:
             "cpu", "cuda" for the current GPU, or "cuda:N".
         """
         backend, layer = backend_named(device), type(self).__new__(type(self))
+        layer._dropout_seeds = self._dropout_seeds
         return layer._set_up(backend, self._stack.options, self.state_dict())
 
     def __call__(
@@ -186,7 +199,8 @@ class Layer:
         x, state, lengths
             As for calling the layer.
         rng : optional
-            Draws the dropout masks: anything that `numpy.random.default_rng` takes.
+            Draws the dropout masks: anything that `numpy.random.default_rng` takes. Without it,
+            each call has new masks that follow from the constructor's `rng`.
 
         Returns
         -------
@@ -199,6 +213,8 @@ class Layer:
             weights, `x`, `state` or `y` do not affect it.
         """
         stack, options = self._stack, self._stack.options
+        if rng is None and options.dropout:
+            rng = next(self._dropout_seeds)
         generator = as_generator(rng) if options.dropout or rng is not None else None
         with stack.backend.serving(x, *arrays_in(state)) as forward:
             x, states, lengths = _checked(forward, options, x, state, lengths)

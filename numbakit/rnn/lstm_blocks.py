@@ -1,5 +1,6 @@
 """What TensorFlow's six LSTM ops compute, in either order of the gates."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.blocks import Block, as_tape
 from numbakit.rnn.direction import as_contiguous
 from numbakit.rnn.engine import Engine, StageWeights, State
+from numbakit.rnn.pieces import multiply_in_pieces
 from numbakit.rnn.stepwise import BlasEngine, sum_of_rows
 
 
@@ -165,9 +167,10 @@ class LSTMBlock(Block):
             ((d_gates,),) = engine.backward(dy, None, d_state, [as_tape(tape)], allocate)
             rows, before = (len(d_gates), self.inputs), allocate(dy.shape, self.dtype)
             before[0], before[1:] = self.h_prev, h[: steps - 1]
-            backend.gemm(d_gates, self.w[: self.inputs].T, 1.0, 0.0, dx[:steps].reshape(rows))
-            backend.gemm(self.x[:steps].reshape(rows).T, d_gates, 1.0, 0.0, dw[: self.inputs])
-            backend.gemm(before.reshape(-1, self.hidden).T, d_gates, 1.0, 0.0, dw[self.inputs :])
+            multiply = functools.partial(multiply_in_pieces, backend)
+            multiply(d_gates, self.w[: self.inputs].T, dx[:steps].reshape(rows))
+            multiply(self.x[:steps].reshape(rows).T, d_gates, dw[: self.inputs])
+            multiply(before.reshape(-1, self.hidden).T, d_gates, dw[self.inputs :])
             db = sum_of_rows(backend, d_gates)
         states, peepholes = (d_state.memory[0], d_state.hidden), self._peephole_gradients(d_state)
         return self.results(LSTMGradients, dx, *states, dw, *peepholes, db)

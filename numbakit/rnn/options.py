@@ -8,18 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.lazy import lazy
 from numbakit.ops.arguments import as_flag, as_int, as_real
 from numbakit.rnn import gates
 from numbakit.rnn.gates import Cell
 
 ENGINES = "auto", "blas"
+MOST_LAYERS = 10_000
 Shapes = dict[str, tuple[int, ...]]
 
 
-def as_size(value: Any, name: str, least: int = 1) -> int:
+def as_size(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
     size = as_int(value, name)
     if size < least:
         raise ValueError(f"{name} must be at least {least}, not {size}")
+    if size > most:
+        raise ValueError(f"{name} must be at most {most}, not {size}")
     return size
 
 
@@ -56,7 +60,8 @@ def _as_limit(value: Any, name: str) -> float | None:
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    **dict.fromkeys(["input_size", "hidden_size", "num_layers"], as_size),
+    **dict.fromkeys(["input_size", "hidden_size"], as_size),
+    "num_layers": functools.partial(as_size, most=MOST_LAYERS),
     "proj_size": functools.partial(as_size, least=0),
     "dropout": _as_probability,
     "cell_clip": _as_limit,
@@ -112,7 +117,7 @@ class Options:
         biases = {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         return {"weight_ih": (rows, inputs), "weight_hh": (rows, self.output_size), **biases}
 
-    @functools.cached_property
+    @lazy
     def shapes(self) -> dict[str, Shapes]:
         """For each direction of each layer, what its keys end with, and its weights by name."""
         return {
@@ -123,15 +128,31 @@ class Options:
             for suffix in ("", "_reverse")[: self.directions]
         }
 
-    @functools.cached_property
+    @lazy
     def keyed_shapes(self) -> Shapes:
         return {
             name + end: shape for end, named in self.shapes.items() for name, shape in named.items()
         }
 
     def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        self._check_memory()
         bound = 1 / math.sqrt(self.hidden_size)
-        return {key: rng.uniform(-bound, bound, shape) for key, shape in self.keyed_shapes.items()}
+        return {
+            key: rng.uniform(-bound, bound, shape).astype(self.dtype, copy=False)
+            for key, shape in self.keyed_shapes.items()
+        }
+
+    def _check_memory(self) -> None:
+        """Ask for it all at once: the system would grant matrix after matrix, and then kill us."""
+        size = 2 * sum(map(math.prod, self.keyed_shapes.values())) * self.dtype.itemsize
+        try:
+            np.empty(size, np.uint8)
+        except (MemoryError, ValueError) as error:
+            kind = MemoryError if isinstance(error, MemoryError) else ValueError
+            raise kind(
+                f"input_size = {self.input_size}, hidden_size = {self.hidden_size} and "
+                f"num_layers = {self.num_layers} need {size >> 20:,} MB, which is too much"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -147,7 +168,7 @@ class LSTMOptions(Options):
                 f"proj_size = {self.proj_size} must be less than hidden_size = {self.hidden_size}"
             )
 
-    @functools.cached_property
+    @lazy
     def cell(self) -> Cell:
         first = gates.PEEPHOLE if self.peepholes or self.cell_clip else gates.LSTM
         return Cell((first, gates.PROJECTION) if self.proj_size else (first,), ("h", "c"))
@@ -170,6 +191,6 @@ class LSTMOptions(Options):
 class GRUOptions(Options):
     reset_after: bool = True
 
-    @functools.cached_property
+    @lazy
     def cell(self) -> Cell:
         return Cell((gates.GRU,) if self.reset_after else (gates.RESET, gates.UPDATE), ("h",))

@@ -1,12 +1,12 @@
 """The order in which a direction visits the rows of a (T, B, width) batch, and their packing."""
 
-import functools
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
 from numbakit.backend import Array, Backend
+from numbakit.lazy import lazy
 from numbakit.rnn.engine import Counts, State
 
 
@@ -77,19 +77,19 @@ class Ragged:
     def __init__(self, lengths: Lengths, steps: range, reverse: bool) -> None:
         self._lengths, self._steps, self._reverse = lengths, steps, reverse
 
-    @functools.cached_property
+    @lazy
     def counts(self) -> np.ndarray:
         steps = np.arange(self._steps.start, self._steps.stop)
         return np.searchsorted(-self._lengths.sorted, -steps).astype(np.int64)
 
-    @functools.cached_property
+    @lazy
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
         """For each packed row, its step and its rank by length."""
         firsts = np.cumsum(self.counts) - self.counts
         steps = np.repeat(np.arange(len(firsts)), self.counts)
         return steps, np.arange(len(steps)) - firsts[steps]
 
-    @functools.cached_property
+    @lazy
     def _key(self) -> tuple[np.ndarray, np.ndarray]:
         steps, ranks = self._places
         steps = steps + self._steps.start

@@ -3,11 +3,14 @@
 from typing import Any
 
 from numbakit.backend import Backend
+from numbakit.indexmath import ceil_div
 from numbakit.rnn.arguments import as_reals
 from numbakit.rnn.engine import State
 from numbakit.rnn.options import Options
 
 UserState = Any  # (h, c) for an LSTM, h for a GRU
+
+_ALIGNMENT = 16  # items: at least a cache line
 
 
 def parts_of(options: Options, state: UserState, name: str) -> tuple[Any, ...]:
@@ -46,9 +49,13 @@ class States:
         cell, count, batch = options.cell, len(options.shapes), rows[0] if rows else 1
         planes = cell.stages[0].memory + is_gradient * cell.stages[0].d_extras
         self.rows, self._is_gradient, self._has_cell = rows, is_gradient, len(cell.states) > 1
-        zeros, dtype = backend.aligned_zeros, options.dtype
-        self.hidden = zeros((count, batch, options.output_size), dtype)
-        self.memory = zeros((count, planes, batch, options.hidden_size), dtype)
+        hidden_size = count * batch * options.output_size
+        memory_at = ceil_div(hidden_size, _ALIGNMENT) * _ALIGNMENT
+        size = memory_at + count * planes * batch * options.hidden_size
+        # One array, so that one assignment, which no interrupt divides, replaces the whole state.
+        self.items = backend.aligned_zeros((size,), options.dtype)
+        self.hidden = self.items[:hidden_size].reshape(count, batch, options.output_size)
+        self.memory = self.items[memory_at:].reshape(count, planes, batch, options.hidden_size)
         if given is None:
             return
         name = "dstate" if is_gradient else "state"

@@ -12,6 +12,7 @@ from numbakit.backend import Array, Backend
 from numbakit.cpu.memory import Allocate
 from numbakit.ops.tile import tile_grad
 from numbakit.rnn.engine import Counts, StageWeights, State, Steps, extent, units_of
+from numbakit.rnn.pieces import multiply_in_pieces
 
 Step = tuple[int, int, int]  # its number, its first packed row, and how many rows it has
 
@@ -104,7 +105,7 @@ class BlasEngine:
             for stage in stages:
                 if (weight_ih := stage.weights.weight_ih) is not None:
                     products = stage.products[batch : batch + total]
-                    self._backend.gemm(inputs, weight_ih.T, 1.0, 0.0, products)
+                    multiply_in_pieces(self._backend, inputs, weight_ih.T, products)
             self._steps.replay(_run_forward, stages, several)
 
     def backward(
@@ -129,7 +130,7 @@ class BlasEngine:
 
     def _product(self, a: Array, b: Array) -> Array:
         out = self._backend.aligned_empty((len(a), b.shape[1]), a.dtype)
-        self._backend.gemm(a, b, 1.0, 0.0, out)
+        multiply_in_pieces(self._backend, a, b, out)
         return out
 
 

@@ -1,7 +1,6 @@
 """A layer that is fed a step or a chunk at a time."""
 
 import copy
-import functools
 import operator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from numbakit import cpu
 from numbakit.backend import Array, Backend, on_host
+from numbakit.lazy import lazy
 from numbakit.overloads import compilable, load
 from numbakit.rnn.arguments import as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.stack import Stack
@@ -26,7 +26,7 @@ class Stream:
 
     It has the weights that the layer had then, and belongs to one thread at a time. A copy or a
     pickle of it goes on from the same state. It can be passed to an `@njit` function and stepped
-    there.
+    there. A call that fails or is interrupted leaves the state as it was.
     """
 
     def __init__(self, layer: Any, batch: int, state: UserState) -> None:
@@ -46,12 +46,14 @@ class Stream:
             for n, (layer, inputs) in enumerate(layers)
             if batch
         ]
-        y = states.hidden[-1]
-        self._states, self._steps, self._has_cell = states, steps, len(options.cell.states) > 1
+        y, before = states.hidden[-1], states.items.copy()
         # By the shape of a step's input: where it goes, and where its output then lies.
-        self._ends = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
-        self._x = x
+        ends = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
+        self._has_cell = len(options.cell.states) > 1
         vars(self).pop("_framed", None)
+        # Python raises an interrupt only at a call or a loop, so these change together.
+        self._states, self._before = states, before
+        self._x, self._steps, self._ends = x, steps, ends
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
         """What lies between a state's first axis and its last."""
@@ -65,7 +67,10 @@ class Stream:
 
     @property
     def state(self) -> UserState:
-        """A copy of the state, each array (L, B, H). Assigning copies one in, and may change B."""
+        """A copy of the state, each array (L, B, H), so ``stream.state[:] = 1`` changes nothing.
+
+        Assign to it, as in ``stream.state = h``. That copies a state in, and may change B.
+        """
         with self._backend.serving() as backend:
             hidden = backend.result(self._states.hidden.copy())
             if self._has_cell:
@@ -79,7 +84,7 @@ class Stream:
         with self._backend.serving(*arrays_in(state)) as backend:
             if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
                 given = States(backend, self._stack.options, state, () if rows == () else (batch,))
-                self._states.hidden[...], self._states.memory[...] = given.hidden, given.memory
+                self._states.items[...] = given.items
             else:
                 self._start(backend, batch, state)
 
@@ -110,25 +115,36 @@ class Stream:
             shapes = " or ".join(map(str, self._ends))
             raise ValueError(f"x_t must have shape {shapes}, not {x_t.shape}") from None
         x[...] = x_t
-        for step in self._steps:
-            step()
-        return y.copy()
+        self._before[...] = self._states.items
+        try:
+            for step in self._steps:
+                step()
+            return y.copy()
+        except BaseException:
+            self._states.items[...] = self._before
+            raise
 
     def __call__(self, x: Any, *, lengths: Any = None) -> Array:
         """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
-        options = self._stack.options
-        with self._backend.serving(x) as backend:
-            x, self._backend = as_input(backend, options, x), backend
-            steps, batch, _ = time_major(options, x).shape
-            if batch != self.batch_size:
-                raise ValueError(
-                    f"x of shape {x.shape} has a batch of {batch}, "
-                    f"not the stream's {self.batch_size}"
-                )
-            y = self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
-            return backend.result(y)
+        self._before[...] = self._states.items
+        try:
+            with self._backend.serving(x) as backend:
+                return backend.result(self._infer(backend, x, lengths))
+        except BaseException:
+            self._states.items[...] = self._before
+            raise
 
-    @functools.cached_property
+    def _infer(self, backend: Backend, value: Any, lengths: Any) -> Array:
+        options = self._stack.options
+        x, self._backend = as_input(backend, options, value), backend
+        steps, batch, _ = time_major(options, x).shape
+        if batch != self.batch_size:
+            raise ValueError(
+                f"x of shape {x.shape} has a batch of {batch}, not the stream's {self.batch_size}"
+            )
+        return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+
+    @lazy
     def _numba_type_(self) -> Any:
         options = self._stack.options
         if self._backend is not cpu or options.engine != "auto":
@@ -138,7 +154,7 @@ class Stream:
             )
         return load("streams").StreamType(options.dtype)
 
-    @functools.cached_property
+    @lazy
     def _framed(self) -> Any:
         engines = [direction.engine for direction in self._stack.directions]
         return load("streams").framed(engines, self._x, self._states)

@@ -1,14 +1,14 @@
 """One layer, in one or both directions, as a node of PyTorch's autograd."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from numbakit.cpu import threads
 from numbakit.formats.reading import Loaded
 from numbakit.torch._sequences import Rows
 from numbakit.torch._weights import Packer
@@ -77,20 +77,13 @@ class NumbakitLayer(torch.autograd.Function):
             return None, *(pullback or _record(ctx.job, tensors)[1])(d_outputs)
 
 
-@contextlib.contextmanager
-def _torch_thread_limit() -> Iterator[None]:
+def _torch_thread_limit() -> AbstractContextManager[None]:
     """Honour `torch.set_num_threads`, by which processes share a machine."""
-    limit, before = torch.get_num_threads(), numba.get_num_threads()
-    if torch.get_num_threads() != limit:  # Numba has just started, and reset OpenMP's count
+    limit = torch.get_num_threads()
+    threads.allowed()  # starts Numba's pool, which resets OpenMP's count
+    if torch.get_num_threads() != limit:
         torch.set_num_threads(limit)
-    if limit >= before:
-        yield
-        return
-    numba.set_num_threads(limit)
-    try:
-        yield
-    finally:
-        numba.set_num_threads(before)
+    return threads.limited_to(limit)
 
 
 def _as_arrays(tensors: Tensors) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Atomic operations on int64 counters, and two ways to wait."""
+"""Atomic operations on int64 counters, two ways to wait, and a clock."""
 
 import sys
 from typing import Any
@@ -69,3 +69,13 @@ def yield_core(typer: Any) -> Any:
         call_llvm(builder, name, cgutils.int32_t)
 
     return types.void(), emit
+
+
+@intrinsic
+def ticks(typer: Any) -> Any:
+    """A steady count at some rate of the processor's, read in a few nanoseconds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, "llvm.readcyclecounter", ir.IntType(64))
+
+    return types.int64(), emit

@@ -21,6 +21,14 @@ def _access_mode(builder: Any, instruction: str, mode: Any) -> Any:
 
 
 @intrinsic
+def current_mode(typer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _access_mode(builder, "stmxcsr", cgutils.int32_t(0))
+
+    return types.int32(), emit
+
+
+@intrinsic
 def flush_subnormals(typer: Any) -> Any:
     """Round subnormal results to zero, and return the mode before.
 

@@ -1,6 +1,6 @@
 """The gradients of `inputs @ weight.T + bias`, over all steps at once, on the packed product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numba
@@ -25,6 +25,7 @@ from numbakit.cpu.rnn.packing import pack
 from numbakit.cpu.rnn.product import DEPTH_BLOCK, product, product_work
 from numbakit.cpu.target import lanes
 from numbakit.indexmath import ceil_div
+from numbakit.rnn.pieces import PIECE_NS
 
 _BAND = 48  # rows of a result that make one part: whole tiles, and whole vectors on every target
 
@@ -41,17 +42,32 @@ class _Job(NamedTuple):
     d_out: Items  # (rows, outputs), with a cache line to spare after each row
     d_out_row: int
     d_bias: Items
+    adds: bool  # to results that earlier rows have begun
     products: int
     first: _Product  # any second one follows
+
+
+def _pieces(rows: int, weights: int, bands: int, dtype: np.dtype) -> Iterator[tuple[slice, int]]:
+    """Ranges of the rows, in whole blocks so that no sum changes, and the workers for each."""
+    block_work = product_work(DEPTH_BLOCK, weights, dtype)
+    start = 0
+    while start < rows:
+        blocks = int(PIECE_NS // block_work) + 1
+        if rows - start > blocks * DEPTH_BLOCK:
+            blocks *= min(threads.allowed(), bands)
+        stop = min(start + blocks * DEPTH_BLOCK, rows)
+        yield slice(start, stop), threads.most_workers(product_work(stop - start, weights, dtype))
+        start = stop
 
 
 def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) -> np.ndarray:
     """`d_out @ weight`."""
     (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
     result = np.empty((rows, inputs), dtype)
-    job = _Job(rows, outputs, d_out, stride, 0, 1, _Product(packed_weight, result, inputs))
-    workers = threads.most_workers(product_work(rows, outputs * inputs, dtype))
-    threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(rows, _BAND))
+    for piece, workers in _pieces(rows, outputs * inputs, ceil_div(rows, _BAND), dtype):
+        count, product = piece.stop - piece.start, _Product(packed_weight, result[piece], inputs)
+        job = _Job(count, outputs, d_out[piece], stride, 0, False, 1, product)
+        threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(count, _BAND))
     return result
 
 
@@ -62,10 +78,12 @@ def weight_gradients(
     (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
     d_bias, widths = np.zeros(outputs, dtype), [each.shape[1] for each in inputs]
     d_weights = [np.empty((outputs, width), dtype) for width in widths]
-    products = zip([pack(each, allocate) for each in inputs], d_weights, widths, strict=True)
-    job = rows, outputs, d_out, stride, d_bias, len(inputs), *products
-    workers = threads.most_workers(product_work(rows, outputs * sum(widths), dtype))
-    threads.run(weight_gradient_kernel(dtype), job, workers, ceil_div(outputs, _BAND))
+    bands = ceil_div(outputs, _BAND)
+    for piece, workers in _pieces(rows, outputs * sum(widths), bands, dtype):
+        packed = [pack(each[piece], allocate) for each in inputs]
+        products, count = zip(packed, d_weights, widths, strict=True), piece.stop - piece.start
+        job = count, outputs, d_out[piece], stride, d_bias, piece.start > 0, len(inputs), *products
+        threads.run(weight_gradient_kernel(dtype), job, workers, bands)
     return [d_bias, *d_weights]
 
 
@@ -127,7 +145,7 @@ def weight_gradient_kernel(dtype: np.dtype) -> Callable[..., int]:
                     outputs, each.columns, depth,
                     turned, turned_row,
                     each.packed + row * 2 * side, job.rows,
-                    out if row else pointer_to(element, 0), each.columns,
+                    out if row or job.adds else pointer_to(element, 0), each.columns,
                     out, each.columns,
                     False,
                 )  # fmt: skip

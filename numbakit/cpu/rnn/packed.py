@@ -1,7 +1,8 @@
-"""The packed engine: weights laid out once, and each pass over time a single compiled call."""
+"""The packed engine: weights laid out once, and each pass over time in compiled code."""
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ from numbakit.cpu.rnn.recurrence import Scattered, Workspace
 from numbakit.cpu.rnn.teams import MOST_ROWS, Teams, form_teams, new_board
 from numbakit.indexmath import ceil_div
 from numbakit.rnn.engine import Counts, StageWeights, State, extent, units_of
+from numbakit.rnn.pieces import PIECE_NS, Piece, pieces
 from numbakit.rnn.schedules import Ragged
 
-_GATE_NS = 0.5
+_GATE_NS, _STEP_NS = 0.5, 50
 _IN_ORDER = Scattered()
 
 
@@ -28,6 +30,11 @@ class _Sizes(NamedTuple):
     dtype: np.dtype
     inputs: int
     stages: tuple[tuple[int, int, int], ...]  # each one's gates, units and depth
+
+    @property
+    def weights(self) -> int:
+        """The elements of the recurrent matrices."""
+        return sum(gates * units * depth for gates, units, depth in self.stages)
 
 
 class _ForwardPlan(NamedTuple):
@@ -37,18 +44,25 @@ class _ForwardPlan(NamedTuple):
     gates_row: int
 
 
+def _step_work(sizes: _Sizes, steps: int, rows: int, inputs: int) -> float:
+    dtype, columns = sizes.dtype, sum(gates * units for gates, units, _ in sizes.stages)
+    work = product_work(rows, sizes.weights, dtype) + rows * columns * _GATE_NS
+    return work + product_work(rows * steps, columns * inputs, dtype) / steps
+
+
 def _teams(sizes: _Sizes, steps: int, batch: int, rows: int, inputs: int, allowed: int) -> Teams:
     """For steps of `rows` rows on average."""
-    dtype, columns = sizes.dtype, sum(gates * units for gates, units, _ in sizes.stages)
-    weights = sum(gates * units * depth for gates, units, depth in sizes.stages)
-    work = product_work(rows, weights, dtype) + rows * columns * _GATE_NS
-    work += product_work(rows * steps, columns * inputs, dtype) / steps
-    panels = ceil_div(sizes.stages[0][1], panel_width(dtype))
-    meetings = len(sizes.stages)
-    teams = form_teams(
-        steps * meetings, batch, work / meetings, weights * dtype.itemsize, panels, allowed
-    )
+    work, meetings = _step_work(sizes, steps, rows, inputs), len(sizes.stages)
+    panels = ceil_div(sizes.stages[0][1], panel_width(sizes.dtype))
+    weight_bytes = sizes.weights * sizes.dtype.itemsize
+    teams = form_teams(steps * meetings, batch, work / meetings, weight_bytes, panels, allowed)
     return teams._replace(spread=teams.teams if rows < batch else 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _piece_rows(sizes: _Sizes, steps: int, rows: int) -> int:
+    """How many rows, of such steps, one thread takes in a piece."""
+    return int(PIECE_NS * rows / (_step_work(sizes, steps, rows, sizes.inputs) + _STEP_NS)) + 1
 
 
 _backward_teams = functools.lru_cache(maxsize=256)(_teams)
@@ -105,15 +119,12 @@ class PackedEngine:
         state: State,
         outputs: Sequence[np.ndarray | None],
         saved: Sequence[np.ndarray] | None,
+        plan: _ForwardPlan,
         scattered: Scattered = _IN_ORDER,
-        most_threads: int = threads.MOST,
     ) -> tuple[Any, ...]:
         """The fields of a `recurrence.Forward`, and any second stage."""
-        sizes, batch, (steps, total) = self._sizes, len(state.hidden), extent(x, counts)
+        sizes, batch, steps = self._sizes, len(state.hidden), len(x if counts is None else counts)
         dtype, width = sizes.dtype, panel_width(sizes.dtype)
-        plan = _forward_plan(sizes, steps, batch, total // steps, most_threads)
-        if plan.teams.workers > 1:  # asking for the present limit takes a microsecond
-            plan = _forward_plan(sizes, steps, batch, total // steps, threads.allowed())
         job: tuple[Any, ...] = (
             plan.teams, plan.space, new_board(plan.teams), np.empty(plan.scratch, dtype), 0,
             steps, 0 if counts is None else counts,
@@ -129,6 +140,31 @@ class PackedEngine:
             job += ((*common, *out, plan.gates_row, width, gates, *self._transposed[n], 0, 0, 0),)
         return job
 
+    def _pieces(self, sequence: np.ndarray, counts: Counts, batch: int) -> list[Piece]:
+        """Empty if the sequence is short enough to take whole."""
+        steps, total = extent(sequence, counts)
+        most_rows = _piece_rows(self._sizes, steps, total // steps)
+        if total <= most_rows or total <= (most_rows := most_rows * threads.allowed()):
+            return []
+        return list(pieces(steps, batch, counts, most_rows))
+
+    def _advance(
+        self,
+        x: np.ndarray,
+        counts: Counts,
+        state: State,
+        outputs: Sequence[np.ndarray | None],
+        saved: Sequence[np.ndarray] | None,
+        scattered: Scattered = _IN_ORDER,
+    ) -> None:
+        steps, total = extent(x, counts)
+        sizes = self._sizes, steps, len(state.hidden), total // steps
+        plan = _forward_plan(*sizes, threads.MOST)
+        if (wanted := plan.teams.workers) > 1:
+            plan = _forward_plan(*sizes, threads.allowed())
+        job = self._forward_job(x, counts, state, outputs, saved, plan, scattered)
+        threads.run(recurrence.forward_kernel(x.dtype), job, wanted, plan.teams.workers)
+
     def forward(
         self,
         x: np.ndarray,
@@ -137,33 +173,53 @@ class PackedEngine:
         outputs: Sequence[np.ndarray | None],
         saved: Sequence[np.ndarray] | None,
     ) -> None:
-        job = self._forward_job(x, counts, state, outputs, saved)
-        threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
+        if not (cut := self._pieces(x, counts, len(state.hidden))):
+            self._advance(x, counts, state, outputs, saved)
+        for piece in cut:
+            own_outputs = [None if each is None else piece.of(each) for each in outputs]
+            own_saved = [each[piece.packed] for each in saved or ()]
+            self._advance(piece.of(x), piece.counts, piece.of_state(state), own_outputs, own_saved)
 
     def forward_in_place(self, x: np.ndarray, y: np.ndarray, steps: Ragged, state: State) -> None:
         """`forward` from the batch `x` to the batch `y`, with no packed copy of either."""
-        x, y = steps.oriented(x), steps.oriented(y)
-        x_starts, y_starts = steps.starts(x), steps.starts(y)
-        scattered = Scattered(x_starts, y_starts, y, y.strides[0] // y.itemsize)
-        job = self._forward_job(x, steps.counts, state, [None] * len(self._packed), None, scattered)
-        threads.run(recurrence.forward_kernel(x.dtype), job, job[0].workers, job[0].workers)
+        x, y, outputs = steps.oriented(x), steps.oriented(y), [None] * len(self._packed)
+        x_starts, y_starts, y_step = steps.starts(x), steps.starts(y), y.strides[0] // y.itemsize
+        if not (cut := self._pieces(x, steps.counts, len(state.hidden))):
+            scattered = Scattered(x_starts, y_starts, y, y_step)
+            self._advance(x, steps.counts, state, outputs, None, scattered)
+        for piece in cut:
+            rows, times = piece.rows, piece.steps
+            scattered = Scattered(x_starts[rows], y_starts[rows], y[times], y_step)
+            self._advance(x[times], piece.counts, piece.of_state(state), outputs, None, scattered)
 
     def step_jobs(self, x: np.ndarray, state: State, most_threads: int) -> list[tuple[Any, ...]]:
         """Two jobs that each take one step, and are fastest run in turn."""
         outputs, turn = [None] * len(self._packed), recurrence.Forward._fields.index("turn")
-        job = self._forward_job(x[None], None, state, outputs, None, most_threads=most_threads)
+        plan = _forward_plan(self._sizes, 1, len(x), len(x), most_threads)
+        job = self._forward_job(x[None], None, state, outputs, None, plan)
         return [(*job[:turn], n, *job[turn + 1 :]) for n in (0, 1)]
 
     def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
+        if self._pieces(x[None], None, len(x)):
+            outputs = [None] * len(self._packed)
+            return functools.partial(self.forward, x[None], None, state, outputs, None)
         jobs, kernel = self.step_jobs(x, state, threads.MOST), recurrence.forward_kernel(x.dtype)
         teams, board = jobs[0][0], jobs[0][2]
-        runs = [threads.repeater(kernel, job, teams.workers) for job in jobs]
-        in_turn = itertools.cycle(runs).__next__
 
-        def step() -> None:
+        def in_turn(jobs: list[tuple[Any, ...]]) -> Callable[[], object]:
+            runs = [threads.repeater(kernel, job, teams.workers, job[0].workers) for job in jobs]
+            return map(operator.call, itertools.cycle(runs)).__next__
+
+        if teams.workers == 1:
+            return in_turn(jobs)
+        together, alone = in_turn(jobs), in_turn(self.step_jobs(x, state, 1))
+
+        def step() -> object:
+            if threads.ledger.rest > 0:
+                return alone()
             if teams.members > 1:
                 board.fill(0)
-            in_turn()()
+            return together()
 
         return step
 
@@ -175,8 +231,32 @@ class PackedEngine:
         saved: Sequence[np.ndarray],
         allocate: Allocate,
     ) -> list[np.ndarray]:
+        gradients, total = [], extent(dy, counts)[1]
+        for weights, (gates, units, _) in zip(self._packed, self._sizes.stages, strict=True):
+            shape = weights.stage.products, total, padded_row(gates * units, dy.dtype)
+            gradients.append(allocate(shape, dy.dtype)[..., : gates * units])
+        if not (cut := self._pieces(dy, counts, len(d_state.hidden))):
+            self._retreat(dy, counts, d_state, saved, gradients)
+        for piece in reversed(cut):
+            own_saved = [each[piece.packed] for each in saved]
+            own_gradients = [each[:, piece.packed] for each in gradients]
+            own_state = piece.of_state(d_state)
+            self._retreat(piece.of(dy), piece.counts, own_state, own_saved, own_gradients)
+        return gradients
+
+    def _retreat(
+        self,
+        dy: np.ndarray,
+        counts: Counts,
+        d_state: State,
+        saved: Sequence[np.ndarray],
+        gradients: Sequence[np.ndarray],
+    ) -> None:
         dtype, batch, (steps, total) = dy.dtype, len(d_state.hidden), extent(dy, counts)
-        teams = _backward_teams(self._sizes, steps, batch, total // steps, 0, threads.allowed())
+        sizes = self._sizes, steps, batch, total // steps, 0
+        teams = _backward_teams(*sizes, threads.MOST)
+        if (wanted := teams.workers) > 1:
+            teams = _backward_teams(*sizes, threads.allowed())
         job: tuple[Any, ...] = (
             teams,
             new_board(teams),
@@ -185,19 +265,15 @@ class PackedEngine:
             total,
             len(saved),
         )
-        gradients = []
         for n, weights in enumerate(self._packed):
-            (gates, units, _), is_last = self._sizes.stages[n], n == len(saved) - 1
-            shape = weights.stage.products, total, padded_row(gates * units, dtype)
-            gradients.append(allocate(shape, dtype)[..., : gates * units])
+            units, is_last = self._sizes.stages[n][1], n == len(saved) - 1
             d_out = d_state.hidden if is_last else aligned_empty((batch, units), dtype)
             job += (
                 backward_data(
                     weights, d_state.memory, dy if is_last else None, saved[n], d_out, gradients[n]
                 ),
             )
-        threads.run(recurrence.backward_kernel(dtype), job, teams.workers, teams.workers)
-        return gradients
+        threads.run(recurrence.backward_kernel(dtype), job, wanted, teams.workers)
 
     def input_gradient(self, stage: int, d_gates: np.ndarray) -> np.ndarray:
         weight_ih = self._packed[stage].weight_ih

@@ -8,7 +8,8 @@ import numpy as np
 
 import numbakit.cpu.activations  # noqa: F401  (defines the gates' functions for vectors)
 from numbakit.cpu import threads
-from numbakit.cpu.jit import helper, once, routine
+from numbakit.cpu.building import once
+from numbakit.cpu.jit import helper, routine
 from numbakit.cpu.llvm.frame import call
 from numbakit.cpu.llvm.modes import flush_subnormals, restore_mode
 from numbakit.cpu.llvm.pointer import Items, address_of, prefetch_far
@@ -70,8 +71,8 @@ def common_fields(
     tape: tuple[Any, int, int] = 0, 0, 0
     if saved is not None:
         tape = saved, saved.strides[0] // size, saved.strides[1] // size
-    units, (_, batch, hidden) = constants.shape[1], memory.shape
-    return apply, stage.gates, units, batch, constants, memory, batch * hidden, *tape
+    units, batch, plane = constants.shape[1], memory.shape[1], memory.strides[0] // size
+    return apply, stage.gates, units, batch, constants, memory, plane, *tape
 
 
 @helper

@@ -20,8 +20,7 @@ from numbakit.cpu.llvm.pointer import (
 )
 from numbakit.cpu.rnn.pointwise import StageData, row_of
 from numbakit.cpu.rnn.product import panel_width, product
-from numbakit.cpu.rnn.teams import NO_SHARE, Teams, active_rows, next_share, rows_of_team
-from numbakit.cpu.threads import DONE
+from numbakit.cpu.rnn.teams import NO_SHARE, Teams, active_rows, next_share, rows_of_team, status_of
 from numbakit.indexmath import ceil_div, share
 
 _STAGE_BYTES = 8 * len(StageData._fields)
@@ -155,7 +154,7 @@ def forward_kernel(dtype: np.dtype) -> Callable[..., int]:
                         copy_items(final, operand + ended * operand_row, outputs)
             row, rows_left = row + group * spread, rows_left - group
         restore_mode(mode)
-        return DONE
+        return status_of(teams, job.board, worker)
 
     return run
 
@@ -262,6 +261,6 @@ def backward_kernel(dtype: np.dtype) -> Callable[..., int]:
                 mine = claim(teams, job.board, worker, meeting, step & 1, mine)
             meeting += 1
         restore_mode(mode)
-        return DONE
+        return status_of(teams, job.board, worker)
 
     return run

@@ -15,14 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakit.cpu.jit import helper, routine
-from numbakit.cpu.llvm.atomic import compare_and_swap, increment, load_acquire, pause, yield_core
+from numbakit.cpu.llvm.atomic import (
+    compare_and_swap,
+    increment,
+    load_acquire,
+    pause,
+    ticks,
+    yield_core,
+)
 from numbakit.cpu.llvm.pointer import Ints
+from numbakit.cpu.threads import DONE
 from numbakit.indexmath import ceil_div, share
 
 NO_SHARE = -1
 
-# A member has two counters, of its shares begun and done, each on cache lines of its own.
-_DONE, MEMBER_WORDS = 16, 32
+# A member has two counters, of its shares begun and done, each on cache lines of its own. Beside
+# the first are the ticks that it has waited for the others.
+_WAITED, _DONE, MEMBER_WORDS = 1, 16, 32
 _SPINS_BEFORE_TAKING, _SPINS_BEFORE_YIELDING = 32, 256
 
 _MEETING_NS = 600  # a member needs this much work in a step to repay meeting
@@ -86,6 +95,13 @@ def active_rows(teams: Teams, count: int, row: int, rows: int) -> int:
     return 0 if active < 0 else active if active < rows else rows
 
 
+@helper
+def status_of(teams: Teams, boards: Ints, worker: int) -> int:
+    """What a worker's part returns."""
+    waited = boards[worker * MEMBER_WORDS + _WAITED] if teams.members > 1 else 0
+    return -waited if waited > 0 else DONE
+
+
 @routine
 def next_share() -> Callable[..., int]:
     """Record the share just `finished`, if any, and claim another of this step for `worker`.
@@ -121,7 +137,9 @@ def next_share() -> Callable[..., int]:
                 return NO_SHARE
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:
+                since = ticks()
                 yield_core()
+                board[me * MEMBER_WORDS + _WAITED] += ticks() - since
             else:
                 pause()
 

@@ -1,0 +1,51 @@
+"""Keeping forks and BLAS calls apart. OpenBLAS hangs if it is forked while its threads work."""
+
+import os
+import time
+
+import numpy as np
+from llvmlite import binding
+from numba import types
+
+from numbakit.cpu.jit import helper
+from numbakit.cpu.llvm.atomic import increment, load_acquire, yield_core
+from numbakit.cpu.llvm.frame import address_table
+from numbakit.cpu.llvm.pointer import pointer_to
+
+_ENTERED, _LEFT, _FORKS = range(3)
+_counters = np.zeros(3, np.int64)
+binding.add_symbol("numbakit.blas_gate", _counters.ctypes.data)
+_address = address_table(["numbakit.blas_gate"])
+
+
+@helper
+def enter_blas() -> None:
+    counters = pointer_to(types.int64, _address(0))
+    increment(counters + _ENTERED)
+    while load_acquire(counters + _FORKS):
+        increment(counters + _LEFT)
+        while load_acquire(counters + _FORKS):
+            yield_core()
+        increment(counters + _ENTERED)
+
+
+@helper
+def leave_blas() -> None:
+    increment(pointer_to(types.int64, _address(0)) + _LEFT)
+
+
+def _close() -> None:
+    _counters[_FORKS] += 1
+    time.sleep(0)  # a system call, so that other cores see the count before we read theirs
+    while _counters[_LEFT] != _counters[_ENTERED]:
+        time.sleep(1e-4)
+
+
+def _open() -> None:
+    _counters[_FORKS] -= 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close, after_in_parent=_open, after_in_child=lambda: _counters.fill(0)
+    )

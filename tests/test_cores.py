@@ -1,0 +1,110 @@
+"""Fewer cores than threads: quotas, and resting the threads. How fast that is, is a benchmark."""
+
+import math
+import sys
+
+import pytest
+
+from numbakit.cpu import cores
+from tests.processes import run_python
+
+V1 = "4:memory:/jobs/a\n3:cpu,cpuacct:/jobs/a\n0::/\n"
+
+
+@pytest.fixture
+def threads_never_rest():
+    """Here they do."""
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/\n", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/\n", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/a/b\n", {"a/cpu.max": "20000 10000", "a/b/cpu.max": "max 100000"}, 2),
+        ("0::/a/b\n", {"a/cpu.max": "8 1", "a/b/cpu.max": "50000 100000", "c/cpu.max": "1 9"}, 0.5),
+        (V1, version_1("cpu,cpuacct/jobs/a", "300000") | version_1("cpu,cpuacct", "-1"), 3),
+        (V1, version_1("cpu,cpuacct", "200000"), 2),  # a container, whose own group is the top
+        (V1, {}, math.inf),
+        (None, {}, math.inf),
+    ],
+)
+def test_the_quota_is_the_least_of_all_groups_above(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cores.quota(tmp_path) == expected
+
+
+def simulate(ledger, calls, serial, parallel):
+    """The time that a run of calls takes, over its serial time."""
+    total = 0
+    for _ in range(calls):
+        if ledger.rest > 0:
+            ledger.rest -= serial
+            total += serial
+        else:
+            ledger.add(serial - parallel)
+            total += parallel
+    return total / (calls * serial)
+
+
+@pytest.mark.parametrize("serial", [2e-5, 1e-4, 3e-3])
+@pytest.mark.parametrize("stall", [3e-5, 4e-3, 5e-2])
+def test_the_ledger_bounds_the_loss_and_tries_again(serial, stall):
+    ledger, calls = cores.Ledger(), int(4 / serial)
+    assert simulate(ledger, calls, serial, serial / 2) == pytest.approx(0.5)
+    assert simulate(ledger, calls, serial, serial + stall) < 1.1
+    assert simulate(ledger, calls, serial, serial / 2) < 0.7
+
+
+def test_the_ledger_forgives_a_hiccup():
+    ledger = cores.Ledger()
+    simulate(ledger, 1000, 1e-4, 5e-5)
+    ledger.add(-3e-3)
+    assert simulate(ledger, 10, 1e-4, 5e-5) == pytest.approx(0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="confines threads as Linux does")
+def test_threads_on_one_core_are_rested_and_tried_again():
+    code = """
+        import os, numpy as np, numbakit as nk
+        from numbakit.cpu import threads
+        stream, x = nk.LSTM(256, 512, rng=0).stream(), np.ones(256, "f4")
+        layer, table, at = nk.GRU(256, 256, rng=0), np.ones((999, 128), "f4"), np.arange(999)
+        steps = np.ones((10, 256), "f4")
+        calls = lambda: stream.step(x), lambda: nk.gather(table, at), lambda: layer(steps)
+        for call in calls:
+            call()
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+        for call in calls:
+            for is_resting in (False, True, False):
+                while (threads.ledger.rest > 0) != is_resting:
+                    call()
+        print("done")
+    """
+    assert run_python(code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER="omp") == "done"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads as Linux lists them")
+def test_a_quota_leaves_the_other_threads_asleep():
+    code = """
+        import os, pathlib, numba
+        read = pathlib.Path.read_text
+        files = {"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "250000 100000"}
+        pathlib.Path.read_text = lambda path, *a, **k: files.get(str(path)) or read(path, *a, **k)
+        from tests.workload import digest
+        import scipy.linalg
+        before = len(os.listdir("/proc/self/task"))
+        digest()
+        print(len(os.listdir("/proc/self/task")) - before, numba.get_num_threads())
+    """
+    assert run_python(code, NUMBA_NUM_THREADS=8, NUMBA_THREADING_LAYER="omp") == "1 8"
