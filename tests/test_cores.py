@@ -3,9 +3,11 @@
 import math
 import sys
 
+import numpy as np
 import pytest
 
-from numbakit.cpu import cores
+import numbakit as nk
+from numbakit.cpu import cores, threads
 from tests.processes import run_python
 
 V1 = "4:memory:/jobs/a\n3:cpu,cpuacct:/jobs/a\n0::/\n"
@@ -68,6 +70,15 @@ def test_the_ledger_forgives_a_hiccup():
     simulate(ledger, 1000, 1e-4, 5e-5)
     ledger.add(-3e-3)
     assert simulate(ledger, 10, 1e-4, 5e-5) == pytest.approx(0.5)
+
+
+@pytest.mark.skipif(threads.MOST < 2, reason="needs two threads")
+def test_each_worker_reports_the_time_of_its_own_work():
+    """A tick is at most 50 ns, and no core moves these 25 MB in 50 us."""
+    table, indices = np.ones((1000, 128), np.float32), np.arange(50_000 * threads.MOST) % 1000
+    threads.ledger.rest = 0.0
+    nk.gather(table, indices)
+    assert min(threads._report[2:]) > 1000
 
 
 @pytest.mark.slow

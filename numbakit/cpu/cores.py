@@ -6,8 +6,9 @@ from pathlib import Path
 
 _MOST_CREDIT = 5e-3  # seconds: one hiccup on an idle machine is forgiven
 _FRESH_CREDIT = 5e-4  # enough to wake a pool that has gone to sleep
-# Serial work for each second lost. A loss costs more than it shows, since idle threads spin on.
-_REST_FOR_LOSS = 32
+# Serial work for each second lost, which doubles while the losses go on. A loss costs more than it
+# shows, since idle threads spin on.
+_LEAST_PENALTY, _MOST_PENALTY = 4, 32
 _LONGEST_REST = 1.0
 
 
@@ -19,18 +20,19 @@ class Ledger:
     clock, so that the losses stay a small share of the time even if calls are rare.
     """
 
-    __slots__ = "credit", "rest"
+    __slots__ = "credit", "penalty", "rest"
 
     def __init__(self) -> None:
-        self.credit = _FRESH_CREDIT
+        self.credit, self.penalty = _FRESH_CREDIT, _LEAST_PENALTY
         self.rest = 0.0  # seconds of serial work before the threads get another try
 
     def add(self, saved: float) -> None:
-        credit = self.credit + saved
-        if credit < 0:
-            self.rest = min((_FRESH_CREDIT - credit) * _REST_FOR_LOSS, _LONGEST_REST)
-            credit = _FRESH_CREDIT
-        self.credit = credit if credit < _MOST_CREDIT else _MOST_CREDIT
+        self.credit += saved
+        if self.credit > _MOST_CREDIT:
+            self.credit, self.penalty = _MOST_CREDIT, _LEAST_PENALTY
+        elif self.credit < 0:
+            self.rest = min((_FRESH_CREDIT - self.credit) * self.penalty, _LONGEST_REST)
+            self.credit, self.penalty = _FRESH_CREDIT, min(2 * self.penalty, _MOST_PENALTY)
 
 
 def quota(root: Path = Path("/")) -> float:

@@ -23,9 +23,9 @@ from numba.np.ufunc import parallel
 
 from numbakit.cpu import cores
 from numbakit.cpu.building import compiled_once, once
-from numbakit.cpu.jit import Routine, entry_point, helper, routine
+from numbakit.cpu.jit import Routine, entry_point, frame_type, helper, routine
 from numbakit.cpu.llvm.atomic import increment, lower_to, ticks
-from numbakit.cpu.llvm.frame import ANY_FRAME, call, flattened
+from numbakit.cpu.llvm.frame import ANY_FRAME, call, flattened, frame_at, frame_of
 from numbakit.cpu.llvm.modes import current_mode, restore_mode
 from numbakit.cpu.llvm.pointer import Ints, address_of, keep_rolled, pointer_to, stack
 
@@ -137,6 +137,37 @@ def serial_form() -> Any:
     return entry_point(run_serial, types.int64(types.int64, types.int64, ANY_FRAME), nogil=True)
 
 
+class _Crew(NamedTuple):
+    """What the workers of one job share."""
+
+    kernel: int
+    job: int
+    parts: int
+    workers: int
+    mode: int  # the caller's, who may have had subnormals flushed
+    counters: Ints  # the least status, and the next part to take
+    busy: Ints  # gets each worker's ticks
+
+
+_CREW = frame_type(_Crew)
+
+
+@helper
+def _work(crew: _Crew, worker: int) -> None:
+    """In the body of a `prange`, Numba would hoist the clock out and drop the stores."""
+    part, own_mode, busy_since = worker, current_mode(), ticks()
+    restore_mode(crew.mode)
+    while part < crew.parts:
+        status = call(crew.kernel, crew.job, part, crew.parts)
+        if status < 0:
+            busy_since -= status
+        elif status != DONE:
+            lower_to(crew.counters, status)
+        part = increment(crew.counters + 1) if crew.parts > crew.workers else crew.parts
+    restore_mode(own_mode)
+    crew.busy[worker] = ticks() - busy_since
+
+
 @helper
 def _serial_ticks(busy: Ints, workers: int) -> int:
     """How long one thread would have taken, given how long each worker was busy. Sorts those."""
@@ -171,29 +202,18 @@ def _compiled_parallel_form() -> Any:
     def run_parallel(
         kernel: int, parts: int, workers: int, most: int, report_at: int, job: Any
     ) -> int:
-        limit, start, mode = _get_limit(), ticks(), current_mode()
+        limit, start, report = _get_limit(), ticks(), pointer_to(types.int64, report_at)
         parts = parts if parts else min(workers, limit)
         workers = min(workers, limit, parts)
         counters = stack(types.int64, 2)
-        counters[0], counters[1] = DONE, workers  # the least status, and the next part to take
-        job_address = address_of(job)  # prange wants numbers
-        counters_address = address_of(counters)
+        counters[0], counters[1] = DONE, workers
+        crew = _Crew(kernel, address_of(job), parts, workers, current_mode(), counters, report + 2)
+        crew_at = frame_of(crew)  # prange wants numbers
         _set_limit(min(limit, most))  # OpenMP wakes that many, however few have work
         for worker in prange(workers):  # releases the GIL
-            least_status, part = pointer_to(types.int64, counters_address), types.int64(worker)
-            own_mode, busy_since = current_mode(), ticks()
-            restore_mode(mode)  # the caller may have had subnormals flushed
-            while part < parts:
-                status = call(kernel, job_address, part, parts)
-                if status < 0:
-                    busy_since -= status
-                elif status != DONE:
-                    lower_to(least_status, status)
-                part = increment(least_status + 1) if parts > workers else parts
-            restore_mode(own_mode)
-            pointer_to(types.int64, report_at)[2 + types.int64(worker)] = ticks() - busy_since
+            _work(frame_at(_CREW, crew_at), types.int64(worker))
         _set_limit(limit)
-        report, taken = pointer_to(types.int64, report_at), ticks() - start
+        taken = ticks() - start
         report[0] = _serial_ticks(report + 2, workers) - taken if workers > 1 else 0
         report[1] = taken
         return counters[0]
