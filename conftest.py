@@ -11,7 +11,7 @@ _NEEDS = {
     "docs/pytorch-and-dask.md": ["torch", "dask"],
 }
 
-collect_ignore = ["numbakit/cuda", "numbakit/sycl"]  # no examples, and only a device imports them
+collect_ignore = ["numbakit/backends/cuda", "numbakit/backends/sycl"]  # only a device imports them
 collect_ignore += [
     path
     for path, libraries in _NEEDS.items()

@@ -5,9 +5,9 @@ import timeit
 import numba
 import numpy as np
 
-from numbakit.cpu.llvm.pointer import pointer_to
-from numbakit.cpu.llvm.vector import Vector, add_outer, load, load_each, store_each
-from numbakit.cpu.target import lanes
+from numbakit.compiler.pointer import pointer_to
+from numbakit.compiler.target import lanes
+from numbakit.compiler.vector import Vector, add_outer, load, load_each, store_each
 
 
 def copy_bandwidth() -> float:

@@ -15,7 +15,7 @@ from asv_bench import limits, peers
 from asv_bench.benchmarks.suites import DEVICE_SUITES, SUITES
 from asv_bench.benchmarks.workloads import Call
 from asv_bench.peers import with_numpy
-from numbakit.cpu.target import vector_unit
+from numbakit.compiler.target import vector_unit
 
 _ARRAY_JOBS = [
     *("gather", "gather_grad", "strided_slice", "slice_grad", "slice_assign"),

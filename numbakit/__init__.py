@@ -1,5 +1,6 @@
 """Fast tensor kernels and recurrent layers for NumPy and Numba, without a framework."""
 
+from numbakit import _renamed, njit  # noqa: F401
 from numbakit.formats import load, load_all
 from numbakit.ops.gather import gather, gather_grad, scatter_add
 from numbakit.ops.gemm import gemm
@@ -7,7 +8,7 @@ from numbakit.ops.keys import slice_key
 from numbakit.ops.slicing import strided_slice, strided_slice_assign, strided_slice_grad
 from numbakit.ops.split import concat, split
 from numbakit.ops.tile import tile, tile_grad
-from numbakit.rnn.cells import GRU, LSTM
+from numbakit.rnn.lstm_gru import GRU, LSTM
 
 __version__ = "0.1.0"
 __all__ = [

@@ -5,6 +5,7 @@ holds the axis's size, then its stride in bytes in each of up to three arrays. R
 data, and one compiled kernel serves every rank.
 """
 
+import sys
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +18,19 @@ MODES = ("raise", "strict", "fill", "clip", "wrap")
 RAISE, STRICT, FILL, CLIP, WRAP = range(len(MODES))
 
 NO_ROW = -1
+NOWHERE = -(1 << 62)  # its offset, which stays far out when a real one is added
+_LARGEST = sys.maxsize
+ALL_GOOD = _LARGEST  # a kernel's status, which is otherwise the position of the first bad index
+
+
+def lowest_index(size: int, mode: int) -> int:
+    """Under a mode that refuses indices."""
+    return -size if mode == RAISE else 0
+
+
+def may_refuse(size: int, mode: int) -> bool:
+    """Whether an index can be bad, on an axis of this size."""
+    return mode in (RAISE, STRICT) or (size == 0 and mode != FILL)
 
 
 def resolve_index(index: int, size: int, mode: int) -> int:
@@ -29,6 +43,19 @@ def resolve_index(index: int, size: int, mode: int) -> int:
     if mode == WRAP and size > 0:
         return index % size
     return NO_ROW
+
+
+def resolve_unsigned(bits: int, size: int, mode: int) -> int:
+    """`resolve_index` for a uint64, given as the int64 with the same bits."""
+    index = bits if bits >= 0 else _LARGEST
+    if bits < 0 and mode == WRAP and size > 0:
+        index = (bits & _LARGEST) % size - (size - 1 - _LARGEST % size)  # plus 2**63, modulo size
+    return resolve_index(index, size, mode)
+
+
+def row_offset(start: int, row: int, size: int, stride: int) -> int:
+    """Where a row lies in its table, or NOWHERE if there is no such row."""
+    return start + row * stride if 0 <= row < size else NOWHERE
 
 
 def locate(axes: Axes, rank: int, position: int) -> tuple[int, int, int, int]:
@@ -66,6 +93,20 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def power_of_two_in(count: int) -> int:
+    """The greatest one that is no more than `count`, or 1."""
+    power = 1
+    while 2 * power <= count:
+        power *= 2
+    return power
+
+
+def chunk(count: int, length: int, number: int) -> tuple[int, int]:
+    """One of the ranges of `length` that cover [0, count)."""
+    start = number * length
+    return start, (start + length if start + length < count else count)
+
+
 def share(count: int, grain: int, part: int, parts: int) -> tuple[int, int]:
     """One of `parts` nearly equal ranges of [0, count), cut at multiples of `grain`."""
     grains = (count + grain - 1) // grain
@@ -74,6 +115,17 @@ def share(count: int, grain: int, part: int, parts: int) -> tuple[int, int]:
     stop = (each * (part + 1) + extra * (part + 1) // parts) * grain
     return (start if start < count else count), (stop if stop < count else count)
 
+
+IN_KERNELS = (
+    resolve_index,
+    resolve_unsigned,
+    row_offset,
+    locate,
+    inner_strides,
+    ceil_div,
+    chunk,
+    share,
+)
 
 # A GPU is slow at 64-bit integers and slower at dividing. Where positions and offsets fit 31 bits,
 # it walks *narrow* axes, whose rows go on with the two numbers of `prepare_divisor`.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from numbakit.cpu import cores, threads
+from numbakit.backends.cpu import cores, threads
 from tests import devices
 
 # No deadline: an example may have to compile a kernel.
@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     if devices.IS_SIMULATED:
-        from numbakit.cuda import cublas
+        from numbakit.backends.cuda import cublas
         from tests.cuda import cublas_double
 
         cublas.library = cublas_double.library

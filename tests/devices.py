@@ -20,7 +20,7 @@ from numpy.lib.array_utils import byte_bounds
 
 import numbakit as nk
 from numbakit import rnn
-from numbakit.backend import backend_named
+from numbakit.backends.choice import backend_named
 from numbakit.rnn.layer import Layer
 from numbakit.rnn.streams import DeviceStream
 

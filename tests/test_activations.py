@@ -6,11 +6,11 @@ import numba
 import numpy as np
 import pytest
 
-import numbakit.cpu.activations  # noqa: F401
-from numbakit.activations import sigmoid, tanh
-from numbakit.cpu.llvm.pointer import pointer_to
-from numbakit.cpu.llvm.vector import Vector, load, store
-from numbakit.cpu.target import lanes
+import numbakit.backends.cpu.exponentials  # noqa: F401
+from numbakit.cells.activations import sigmoid, tanh
+from numbakit.compiler.pointer import pointer_to
+from numbakit.compiler.target import lanes
+from numbakit.compiler.vector import Vector, load, store
 
 EXACT = {tanh: np.tanh, sigmoid: lambda x: np.exp(-np.logaddexp(0, -x))}
 pytestmark = [

@@ -5,7 +5,7 @@ import pytest
 
 from numbakit.cli import demo, main
 from numbakit.cli.language_model import LanguageModel
-from numbakit.cpu import cache
+from numbakit.compiler import cache
 from tests.processes import finish, start
 from tests.reference_rnn import slope
 
@@ -93,12 +93,13 @@ print(len(passes.buffer))
     assert finish(start("-c", code)) == "0"
     inside_njit = """
 import numba, numpy as np, numbakit as nk
-from numbakit.overloads.procedures import _procedures
+from numbakit.compiler import cache
+written = []
+cache.write_entry = lambda name, payload: written.append(name)
 def function(stream, table):
     x = nk.concat((nk.gather(table, 1), nk.tile(nk.strided_slice(table, np.s_[0, ::2]), 2)))
     return nk.gather_grad(stream.step(x), np.arange(5), 9)
 numba.njit(function)(nk.LSTM(8, 5).stream(), np.ones((3, 4), np.float32))
-used = [each._dispatcher.stats for each in _procedures.values() if each._dispatcher]
-print(len(used) > 5, sum(len(stats.cache_misses) for stats in used))
+print(written)
 """
-    assert finish(start("-c", inside_njit)) == "True 0"
+    assert finish(start("-c", inside_njit)) == "[]"

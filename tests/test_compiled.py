@@ -241,7 +241,7 @@ def test_users_cached_functions_in_new_processes(tmp_path):
     shutil.rmtree(cache / "numbakit")
     assert shown("outer") == ["rows loaded"]
 
-    source = package / "ops" / "matrices.py"
+    source = package / "plans" / "matrices.py"
     source.write_text(source.read_text().replace("has rows", "has lines"))
     assert shown("outer") == ["lines compiled"]
 
@@ -250,7 +250,7 @@ def test_users_cached_functions_in_new_processes(tmp_path):
 def test_a_users_fastmath_does_not_reach_the_kernels(tmp_path):
     code = """
         import numba, numpy as np, numbakit as nk
-        from numbakit.cpu.strided.summing import folder
+        from numbakit.backends.cpu.strided.summing import folder
 
         @numba.extending.overload(np.seterr)
         def while_compiling():
@@ -263,5 +263,5 @@ def test_a_users_fastmath_does_not_reach_the_kernels(tmp_path):
 
 
 def test_import_leaves_the_overloads_until_they_are_needed():
-    code = "import sys, numbakit; print([m for m in sys.modules if 'numbakit.overloads.' in m])"
+    code = "import sys, numbakit; print([m for m in sys.modules if 'numbakit.njit.' in m])"
     assert run_python(code) == "[]"

@@ -7,9 +7,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import numbakit as nk
-from numbakit.cpu.jit import Routine
-from numbakit.cpu.strided import movers, routes
-from numbakit.cpu.target import byte_shuffle
+from numbakit.backends.cpu.strided import movers, routes
+from numbakit.compiler.jit import Routine
+from numbakit.compiler.target import byte_shuffle
 from tests.arrays import LAYOUTS, Guarded, assert_same, peak_bytes, random_bits
 from tests.processes import run_python
 
@@ -43,7 +43,7 @@ def test_each_fast_path(rng, monkeypatch, dtype, shape, order, key, mover):
     out = Guarded(np.zeros_like(x[key], order="C"), "unaligned")
     assert_same(nk.strided_slice(x, key, out=out.array), x[key])
     out.assert_intact()
-    assert used or (mover == "pattern_mover" and byte_shuffle() is None)
+    assert used or (mover == "pattern_mover" and not byte_shuffle().width)
 
     target, expected = Guarded(x.copy(), "c"), x.copy()
     expected[key] = value = random_bits(rng, x[key].shape, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.cpu import cores, threads
+from numbakit.backends.cpu import cores, threads
 from tests.processes import run_python
 
 V1 = "4:memory:/jobs/a\n3:cpu,cpuacct:/jobs/a\n0::/\n"
@@ -86,7 +86,7 @@ def test_each_worker_reports_the_time_of_its_own_work():
 def test_threads_on_one_core_are_rested_and_tried_again():
     code = """
         import os, numpy as np, numbakit as nk
-        from numbakit.cpu import threads
+        from numbakit.backends.cpu import threads
         stream, x = nk.LSTM(256, 512, rng=0).stream(), np.ones(256, "f4")
         layer, table, at = nk.GRU(256, 256, rng=0), np.ones((999, 128), "f4"), np.arange(999)
         steps = np.ones((10, 256), "f4")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakit as nk
-from numbakit.cpu import blas
+from numbakit.backends.cpu import blas
 from tests.arrays import (
     LAYOUTS,
     Guarded,

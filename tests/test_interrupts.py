@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.cpu import threads
-from numbakit.cpu.rnn import linear_grad, packed
-from numbakit.rnn import pieces
+from numbakit.backends import pieces
+from numbakit.backends.cpu import threads
+from numbakit.backends.cpu.rnn import linear_grad, packed
 from tests.arrays import assert_near, assert_same
 from tests.processes import run_python
 
@@ -104,13 +104,12 @@ def test_an_interrupted_write_is_whole_or_absent(dtype, write):
 
 
 def test_an_interrupted_concat_of_many_parts_is_whole_or_absent(monkeypatch):
-    monkeypatch.setattr("numbakit.ops.split.MOST_ARRAYS", 2)
+    monkeypatch.setattr(threads, "MAX_WORDS", 2)
     parts, out = [np.ones((1, 13), "i2")] * 5, np.zeros((5, 13), "i2")
     nk.concat(parts, out=out.copy())
     for _ in interrupted_everywhere(lambda: nk.concat(parts, out=out)):
         assert len(np.unique(out)) == 1
         out[...] = 0
-    sys.modules["numbakit.ops.split"]._joining.cache_clear()
 
 
 def test_an_interrupt_leaves_the_pool_free():
@@ -229,7 +228,7 @@ def test_a_first_call_inside_njit_survives_an_interrupt():
 def test_an_interrupt_does_not_wait_for_the_compiler():
     code = """
         import signal, threading
-        from numbakit.cpu.building import compiled_once
+        from numbakit.compiler.building import compiled_once
         answered, built = threading.Event(), []
         inner = compiled_once(lambda: built.append("inner"))
         @compiled_once

@@ -9,8 +9,8 @@ import pytest
 from llvmlite import binding
 from numba.core.caching import NullCache
 
-from numbakit.cpu import jit, target
-from numbakit.cpu.rnn import product
+from numbakit.backends.cpu.rnn import product
+from numbakit.compiler import jit, target
 from tests.processes import finish, run_python, start
 
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
@@ -32,7 +32,7 @@ def test_avx2_and_generic_code_give_the_right_numbers():
     runs = []
     for name, unit in names.items():
         cpu = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": "", "NUMBA_NUM_THREADS": 1}
-        code = "from numbakit.cpu.target import vector_unit; print(vector_unit().name)"
+        code = "from numbakit.compiler.target import vector_unit; print(vector_unit().name)"
         assert run_python(code, **cpu) == unit
         runs.append(start("-m", "pytest", "-q", "-p", "no:cacheprovider", *CHECKS, **cpu))
     for run in runs:
@@ -56,7 +56,7 @@ def test_tiles_fit_the_registers(monkeypatch, unit, triple, cpu, multiply_add, s
     dtype, span = np.dtype(np.float32), product.widest_span(rows)
     multiply = inspect.unwrap(product.tile)(dtype, rows, span)
     name = f"tile_{rows}_{cpu}".replace("-", "_")
-    code = jit.Routine(name, multiply, dtype, recipe=None).compiled.inspect_llvm()
+    code = jit.compile_routine(name, multiply, dtype).compiled.inspect_llvm()
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

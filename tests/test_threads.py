@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.cpu import threads
+from numbakit.backends.cpu import threads
 from tests.processes import run_python
 from tests.workload import digest
 

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 import numbakit as nk
-from numbakit.cpu import cores, threads
+from numbakit.backends.cpu import cores, threads
 
 
 def digest():

@@ -255,7 +255,7 @@ class Compiled:
     unit, timeout = "ns", 600
 
     def setup(self, name: str) -> None:
-        skip_unless(exists("overloads"))
+        skip_unless(exists("overloads") or exists("njit"))
 
     def track_call(self, name: str) -> float:
         return nanoseconds([CASES[name].ours], CASES[name].data())[0]

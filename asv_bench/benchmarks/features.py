@@ -97,7 +97,7 @@ class Warm(_ByFeature):
 
 class Gpu(_ByFeature):
     def setup(self, name: str) -> None:
-        skip_unless(exists("cuda"))
+        skip_unless(exists("backends.cuda") or exists("cuda"))
         from numba import cuda
 
         skip_unless(cuda.is_available())

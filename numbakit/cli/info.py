@@ -5,12 +5,11 @@ from importlib.metadata import version
 
 import numba
 import scipy
-from llvmlite import binding
 
 import numbakit
-from numbakit.backend import backend_named
-from numbakit.cpu import cache
-from numbakit.cpu.target import vector_unit
+from numbakit.backends.choice import backend_named
+from numbakit.compiler import cache
+from numbakit.compiler.target import cpu_name, vector_unit
 
 
 def _device(kind: str) -> str:
@@ -27,7 +26,7 @@ def run() -> None:
         "numbakit": numbakit.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{name: version(name) for name in ("NumPy", "SciPy", "Numba", "llvmlite")},
-        "CPU": numba.config.CPU_NAME or binding.get_host_cpu_name(),
+        "CPU": cpu_name(),
         "Vector width": f"{8 * unit.register_bytes} bits ({unit.name})",
         "Threading layer": f"{numba.threading_layer()}, {threads} thread{'s' * (threads > 1)}",
         "BLAS": f"{blas['name']} {blas.get('version', '')}",

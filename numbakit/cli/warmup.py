@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numba
 import numpy as np
 from tqdm import tqdm
 
 import numbakit as nk
-from numbakit.cpu import cache, threads
+from numbakit.backends.cpu import threads
+from numbakit.compiler import cache
 
 _FLOATS = np.float32, np.float64
 # A kernel is compiled for each power of two up to a cache line, and for the widths between.
@@ -50,10 +52,24 @@ def layers(dtype: type) -> None:
         layer.stream().step(np.zeros(2))
 
 
-def compiled_calls() -> None:
-    from numbakit.overloads import procedures  # which the other commands need not wait for
+def _every_operation(x: np.ndarray, out: Any, stream: Any) -> None:
+    nk.gather(x, (0, 1), out=out)
+    nk.gather(x, (0, 1), 1, out=out)
+    nk.gather_grad(x, (0, 1), x.shape, out=out)
+    nk.scatter_add(x, (0, 1), 1.0)
+    nk.strided_slice(x, ..., out=out)
+    nk.strided_slice_grad(x, ..., x.shape, out=out)
+    nk.strided_slice_assign(x, ..., 1.0)
+    nk.tile_grad(nk.tile(x, 1, out=out), 1, x.shape, out=out)
+    nk.concat(nk.split(x, 2), out=out)
+    nk.gemm(x, x, out=out)
+    stream.step(x)
 
-    procedures.load_all()
+
+def compiled_calls() -> None:
+    x, call = np.zeros((2, 2), np.float32), numba.njit(_every_operation)
+    for out in (None, x):
+        call(x, out, nk.GRU(2, 2).stream(2))
 
 
 def run() -> None:

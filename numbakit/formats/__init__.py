@@ -1,15 +1,11 @@
 """Weight files. Each format has a module, whose `layers_in` opens a file and lists its layers."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from numbakit.formats import keras, npz, onnx, pytorch, safetensors
 from numbakit.formats.reading import Build, Loaded
-from numbakit.rnn.layer import Layer
-
-FilePath = str | os.PathLike[str]
+from numbakit.rnn.saving import FilePath, as_path
 
 _READERS = {
     ".safetensors": safetensors.layers_in,
@@ -72,24 +68,10 @@ def load_all(path: FilePath) -> dict[str, Loaded]:
         return {name: _built(layers, name) for name in layers}
 
 
-def save(layer: Layer, path: FilePath) -> None:
-    """Write a layer's weights and options to a .safetensors file: whole, or not at all."""
-    file = _as_path(path)
-    if file.suffix.lower() != ".safetensors":
-        raise ValueError(f"path = {str(file)!r} must end in .safetensors")
-    safetensors.save(layer, file)
-
-
-def _as_path(path: FilePath) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"path must be a string or a path, not {path!r}")
-    return Path(os.fsdecode(path))
-
-
 @contextlib.contextmanager
 def _opened(path: FilePath) -> Iterator[dict[str, Build]]:
     """The file's layers, not yet built, so that one that we refuse does not block the others."""
-    file = _as_path(path)
+    file = as_path(path)
     if (suffix := file.suffix.lower()) not in _READERS:
         hint = "; a Keras model must be saved whole, as .keras" if suffix == ".h5" else ""
         raise ValueError(f"path = {str(file)!r} must end in one of {', '.join(_READERS)}{hint}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from numbakit.core.extras import require
 from numbakit.formats.keras_calls import Entry, Place, check_calls, class_of
 from numbakit.formats.reading import (
     LAYERS,
@@ -22,7 +23,6 @@ from numbakit.formats.reading import (
     check_stored,
     decoding,
     reordered,
-    require,
     unsupported,
 )
 

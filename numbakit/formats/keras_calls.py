@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakit.core.lazy import lazy
 from numbakit.formats import origins
 from numbakit.formats.origins import FED, STORED, ZERO, Origin, Step, among, given
 from numbakit.formats.reading import decoding
-from numbakit.lazy import lazy
 
 Entry = dict[str, Any]  # a layer in config.json: its "module", "class_name" and "config"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.core.extras import require
 from numbakit.formats.onnx_graph import Graph
 from numbakit.formats.onnx_lengths import is_full_length
 from numbakit.formats.onnx_origins import Origins
@@ -20,7 +21,6 @@ from numbakit.formats.reading import (
     as_weight,
     decoding,
     reordered,
-    require,
     unsupported,
 )
 

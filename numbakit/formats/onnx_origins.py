@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakit.core.extras import require
 from numbakit.formats import origins
 from numbakit.formats.onnx_graph import Graph
 from numbakit.formats.origins import FED, STORED, ZERO, Origin, Step, among, given
-from numbakit.formats.reading import decoding, require
+from numbakit.formats.reading import decoding
 
 _FIRST, _ALL = slice(1), slice(None)
 # These take their elements from some inputs. The others are shapes, indices or conditions.

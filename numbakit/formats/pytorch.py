@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.formats.reading import Found, check_stored, decoding, not_floats, require
+from numbakit.core.extras import require
+from numbakit.formats.reading import Found, check_stored, decoding, not_floats
 from numbakit.formats.state_dicts import check_not_a_shard, layers_among
 
 

@@ -1,14 +1,12 @@
 """What the formats share."""
 
 import contextlib
-import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from numbakit.rnn.cells import GRU, LSTM
+from numbakit.rnn.lstm_gru import GRU, LSTM
 
 Loaded = LSTM | GRU
 Build = Callable[[], Loaded]
@@ -16,16 +14,6 @@ Found = list[tuple[str, Build]]  # a file's layers by name, which can be built w
 
 LAYERS: dict[str, type[Loaded]] = {"LSTM": LSTM, "GRU": GRU}
 OUR_GATES = {"LSTM": "ifco", "GRU": "rzn"}
-
-
-def require(module: str, extra: str) -> Any:
-    """Import an optional library."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{module} is needed for this; install the extra numbakit[{extra}]", name=module
-        ) from error
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.formats.atomic import write_atomically
-from numbakit.formats.reading import LAYERS, Build, Found, Loaded, decoding, not_floats, require
+from numbakit.core.extras import require
+from numbakit.formats.reading import LAYERS, Build, Found, Loaded, decoding, not_floats
 from numbakit.formats.state_dicts import check_not_a_shard, is_layer_key, layers_among
-from numbakit.rnn.layer import Layer
+from numbakit.rnn.saving import CHECKSUM_KEY, OPTIONS_KEY, VERSION, VERSION_KEY, checksum_of
 
-VERSION = 1
-_VERSION_KEY, _OPTIONS_KEY = "numbakit.format_version", "numbakit.options"
-_CHECKSUM_KEY = "numbakit.checksum"
 # The tensors decide these. The metadata's claims are only compared, so they allocate nothing.
 _IMPLIED = (
     "input_size",
@@ -32,14 +28,6 @@ _IMPLIED = (
 )
 
 
-def save(layer: Layer, path: Path) -> None:
-    library, state = require("safetensors.numpy", extra="safetensors"), layer.__getstate__()
-    weights = {key: np.ascontiguousarray(array) for key, array in state["weights"].items()}
-    metadata = {_VERSION_KEY: str(VERSION), _OPTIONS_KEY: json.dumps(state["options"])}
-    metadata[_CHECKSUM_KEY] = _checksum(weights)
-    write_atomically(path, library.save(weights, metadata))
-
-
 @contextlib.contextmanager
 def layers_in(path: Path) -> Iterator[Found]:
     library = require("safetensors", extra="safetensors")
@@ -48,14 +36,14 @@ def layers_in(path: Path) -> Iterator[Found]:
     with opened as file:
         metadata, keys = file.metadata() or {}, file.keys()
         read = functools.partial(_read, file)
-        if _VERSION_KEY not in metadata and _OPTIONS_KEY not in metadata:
+        if VERSION_KEY not in metadata and OPTIONS_KEY not in metadata:
             check_not_a_shard(path)
             stored = _stored_keys(keys, metadata)
             yield layers_among(stored, lambda key: read(stored[key]))
             return
         recorded = _recorded_options(metadata)
-        checksum = metadata.get(_CHECKSUM_KEY)
-        is_intact = checksum is None or checksum == _checksum({key: read(key) for key in keys})
+        checksum = metadata.get(CHECKSUM_KEY)
+        is_intact = checksum is None or checksum == checksum_of({key: read(key) for key in keys})
         options = {name: value for name, value in recorded.items() if name not in _IMPLIED}
         yield [
             (name, functools.partial(_build_as_recorded, build, recorded, is_intact))
@@ -67,15 +55,6 @@ def _stored_keys(keys: list[str], metadata: dict[str, str]) -> dict[str, str]:
     """Where each tensor lies. `save_model` stores tied ones once, and notes the other keys."""
     tied = {dropped: kept for dropped, kept in metadata.items() if is_layer_key(dropped)}
     return dict(sorted((tied | {key: key for key in keys}).items()))
-
-
-def _checksum(tensors: dict[str, np.ndarray]) -> str:
-    """Saved files hold this, so it can never change."""
-    layout = {key: (array.dtype.name, array.shape) for key, array in tensors.items()}
-    digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
-    for _, array in sorted(tensors.items()):
-        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
-    return f"sha256:{digest.hexdigest()}"
 
 
 def _read(file: Any, key: str) -> np.ndarray:
@@ -91,14 +70,14 @@ def _read(file: Any, key: str) -> np.ndarray:
 
 def _recorded_options(metadata: dict[str, str]) -> dict[str, Any]:
     with decoding("the metadata"):
-        version = int(metadata[_VERSION_KEY])
+        version = int(metadata[VERSION_KEY])
     if version != VERSION:
         hint = "; upgrade numbakit" if version > VERSION else ""
         raise ValueError(
             f"it has format version {version}, but this numbakit reads version {VERSION}{hint}"
         )
     with decoding("the metadata"):
-        recorded = {**json.loads(metadata[_OPTIONS_KEY])}
+        recorded = {**json.loads(metadata[OPTIONS_KEY])}
     fields = (field for kind in LAYERS.values() for field in dataclasses.fields(kind._options_type))
     if unknown := sorted(recorded.keys() - {field.name for field in fields}):
         raise ValueError(f"this numbakit has no option {unknown[0]!r}; upgrade numbakit")
@@ -115,6 +94,6 @@ def _build_as_recorded(build: Build, recorded: dict[str, Any], is_intact: bool) 
     if not is_intact:  # last, since the other errors say more
         raise ValueError(
             "it is damaged: its tensors do not match their checksum; if they were changed "
-            f"on purpose, drop {_CHECKSUM_KEY} from the metadata"
+            f"on purpose, drop {CHECKSUM_KEY} from the metadata"
         )
     return layer

@@ -1,60 +1,17 @@
-"""Turning users' arguments into checked integers, shapes and arrays."""
+"""Turning users' arguments into checked arrays."""
 
-import contextlib
 import numbers
-import operator
 import warnings
 from typing import Any
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend
-from numbakit.device import device_kind
-from numbakit.ops.axes import broadcast_strides
-
-_ONLY_INT = frozenset([int])
-
-
-def as_int(value: Any, name: str) -> int:
-    if type(value) is int:
-        return value
-    if not isinstance(value, bool):
-        with contextlib.suppress(TypeError):
-            return operator.index(value)
-    raise TypeError(f"{name} must be an integer, not {value!r}")
-
-
-def as_flag(value: Any, name: str) -> bool:
-    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
-        return bool(value)
-    raise TypeError(f"{name} must be True or False, not {value!r}")
-
-
-def as_real(value: Any, name: str) -> float:
-    if type(value) is float:
-        return value
-    number = value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
-    if not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be a real number, not {value!r}")
-    return float(number)
-
-
-def as_ints(value: Any, name: str) -> tuple[int, ...]:
-    """One integer or a sequence of them."""
-    if type(value) in (tuple, list) and _ONLY_INT.issuperset(map(type, value)):
-        return tuple(value)
-    if isinstance(value, str | set | dict):
-        raise TypeError(f"{name} must be a sequence of integers, not {value!r}")
-    values = value if np.iterable(value) else (value,)
-    return tuple(as_int(each, f"each number in {name}") for each in values)
-
-
-def as_shape(value: Any, name: str) -> tuple[int, ...]:
-    shape = as_ints(value, name)
-    if shape and min(shape) < 0:
-        raise ValueError(f"{name} = {shape} has a negative size")
-    return shape
+from numbakit.backends import cpu
+from numbakit.backends.interface import Backend
+from numbakit.core.errors import BadValueError
+from numbakit.core.host import Array, device_kind
+from numbakit.core.marks import by_type, procedure, python_only
+from numbakit.core.scalars import Shape
 
 
 def warn_of_tuple(count: int, stacklevel: int) -> None:
@@ -67,10 +24,11 @@ def warn_of_tuple(count: int, stacklevel: int) -> None:
     )
 
 
+@by_type
 def as_indices(backend: Backend, value: Any) -> Array:
     if isinstance(value, tuple) and value and np.iterable(value[0]):
         warn_of_tuple(len(value), stacklevel=3)
-    owner = backend if backend is cpu or device_kind(value) else cpu  # indices may stay on the host
+    owner = backend if device_kind(value) else cpu  # indices may stay on the host
     indices = owner.as_array(value, "indices")
     if indices.dtype.kind not in "iu":
         if indices.size or hasattr(value, "dtype"):  # NumPy takes [] for floats
@@ -88,18 +46,23 @@ def not_indices(dtype: np.dtype, value: Any = None) -> TypeError:
     return TypeError(f"indices must be integers of at most 64 bits, but read as {dtype}{advice}")
 
 
-def check_summable(dtype: np.dtype, name: str) -> None:
-    if dtype.kind not in "iufc" and dtype.name != "bfloat16":
-        raise TypeError(f"{name} must hold integers, floats or complex numbers, not {dtype}")
-
-
-def as_out(backend: Backend, out: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+@procedure
+def as_result(backend: Backend, out: Any, shape: Shape, dtype: np.dtype) -> Array:
+    """`out` once it is checked, or a new array."""
+    if out is None:
+        return backend.empty(shape, dtype)
     array = backend.as_writable(out, "out")
     if array.shape != shape:
-        raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
-    if array.dtype != dtype:
-        raise TypeError(f"out has dtype {array.dtype}, but the result has dtype {dtype}")
+        message = "out has shape {}, but the result has shape {}"
+        raise BadValueError(message, tuple(array.shape), tuple(shape))
+    check_out_dtype(array.dtype, dtype)
     return array
+
+
+@python_only
+def check_out_dtype(given: np.dtype, dtype: np.dtype) -> None:
+    if given != dtype:
+        raise TypeError(f"out has dtype {given}, but the result has dtype {dtype}")
 
 
 def as_cast(backend: Backend, value: Any, name: str, target: Array) -> Array:
@@ -141,19 +104,3 @@ def _by_value(given: np.ndarray, value: Any, name: str, dtype: np.dtype) -> np.n
         except OverflowError:
             raise ValueError(f"{name} = {extreme} does not fit {dtype}") from None
     return exact.astype(dtype)
-
-
-def casts_surely(source: np.dtype, target: np.dtype) -> bool:
-    """Whether NumPy may cast straight into a target, since no value can make it stop halfway."""
-    return (
-        source.kind in "biufc"
-        and target.kind in "biufc"
-        and np.can_cast(source, target, "same_kind")
-    )
-
-
-def as_broadcast(values: Array, name: str, shape: tuple[int, ...]) -> Array:
-    if values.shape == shape:
-        return values
-    broadcast_strides(values.shape, values.strides, shape, name)
-    return np.broadcast_to(values[(0,) * (values.ndim - len(shape)) + (...,)], shape)

@@ -2,24 +2,19 @@
 
 from typing import Any
 
-from numbakit.backend import Array, backend_of
-from numbakit.cpu.arrays import mark_written
-from numbakit.ops.arguments import (
-    as_broadcast,
-    as_cast,
-    as_indices,
-    as_out,
-    as_shape,
-    check_summable,
-)
-from numbakit.ops.axes import check_addressable
-from numbakit.ops.copying import apart_from, moves_as_bytes
-from numbakit.ops.indexed import add_rows, check_indices, copy_rows, pairing, set_to_sums
-from numbakit.ops.lookups import grad_mismatch
-from numbakit.overloads import compilable
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import apart_from, as_broadcast, copy_rarely
+from numbakit.core.dtypes import check_summable, needs_numpy
+from numbakit.core.errors import BadValueError
+from numbakit.core.host import Array, mark_written
+from numbakit.core.marks import by_type
+from numbakit.core.scalars import Shape, as_int, as_shape
+from numbakit.indexmath import MODES
+from numbakit.ops.arguments import as_cast, as_indices, as_result
+from numbakit.plans.axes import check_addressable
+from numbakit.plans.lookups import Pairing, mode_number, plan_pairing
 
 
-@compilable
 def gather(
     params: Any,
     indices: Any,
@@ -61,23 +56,24 @@ def gather(
         Of shape ``params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]``.
     """
     backend = backend_of(params, out, indices)
-    table, indices = backend.as_array(params, "params"), as_indices(backend, indices)
-    pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
+    table, chosen = backend.as_array(params, "params"), as_indices(backend, indices)
+    pairs = _pairing(table.shape, chosen.shape, axis, batch_dims, mode)
+    rows = as_result(backend, out, pairs.rows_shape, table.dtype)
     if out is None:
-        rows = backend.empty(pairs.rows_shape, table.dtype)
-        return backend.result(copy_rows(backend, pairs, table, indices, rows))
-    rows = as_out(backend, out, pairs.rows_shape, table.dtype)
-    check_indices(backend, pairs, indices)
+        backend.copy_rows(pairs, table, chosen, rows)
+        return backend.result(rows)
+    backend.check_indices(pairs, chosen)
     mark_written(out)
-    overlaps = backend.may_overlap(rows, table) or backend.may_overlap(rows, indices)
-    if overlaps or not moves_as_bytes(rows.dtype):  # NumPy allocates between its writes
-        rows[...] = copy_rows(backend, pairs, table, indices, backend.empty(rows.shape, rows.dtype))
+    overlaps = backend.may_overlap(rows, table) or backend.may_overlap(rows, chosen)
+    if overlaps or needs_numpy(rows.dtype):  # NumPy allocates between its writes
+        staged = backend.empty(rows.shape, rows.dtype)
+        backend.copy_rows(pairs, table, chosen, staged)
+        copy_rarely(backend, rows, staged)
     else:
-        copy_rows(backend, pairs, table, indices, rows)
+        backend.copy_rows(pairs, table, chosen, rows)
     return out
 
 
-@compilable
 def gather_grad(
     grad: Any,
     indices: Any,
@@ -113,25 +109,30 @@ def gather_grad(
         Of shape `shape` and the dtype of `grad`, with the same bits for any number of threads.
     """
     backend = backend_of(grad, out, indices)
-    rows, indices = backend.as_array(grad, "grad"), as_indices(backend, indices)
-    shape = as_shape(shape, "shape")
-    pairs = pairing(shape, indices.shape, axis, batch_dims, mode)
+    rows, chosen = backend.as_array(grad, "grad"), as_indices(backend, indices)
+    pairs = _pairing(as_shape(shape), chosen.shape, axis, batch_dims, mode)
     check_summable(rows.dtype, "grad")
     if rows.shape != pairs.rows_shape:
-        grad_mismatch(rows.shape, indices.shape, pairs.rows_shape, shape)
+        raise BadValueError(
+            "grad has shape {}, but indices of shape {} gather {} from shape {}",
+            tuple(rows.shape),
+            tuple(chosen.shape),
+            tuple(pairs.rows_shape),
+            tuple(pairs.table_shape),
+        )
     if out is None:
-        check_addressable(shape, rows.itemsize)
-        table = backend.zeros(shape, rows.dtype)
-        return backend.result(add_rows(backend, pairs, table, indices, rows))
-    table = as_out(backend, out, shape, rows.dtype)
-    rows, indices = apart_from(backend, table, rows), apart_from(backend, table, indices)
-    check_indices(backend, pairs, indices)
+        check_addressable(pairs.table_shape, rows.itemsize)
+        table = backend.zeros(pairs.table_shape, rows.dtype)
+        backend.add_rows(pairs, table, chosen, rows, False)
+        return backend.result(table)
+    table = as_result(backend, out, pairs.table_shape, rows.dtype)
+    rows, chosen = apart_from(backend, table, rows), apart_from(backend, table, chosen)
+    backend.check_indices(pairs, chosen)
     mark_written(out)
-    set_to_sums(backend, pairs, table, indices, rows)
+    backend.add_rows(pairs, table, chosen, rows, True)
     return out
 
 
-@compilable
 def scatter_add(
     target: Any,
     indices: Any,
@@ -163,12 +164,22 @@ def scatter_add(
         `target`, with the same bits for any number of threads.
     """
     backend = backend_of(target, updates, indices)
-    table, indices = backend.as_writable(target, "target"), as_indices(backend, indices)
-    pairs = pairing(table.shape, indices.shape, axis, batch_dims, mode)
+    table, chosen = backend.as_writable(target, "target"), as_indices(backend, indices)
+    pairs = _pairing(table.shape, chosen.shape, axis, batch_dims, mode)
     check_summable(table.dtype, "target")
     rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
-    indices = apart_from(backend, table, indices)
-    check_indices(backend, pairs, indices)
+    chosen = apart_from(backend, table, chosen)
+    backend.check_indices(pairs, chosen)
     mark_written(target)
-    add_rows(backend, pairs, table, indices, rows)
+    backend.add_rows(pairs, table, chosen, rows, False)
     return target
+
+
+def _pairing(table: Shape, indices: Shape, axis: Any, batch_dims: Any, mode: Any) -> Pairing:
+    number = None if axis is None else as_int(axis, "axis")
+    return plan_pairing(table, indices, number, as_int(batch_dims, "batch_dims"), _as_mode(mode))
+
+
+@by_type
+def _as_mode(value: Any) -> int:
+    return 0 if value is MODES[0] else mode_number(str(value))

@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from numbakit.backend import Array, Backend, backend_of
-from numbakit.cpu.arrays import mark_written
-from numbakit.ops.arguments import as_flag, as_out, as_real
-from numbakit.ops.copying import apart_from
-from numbakit.ops.matrices import check_dtypes, check_matrix, check_product, check_real
-from numbakit.overloads import compilable
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import apart_from
+from numbakit.backends.interface import Backend
+from numbakit.core.errors import BadValueError
+from numbakit.core.host import Array, mark_written, transposed
+from numbakit.core.marks import by_type
+from numbakit.core.scalars import as_flag, as_real
+from numbakit.ops.arguments import as_result
+from numbakit.plans.matrices import check_dtypes, check_product, check_real
 
 
-@compilable
 def gemm(
     a: Any,
     b: Any,
@@ -47,15 +49,13 @@ def gemm(
         `out`, or a new C-contiguous matrix.
     """
     backend = backend_of(a, b, out)
-    left, right = _as_matrix(backend, a, "a", trans_a), _as_matrix(backend, b, "b", trans_b)
+    left = _as_matrix(backend, a, "a", as_flag(trans_a, "trans_a"))
+    right = _as_matrix(backend, b, "b", as_flag(trans_b, "trans_b"))
     alpha, beta = as_real(alpha, "alpha"), as_real(beta, "beta")
     check_dtypes(left.dtype, right.dtype)
     check_product(left.shape, right.shape, beta, out is not None)
-    shape = left.shape[0], right.shape[1]
-    if out is None:
-        result = backend.empty(shape, left.dtype)
-    else:
-        result = as_out(backend, out, shape, left.dtype)
+    result = as_result(backend, out, left.shape[:1] + right.shape[1:], left.dtype)
+    if out is not None:
         left, right = apart_from(backend, result, left), apart_from(backend, result, right)
         mark_written(out)
     backend.gemm(left, right, alpha, beta, result)
@@ -63,9 +63,13 @@ def gemm(
 
 
 def _as_matrix(backend: Backend, value: Any, name: str, transpose: bool) -> Array:
-    matrix = backend.as_array(value, name)
-    check_real(matrix.dtype, name)
-    check_matrix(matrix.shape, name)
-    if not matrix.dtype.isnative:
-        matrix = matrix.astype(matrix.dtype.type)
-    return matrix.T if transpose is not False and as_flag(transpose, f"trans_{name}") else matrix
+    matrix = _as_native(backend.as_array(value, name), name)
+    if len(matrix.shape) != 2:
+        raise BadValueError("{} must be a matrix, but has shape {}", name, tuple(matrix.shape))
+    return transposed(matrix) if transpose else matrix
+
+
+@by_type
+def _as_native(value: Array, name: str) -> Array:
+    check_real(value.dtype, name)
+    return value if value.dtype.isnative else value.astype(value.dtype.type)

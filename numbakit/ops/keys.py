@@ -4,8 +4,10 @@ import operator
 from types import EllipsisType, NoneType
 from typing import Any
 
-from numbakit.backend import Array
-from numbakit.ops.arguments import as_int, as_ints
+from numbakit.core.host import Array
+from numbakit.core.marks import by_type
+from numbakit.core.scalars import Shape, as_int, as_ints
+from numbakit.plans.strided import Range
 
 Key = tuple[int | slice | EllipsisType | None, ...]
 
@@ -16,10 +18,10 @@ class NotBasicError(TypeError, IndexError):
     """A key holds something of the wrong type. NumPy calls that an `IndexError`."""
 
 
-def as_key(key: Any) -> Key:
+@by_type
+def as_key(value: Any) -> Key:
     """A tuple of basic indices, with an ellipsis so that it always selects an array."""
-    if type(key) is not tuple:
-        key = tuple(key) if isinstance(key, tuple) else (key,)
+    key = tuple(value) if isinstance(value, tuple) else (value,)
     if not _BASIC.issuperset(map(type, key)):
         key = tuple(entry if type(entry) in _BASIC else _as_position(entry) for entry in key)
     return key if ... in key else (*key, ...)
@@ -65,15 +67,15 @@ def _spelled(key: Key) -> str:
     return ", ".join(map(spell, key[:-1] if key[-1] is ... and key.count(...) == 1 else key))
 
 
-def selected_ranges(key: Key, shape: tuple[int, ...]) -> list[range]:
-    """The positions that a valid key selects on each axis, in rising order."""
+def selected_ranges(key: Key, shape: Shape) -> list[Range]:
+    """The positions that a valid key selects on each axis."""
     entries: list[Any] = [entry for entry in key if entry is not None]
     at = entries.index(...)
     entries[at : at + 1] = [slice(None)] * (len(shape) - len(entries) + 1)
     ranges = []
     for entry, size in zip(entries, shape, strict=True):
         chosen = range(size)[entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)]
-        ranges.append(chosen if chosen.step > 0 else chosen[::-1])
+        ranges.append(Range(chosen.start, len(chosen), chosen.step))
     return ranges
 
 

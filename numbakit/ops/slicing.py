@@ -1,34 +1,29 @@
 """Strided slice, its gradient, and assignment to a slice."""
 
-import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from numbakit.backend import Array, Backend, backend_of
-from numbakit.cpu.arrays import mark_written
-from numbakit.ops.arguments import as_broadcast, as_cast, as_out, as_shape, casts_surely
-from numbakit.ops.axes import Axis, check_addressable
-from numbakit.ops.copying import (
-    Shape,
-    apart_from,
-    copier,
-    copy_into,
-    copy_of,
-    moves_as_bytes,
-    write_whole,
-)
-from numbakit.ops.keys import as_key, select, selected_ranges
-from numbakit.ops.strided import CopyKernel, CopyPlan, copy_axes, plan_copy
-from numbakit.overloads import compilable
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import apart_from, as_broadcast, copier, copy_into, run_both
+from numbakit.backends.interface import Backend
+from numbakit.core.dtypes import casts_surely, needs_numpy
+from numbakit.core.errors import BadValueError
+from numbakit.core.host import Array, Kernel, mark_written
+from numbakit.core.marks import deferred, planner, python_only
+from numbakit.core.scalars import Shape, as_shape
+from numbakit.ops.arguments import as_cast, as_result
+from numbakit.ops.keys import Key, as_key, select, selected_ranges
+from numbakit.plans.axes import Axis, check_addressable
+from numbakit.plans.strided import Range, copy_axes, plan_copy, plan_zeros_around
 
 # A smaller gradient stays in the cache while it is zeroed, and a larger one comes as fresh pages,
 # which the system has zeroed already.
-_ZEROED_AROUND_BYTES = range(256 << 10, 32 << 20)
-_STAGED_CAST_BYTES = 1 << 20  # a larger value is cast where it goes, with no temporary
+_CACHED_BYTES, _FRESH_BYTES = 256 << 10, 32 << 20
+_STAGED_CAST_BYTES = 1 << 20
 
 
-@compilable
 def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     """Copy ``x[key]`` to a contiguous array.
 
@@ -53,15 +48,14 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     """
     backend = backend_of(x, out)
     view = select(backend.as_array(x, "x"), as_key(key))
-    if out is None:
-        return backend.result(copy_of(backend, view))
-    result = as_out(backend, out, view.shape, view.dtype)
-    mark_written(out)
-    copy_into(backend, result, apart_from(backend, result, view))
-    return out
+    result = as_result(backend, out, view.shape, view.dtype)
+    if out is not None:
+        view = apart_from(backend, result, view)
+        mark_written(out)
+    copy_into(backend, result, view)
+    return backend.result(result) if out is None else out
 
 
-@compilable
 def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `strided_slice`: zeros of `shape`, with `grad` at `key`.
 
@@ -84,67 +78,51 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
     array
     """
     backend = backend_of(grad, out)
-    values, key, shape = backend.as_array(grad, "grad"), as_key(key), as_shape(shape, "shape")
+    values, key, shape = backend.as_array(grad, "grad"), as_key(key), as_shape(shape)
     dtype = values.dtype
     size = check_addressable(shape, dtype.itemsize)
-    is_zeroed = out is None and size not in _ZEROED_AROUND_BYTES
-    if out is None:
-        result = (backend.zeros if is_zeroed else backend.empty)(shape, dtype)
-    else:
-        result = as_out(backend, out, shape, dtype)
-        values = apart_from(backend, result, values)
+    is_zeroed = out is None and not _CACHED_BYTES <= size < _FRESH_BYTES
+    result = backend.zeros(shape, dtype) if is_zeroed else as_result(backend, out, shape, dtype)
     view = select(result, key)
     if values.shape != view.shape:
-        raise ValueError(
-            f"grad has shape {values.shape}, but key selects {view.shape} from shape {shape}"
-        )
-    mark_written(out)
+        message = "grad has shape {}, but key selects {} from shape {}"
+        raise BadValueError(message, tuple(values.shape), tuple(view.shape), tuple(shape))
+    if out is not None:
+        values = apart_from(backend, result, values)
+        mark_written(out)
     if is_zeroed:
         copy_into(backend, view, values)
-    elif size < _ZEROED_AROUND_BYTES.start or not view.size or not moves_as_bytes(dtype):
-        clear = copier(backend, result, backend.zeros((), dtype))
-        write_whole(clear, copier(backend, view, values))
+    elif size < _CACHED_BYTES or not math.prod(view.shape) or needs_numpy(dtype):
+        zero = backend.zeros((1,), dtype)
+        clear, copy = copier(backend, result, zero), copier(backend, view, values)
+        run_both(clear, (result, zero), copy, (view, values))
     else:
-        ranges = tuple(selected_ranges(key, shape))
-        layouts = shape, result.strides, view.shape, view.strides, values.strides
-        kernel = _gradient_kernel(backend, ranges, *layouts, dtype.itemsize)
-        kernel((view, values, result, backend.zeros((), dtype)))
+        _write_once(backend, key, result, view, values)
     return backend.result(result) if out is None else out
 
 
-@functools.lru_cache(maxsize=256)
+@deferred
+def _write_once(backend: Backend, key: Key, whole: Array, view: Array, values: Array) -> None:
+    """Fill the view with the values and the rest of the whole with zeros, in one pass."""
+    ranges = tuple(selected_ranges(key, whole.shape))
+    inside = tuple(copy_axes(view.shape, view.strides, values.strides))
+    write = _gradient_kernel(backend, ranges, whole.shape, whole.strides, inside, whole.itemsize)
+    write((view, values, whole, backend.zeros((1,), whole.dtype)))
+
+
+@planner
 def _gradient_kernel(
     backend: Backend,
-    ranges: tuple[range, ...],
+    ranges: tuple[Range, ...],
     shape: Shape,
     strides: Shape,
-    view_shape: Shape,
-    view_strides: Shape,
-    grad_strides: Shape,
+    inside: tuple[Axis, ...],
     itemsize: int,
-) -> CopyKernel:
-    """Takes the slice, the gradient, the whole and a zero. It writes every element once."""
-    plans: list[CopyPlan] = [plan_copy(copy_axes(view_shape, view_strides, grad_strides), itemsize)]
-    whole = copy_axes(shape, strides, [0] * len(shape))
-    inside: list[Axis] = []
-    offset = 0
-    # Each zero belongs to the first axis on which it lies outside the slice.
-    for axis, chosen in enumerate(ranges):
-        stride, first, last = strides[axis], chosen[0], chosen[-1]
-        step = chosen.step if len(chosen) > 1 else 1
-        for start, gaps in (
-            (0, [(first, stride, 0, 0)]),
-            (first + 1, [(len(chosen) - 1, step * stride, 0, 0), (step - 1, stride, 0, 0)]),
-            (last + 1, [(shape[axis] - last - 1, stride, 0, 0)]),
-        ):
-            axes = inside + gaps + whole[axis + 1 :]
-            plans.append(plan_copy(axes, itemsize, 2, offset + start * stride, 3))
-        inside.append((len(chosen), step * stride, 0, 0))
-        offset += first * stride
-    return backend.strided_copy(plans)
+) -> Kernel:
+    zeros = plan_zeros_around(ranges, shape, strides, itemsize)
+    return backend.strided_copy([plan_copy(list(inside), itemsize)] + zeros)
 
 
-@compilable
 def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """Write `value` to ``x[key]``, in place.
 
@@ -167,16 +145,26 @@ def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """
     backend = backend_of(x, value)
     view = select(backend.as_writable(x, "x"), as_key(key))
-    if view.nbytes > _STAGED_CAST_BYTES and hasattr(value, "__array__"):
-        given = backend.as_array(value, "value")
-        is_large_cast = given.dtype != view.dtype and given.nbytes > _STAGED_CAST_BYTES
-        if is_large_cast and casts_surely(given.dtype, view.dtype):
-            given = as_broadcast(given, "value", view.shape)
-            mark_written(x)
-            with np.errstate(all="ignore"):  # a warning could be an error, after the writing
-                np.copyto(view, given)
-            return x
-    write = copier(backend, view, as_cast(backend, value, "value", view))
+    if _cast_in_place(backend, x, view, value):
+        return x
+    values = as_cast(backend, value, "value", view)
+    write = copier(backend, view, values)
     mark_written(x)
-    write()
+    write((view, values))
     return x
+
+
+@python_only
+def _cast_in_place(backend: Backend, x: Any, view: Array, value: Any) -> bool:
+    """Write a large value of another dtype with no temporary, if that cannot fail halfway."""
+    if view.nbytes <= _STAGED_CAST_BYTES or not hasattr(value, "__array__"):
+        return False
+    given = backend.as_array(value, "value")
+    is_large_cast = given.dtype != view.dtype and given.nbytes > _STAGED_CAST_BYTES
+    if not (is_large_cast and casts_surely(given.dtype, view.dtype)):
+        return False
+    given = as_broadcast(given, "value", view.shape)
+    mark_written(x)
+    with np.errstate(all="ignore"):  # a warning could be an error, after the writing
+        np.copyto(view, given)
+    return True

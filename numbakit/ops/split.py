@@ -1,26 +1,29 @@
 """Split and concat. Each is the other's gradient."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend, backend_of
-from numbakit.cpu.arrays import mark_written
-from numbakit.ops.arguments import as_flag, as_int, as_ints, as_out, casts_surely
-from numbakit.ops.axes import c_strides, check_addressable, normalize_axis
-from numbakit.ops.copying import Shape, copy_into, copy_of, moves_as_bytes, write_whole
-from numbakit.ops.parts import check_any, check_part, common_dtype, equal_size, size_left
-from numbakit.ops.strided import MOST_ARRAYS, CopyKernel, copy_axes, plan_copy
-from numbakit.overloads import compilable
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import copy_of, copy_rarely
+from numbakit.backends.interface import Backend
+from numbakit.core.dtypes import casts_surely, needs_numpy
+from numbakit.core.host import Array, Kernel, cut, is_c_contiguous, mark_written
+from numbakit.core.marks import by_type, in_python, planner, python_only
+from numbakit.core.scalars import Shape, as_flag, as_int, as_ints
+from numbakit.ops.arguments import as_result
+from numbakit.plans.parts import (
+    Cuts,
+    Joining,
+    joining_copies,
+    plan_cuts,
+    plan_equal_cuts,
+    plan_joining,
+    split_copies,
+)
 
-Layout = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and dtype
 
-
-@compilable
 def split(
     x: Any, num: int | None = None, axis: int = 0, *, sizes: Any = None, copy: bool | None = True
 ) -> tuple[Array, ...]:
@@ -51,30 +54,43 @@ def split(
     """
     backend = backend_of(x)
     whole, axis = backend.as_array(x, "x"), as_int(axis, "axis")
+    _check_choice(num, sizes)
+    if sizes is None:
+        cuts = plan_equal_cuts(whole.shape, axis, as_int(num, "num"))
+    else:
+        cuts = plan_cuts(whole.shape, axis, as_ints(sizes, "sizes"))
+    copies_all = copy is not None and as_flag(copy, "copy")
+    if copies_all and not needs_numpy(whole.dtype):
+        parts = [backend.empty(shape, whole.dtype) for shape in cuts.shapes]
+        _splitter(backend, cuts, whole.strides, whole.itemsize)([whole] + parts)
+        return _for_user(backend, parts)
+    parts, start = [], 0
+    for shape in cuts.shapes:
+        view = cut(whole, cuts.axis, start, shape[cuts.axis])
+        is_copied = copies_all or (copy is None and not is_c_contiguous(view))
+        parts.append(copy_of(backend, view) if is_copied else view)
+        start += shape[cuts.axis]
+    return _for_user(backend, parts)
+
+
+@python_only
+def _check_choice(num: Any, sizes: Any) -> None:
     if (num is None) == (sizes is None):
         raise TypeError(f"give either num or sizes, not num = {num!r} and sizes = {sizes!r}")
     if type(num) is not int and np.iterable(num):
         raise TypeError(f"num must be an integer, not {num!r}; for unequal parts, pass sizes=")
-    cuts = as_int(num, "num") if sizes is None else as_ints(sizes, "sizes")
-    axis, shapes = _part_shapes(whole.shape, axis, cuts)
-    dtype = whole.dtype
-    if copy is not True:
-        copy = None if copy is None else as_flag(copy, "copy")
-    if copy and moves_as_bytes(dtype):
-        parts = tuple([backend.empty(shape, dtype) for shape in shapes])
-        layout = whole.shape, whole.strides, dtype
-        _run(_split_kernels(backend, layout, axis, cuts), whole, parts)
-    else:
-        parts = tuple(
-            view
-            if copy is False or (copy is None and view.flags.c_contiguous)
-            else copy_of(backend, view)
-            for view in _views(whole, axis, shapes)
-        )
-    return parts if backend is cpu else tuple(map(backend.result, parts))
 
 
-@compilable
+@planner
+def _splitter(backend: Backend, cuts: Cuts, strides: Shape, itemsize: int) -> Kernel:
+    return backend.strided_copy(split_copies(cuts, strides, itemsize))
+
+
+@by_type
+def _for_user(backend: Backend, value: list[Array]) -> tuple[Array, ...]:
+    return tuple(map(backend.result, value))
+
+
 def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     """Join `arrays` along one axis.
 
@@ -96,109 +112,61 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     -------
     array
     """
-    if type(arrays) not in (list, tuple):
-        if isinstance(arrays, str | set | dict) or not np.iterable(arrays):
-            raise TypeError(f"arrays must be a sequence of arrays, not {type(arrays).__name__}")
-        arrays = list(arrays)
-    backend, axis = backend_of(*arrays, out), as_int(axis, "axis")
-    parts = tuple(
-        [
-            part
-            if type(part) is np.ndarray and backend is cpu
-            else backend.as_array(part, f"arrays[{n}]")
-            for n, part in enumerate(arrays)
-        ]
-    )
+    given = _as_sequence(arrays)
+    backend = _backend_among(given, out)
+    parts = _as_parts(backend, given)
     layouts = tuple([(part.shape, part.strides, part.dtype) for part in parts])
-    shape, dtype, kernels = _joining(backend, layouts, axis)
-    result = None if out is None else as_out(backend, out, shape, dtype)
-    is_direct = result is not None and not any(backend.may_overlap(p, result) for p in parts)
-    if kernels is None:
-        is_direct = is_direct and all(casts_surely(part.dtype, dtype) for part in parts)
-    elif result is not None and is_direct:
-        kernels = _joining(backend, layouts, axis, result.strides)[2]
-    joined = result if is_direct else backend.empty(shape, dtype)
+    joining = plan_joining(layouts, as_int(axis, "axis"))
+    joined = result = as_result(backend, out, joining.shape, joining.dtype)
+    is_staged = out is not None and (_overlaps_any(backend, result, parts) or _may_fail(joining))
+    if is_staged:
+        joined = backend.empty(joining.shape, joining.dtype)
     mark_written(out)
-    if kernels is None:
-        np.concatenate(parts, axis, joined)
+    if in_python(joining.converts):
+        np.concatenate(parts, joining.axis, joined)
     else:
-        _run(kernels, joined, parts)
-    if result is None:
-        return backend.result(joined)
-    if not is_direct:
-        copy_into(backend, result, joined)
-    return out
+        _joiner(backend, joining, joined.strides)([joined] + parts)
+    if is_staged:
+        copy_rarely(backend, result, joined)
+    return backend.result(result) if out is None else out
 
 
-@functools.lru_cache(maxsize=256)
-def _part_shapes(shape: Shape, axis: int, cuts: int | Shape) -> tuple[int, list[Shape]]:
-    axis = normalize_axis(axis, len(shape))
-    size, before, after = shape[axis], shape[:axis], shape[axis + 1 :]
-    if isinstance(cuts, int):
-        return axis, [(*before, equal_size(size, cuts), *after)] * cuts
-    rest = size_left(size, cuts)
-    return axis, [(*before, rest if each == -1 else each, *after) for each in cuts]
+@by_type
+def _as_sequence(value: Any) -> Sequence[Any]:
+    if type(value) in (list, tuple):
+        return value
+    if isinstance(value, str | set | dict) or not np.iterable(value):
+        raise TypeError(f"arrays must be a sequence of arrays, not {type(value).__name__}")
+    return list(value)
 
 
-def _views(whole: Array, axis: int, shapes: list[Shape]) -> list[Array]:
-    bounds = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
-    before = (slice(None),) * axis
-    return [whole[(*before, slice(*ends))] for ends in itertools.pairwise(bounds)]
+@python_only
+def _backend_among(arrays: Sequence[Any], out: Any) -> Backend:
+    return backend_of(*arrays, out)
 
 
-@functools.lru_cache(maxsize=256)
-def _split_kernels(
-    backend: Backend, whole: Layout, axis: int, cuts: int | Shape
-) -> list[CopyKernel]:
-    shape, strides, dtype = whole
-    shapes = _part_shapes(shape, axis, cuts)[1]
-    parts = [(part, tuple(c_strides(part, dtype.itemsize)), dtype) for part in shapes]
-    return _kernels(backend, strides, parts, axis, joins=False)
+@by_type
+def _as_parts(backend: Backend, value: Sequence[Any]) -> list[Array]:
+    ready = backend.array_type  # spelling each part's name would take longer than copying it
+    return [
+        part if type(part) is ready else backend.as_array(part, f"arrays[{n}]")
+        for n, part in enumerate(value)
+    ]
 
 
-@functools.lru_cache(maxsize=256)
-def _joining(
-    backend: Backend, parts: tuple[Layout, ...], axis: int, strides: Shape | None = None
-) -> tuple[Shape, np.dtype, list[CopyKernel] | None]:
-    """The result's shape and dtype, and its kernels unless NumPy has to convert the parts."""
-    check_any(len(parts))
-    first = parts[0][0]
-    axis = normalize_axis(axis, len(first))
-    before, after = first[:axis], first[axis + 1 :]
-    for n, (shape, _, _) in enumerate(parts):
-        check_part(n, shape, first, axis)
-    dtypes = list(dict.fromkeys(dtype for _, _, dtype in parts))
-    dtype = common_dtype(dtypes)
-    shape = (*before, sum(shape[axis] for shape, _, _ in parts), *after)
-    check_addressable(shape, dtype.itemsize)
-    if dtypes != [dtype] or not moves_as_bytes(dtype):
-        return shape, dtype, None
-    strides = strides or tuple(c_strides(shape, dtype.itemsize))
-    return shape, dtype, _kernels(backend, strides, parts, axis, joins=True)
+def _overlaps_any(backend: Backend, array: Array, parts: list[Array]) -> bool:
+    for part in parts:
+        if backend.may_overlap(part, array):
+            return True
+    return False
 
 
-def _kernels(
-    backend: Backend, whole: Shape, parts: Sequence[Layout], axis: int, joins: bool
-) -> list[CopyKernel]:
-    """Each takes the whole, which has these strides, and then the next `MOST_ARRAYS` parts."""
-    plans, offset = [], 0
-    for n, (shape, strides, dtype) in enumerate(parts):
-        part = n % MOST_ARRAYS + 1
-        if joins:
-            plans.append(
-                plan_copy(copy_axes(shape, whole, strides), dtype.itemsize, 0, offset, part)
-            )
-        else:
-            axes = copy_axes(shape, strides, whole)
-            plans.append(plan_copy(axes, dtype.itemsize, part, 0, 0, offset))
-        offset += shape[axis] * whole[axis]
-    starts = range(0, len(plans), MOST_ARRAYS)
-    return [backend.strided_copy(plans[start : start + MOST_ARRAYS]) for start in starts]
+@python_only
+def _may_fail(joining: Joining) -> bool:
+    """Whether NumPy could stop halfway through converting the parts."""
+    return joining.converts and not all(casts_surely(d, joining.dtype) for *_, d in joining.parts)
 
 
-def _run(kernels: Any, whole: Array, parts: tuple[Array, ...]) -> None:
-    if len(kernels) == 1:
-        kernels[0]((whole, *parts))
-        return
-    groups = [(whole, *parts[at : at + MOST_ARRAYS]) for at in range(0, len(parts), MOST_ARRAYS)]
-    write_whole(*map(functools.partial, kernels, groups))
+@planner
+def _joiner(backend: Backend, joining: Joining, strides: Shape) -> Kernel:
+    return backend.strided_copy(joining_copies(joining, strides))

@@ -1,21 +1,22 @@
 """Tile and its gradient."""
 
-import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from numbakit.backend import Array, Backend, backend_of
-from numbakit.cpu.arrays import mark_written
-from numbakit.ops import tiling
-from numbakit.ops.arguments import as_ints, as_out, as_shape, check_summable
-from numbakit.ops.axes import c_strides, check_addressable
-from numbakit.ops.copying import Shape, apart_from, copy_into, moves_as_bytes
-from numbakit.ops.strided import CopyKernel, SumKernel, plan_copy
-from numbakit.overloads import compilable
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import apart_from, copy_rarely
+from numbakit.backends.interface import Backend
+from numbakit.core.dtypes import check_summable, needs_numpy
+from numbakit.core.host import Array, Kernel, mark_written
+from numbakit.core.marks import planner
+from numbakit.core.scalars import Shape, as_ints, as_shape
+from numbakit.ops.arguments import as_result
+from numbakit.plans.strided import plan_copy
+from numbakit.plans.tiling import check_gradient, plan_tile_sum, tile_axes, tiled_shape
 
 
-@compilable
 def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     """Repeat the whole of `x` along each axis.
 
@@ -39,24 +40,23 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     array
     """
     backend = backend_of(x, out)
-    source, multiples = backend.as_array(x, "x"), as_ints(multiples, "multiples")
-    dtype = source.dtype
-    shape = _tiled_shape(source.shape, multiples, dtype.itemsize)
-    if out is None:
-        result = backend.empty(shape, dtype)
-    else:
-        result = as_out(backend, out, shape, dtype)
+    source, counts = backend.as_array(x, "x"), as_ints(multiples, "multiples")
+    result = as_result(
+        backend, out, tiled_shape(source.shape, counts, source.itemsize), source.dtype
+    )
+    if out is not None:
         source = apart_from(backend, result, source)
         mark_written(out)
-    if moves_as_bytes(dtype):
-        layouts = source.shape, source.strides, multiples, result.strides
-        _tile_kernel(backend, *layouts, dtype.itemsize)((result, source))
-    elif result.size:
-        result[...] = np.tile(source, multiples)
+    if needs_numpy(source.dtype):
+        result[...] = np.tile(source, counts) if result.size else result
+    else:
+        copy = _tiler(
+            backend, source.shape, source.strides, counts, result.strides, source.itemsize
+        )
+        copy((result, source))
     return backend.result(result) if out is None else out
 
 
-@compilable
 def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `tile`: the sum of all the tiles of `grad`.
 
@@ -81,55 +81,38 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
         Of shape `shape` and the dtype of `grad`, with the same bits for any number of threads.
     """
     backend = backend_of(grad, out)
-    terms, multiples = backend.as_array(grad, "grad"), as_ints(multiples, "multiples")
-    dtype, shape = terms.dtype, as_shape(shape, "shape")
-    strides = None
+    terms, counts = backend.as_array(grad, "grad"), as_ints(multiples, "multiples")
+    dtype, shape = terms.dtype, as_shape(shape)
+    check_summable(dtype, "grad")
+    check_gradient(terms.shape, counts, shape, dtype.itemsize)
+    result = as_result(backend, out, shape, dtype)
     if out is not None:
-        result = as_out(backend, out, shape, dtype)
-        terms, strides = apart_from(backend, result, terms), result.strides
-    add = _sum_kernel(backend, terms.shape, terms.strides, multiples, shape, strides, dtype)
-    if out is None:
-        result = backend.empty(shape, dtype)
-    else:
+        terms = apart_from(backend, result, terms)
         mark_written(out)
-    if add is None:
-        copy_into(backend, result, backend.zeros((), dtype))
+    if math.prod(terms.shape):
+        add = _summer(backend, terms.shape, terms.strides, counts, shape, result.strides, dtype)
+        add((result, terms))
     else:
-        add(result, terms)
+        copy_rarely(backend, result, backend.zeros((1,), dtype))
     return backend.result(result) if out is None else out
 
 
-@functools.lru_cache(maxsize=1024)
-def _tiled_shape(shape: Shape, multiples: Shape, itemsize: int) -> Shape:
-    return tuple(tiling.tiled_shape(shape, multiples, itemsize))
-
-
-@functools.lru_cache(maxsize=1024)
-def _tile_kernel(
+@planner
+def _tiler(
     backend: Backend, shape: Shape, strides: Shape, multiples: Shape, tiled: Shape, itemsize: int
-) -> CopyKernel:
-    axes = tiling.tile_axes(shape, strides, multiples, tiled)
-    return backend.strided_copy([plan_copy(axes, itemsize)])
+) -> Kernel:
+    return backend.strided_copy([plan_copy(tile_axes(shape, strides, multiples, tiled), itemsize)])
 
 
-@functools.lru_cache(maxsize=1024)
-def _sum_kernel(
+@planner
+def _summer(
     backend: Backend,
     tiled: Shape,
     tiled_strides: Shape,
     multiples: Shape,
     shape: Shape,
-    strides: Shape | None,
+    strides: Shape,
     dtype: np.dtype,
-) -> SumKernel | None:
-    """None if there is nothing to add."""
-    check_summable(dtype, "grad")
-    check_addressable(shape, dtype.itemsize)
-    if tiled != (expected := _tiled_shape(shape, multiples, dtype.itemsize)):
-        tiling.grad_mismatch(tiled, multiples, shape, expected)
-    if 0 in tiled:
-        return None
-    layout = shape, strides or c_strides(shape, dtype.itemsize)
-    return backend.strided_sum(
-        tiling.plan_tile_sum(tiled, tiled_strides, multiples, *layout), dtype
-    )
+) -> Kernel:
+    plan = plan_tile_sum(tiled, tiled_strides, multiples, shape, strides)
+    return backend.strided_sum(plan, dtype)

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backend import Array, Backend
-from numbakit.rnn.arguments import as_reals
-from numbakit.rnn.engine import StageWeights
-from numbakit.rnn.gates import Stage
+from numbakit.backends.engine import ForwardStage, StageWeights
+from numbakit.backends.interface import Backend
+from numbakit.cells.equations import Stage
+from numbakit.core.host import Array
+from numbakit.rnn.inputs import as_reals
 
 
 class Block:
@@ -58,7 +59,8 @@ class Block:
         backend.gemm(np.concatenate((self.x, operand), 1), w, 1.0, 0.0, products[:batch])
         weights, tape = StageWeights(stage, None, w, constants), planes[:saved].swapaxes(0, 1)
         out, memory = planes[saved], planes[saved + 1 :]
-        self.kernels.bind_forward(weights, memory, out, tape, products, None)(0, 0, batch, batch)
+        apply = self.kernels.bind_forward(ForwardStage(weights, memory, out, tape, products, None))
+        apply(0, 0, batch, batch)
 
     def per_step(self, value: Any, name: str) -> Array:
         """An array with a value for each unit, laid out like `x`."""

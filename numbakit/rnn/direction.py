@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend
-from numbakit.cpu.memory import Allocate
-from numbakit.cpu.rnn.packed import PackedEngine
-from numbakit.rnn.engine import Engine, StageWeights, State, units_of
+from numbakit.backends.engine import Retreat, Run, StageWeights, State, units_of
+from numbakit.backends.interface import Backend
+from numbakit.backends.schedules import Ragged, Schedule
+from numbakit.core.host import Allocate, Array
+from numbakit.rnn.blas_engine import BlasEngine, sum_of_rows
 from numbakit.rnn.options import Options
-from numbakit.rnn.schedules import Ragged, Schedule
-from numbakit.rnn.stepwise import BlasEngine, sum_of_rows
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
@@ -45,10 +43,8 @@ def stage_weights(backend: Backend, options: Options, arrays: Arrays) -> list[St
             constants[: stage.gates] = arrays["bias_ih"][rows].reshape(-1, hidden)
             constants[biases - stage.gates : biases] += arrays["bias_hh"][rows].reshape(-1, hidden)
         if stage.extras:
-            constants[biases:-1], constants[-1] = (
-                arrays.get("weight_ch", 0),
-                options.limit or math.inf,
-            )
+            constants[biases:-1] = arrays.get("weight_ch", 0)
+            constants[-1] = options.limit or math.inf
         stages.append(StageWeights(stage, weight_ih[rows], weight_hh[rows], constants))
         start = rows.stop
     return stages
@@ -67,10 +63,8 @@ class Direction:
 
     def __init__(self, backend: Backend, options: Options, arrays: Arrays) -> None:
         weights = stage_weights(backend, options, arrays)
-        is_packed = backend is cpu and options.engine == "auto"
-        self.engine: Engine = (
-            PackedEngine(weights) if is_packed else BlasEngine.with_copies(backend, weights)
-        )
+        packed = backend.steps().packed_engine if options.engine == "auto" else None
+        self.engine = packed(weights) if packed else BlasEngine.with_copies(backend, weights)
         self._backend, self._cell = backend, options.cell
         self._units = [units_of(each) for each in weights]
         self._names = list(arrays)
@@ -96,9 +90,9 @@ class Direction:
         if has_contiguous_rows(x, dtype):
             if not isinstance(schedule, Ragged):
                 outputs = [*self._unwanted, schedule.read(y)]
-                engine.forward(schedule.read(x), None, state, outputs, None)
+                engine.forward(Run(schedule.read(x), None, state, outputs))
                 return
-            if isinstance(engine, PackedEngine):
+            if hasattr(engine, "forward_in_place"):
                 for steps in schedule.cut(_COUNTED_STEPS):
                     engine.forward_in_place(x, y, steps, state)
                 return
@@ -106,7 +100,7 @@ class Direction:
         for piece in schedule.cut(self._backend.steps().piece_items // (x.shape[1] * width) or 1):
             inputs = as_contiguous(piece.read(x), dtype)
             sequence = self._backend.aligned_empty((*piece.shape, y.shape[2]), dtype)
-            engine.forward(inputs, piece.counts, state, [*self._unwanted, sequence], None)
+            engine.forward(Run(inputs, piece.counts, state, [*self._unwanted, sequence]))
             piece.write(y, sequence)
 
     def record(
@@ -120,7 +114,7 @@ class Direction:
         saved = [allocate((total, stage.saved, units), dtype) for stage, units in stages]
         inputs[...], outputs[-1][:batch] = schedule.read(x), state.hidden
         sequences = [output[batch:].reshape(*shape, -1) for output in outputs]
-        self.engine.forward(inputs, schedule.counts, state, sequences, saved)
+        self.engine.forward(Run(inputs, schedule.counts, state, sequences, saved))
         schedule.write(y, sequences[-1])
         return Tape(schedule, inputs.reshape(total, -1), outputs, saved)
 
@@ -131,7 +125,7 @@ class Direction:
         engine, schedule, dtype, batch = self.engine, tape.schedule, tape.x.dtype, dy.shape[1]
         dy = schedule.read(dy)
         dy = dy if has_contiguous_rows(dy, dtype) else as_contiguous(dy, dtype)
-        d_gates = engine.backward(dy, schedule.counts, d_state, tape.saved, allocate)
+        d_gates = engine.backward(Retreat(dy, schedule.counts, d_state, tape.saved), allocate)
         operands = schedule.previous(tape.outputs[-1]), tape.outputs[0][batch:]
         dx, grads = engine.input_gradient(0, d_gates[0][0]), {}
         for n, stage in enumerate(self._cell.stages):

@@ -2,11 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from numbakit.backend import Array, backend_of
-from numbakit.rnn import gates
+from numbakit.backends.choice import backend_of
+from numbakit.backends.engine import Retreat, StageWeights, State
+from numbakit.cells import equations
+from numbakit.core.host import Array
+from numbakit.rnn.blas_engine import BlasEngine
 from numbakit.rnn.blocks import Block, as_tape
-from numbakit.rnn.engine import StageWeights, State
-from numbakit.rnn.stepwise import BlasEngine
+
+# A stage's planes are the three values that it saves, its output, and its memory: h and u.
+_OUTPUT, _MEMORY, _PLANES = 3, 4, 6
 
 
 class GRUCellOutputs(NamedTuple):
@@ -55,13 +59,14 @@ def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any
     """
     block = Block(backend_of(x, h_prev, w_ru, w_c, b_ru, b_c), x, 2, h_prev, w_ru, "w_ru", 2)
     (w_ru, b_ru), (w_c, b_c) = _stage_arrays(block, w_c, b_ru, b_c)
-    first, second = block.backend.empty((2, 6, block.batch, block.hidden), block.dtype)
-    if first.size:
-        first[4:] = block.h_prev
-        block.one_step(gates.RESET, w_ru, b_ru, first[4], first)
-        second[4:] = first[4:]
-        block.one_step(gates.UPDATE, w_c, b_c, first[3], second)
-    return block.results(GRUCellOutputs, first[0], first[1], second[0], second[3])
+    reset, update = block.backend.empty((2, _PLANES, block.batch, block.hidden), block.dtype)
+    if reset.size:
+        reset[_MEMORY:] = block.h_prev
+        block.one_step(equations.RESET, w_ru, b_ru, reset[_MEMORY], reset)
+        update[_MEMORY:] = reset[_MEMORY:]
+        block.one_step(equations.UPDATE, w_c, b_c, reset[_OUTPUT], update)
+    r, u, c, h = reset[0], reset[1], update[0], update[_OUTPUT]
+    return block.results(GRUCellOutputs, r, u, c, h)
 
 
 def gru_block_cell_grad(
@@ -87,7 +92,9 @@ def gru_block_cell_grad(
     """
     backend = backend_of(x, h_prev, w_ru, w_c, b_ru, b_c, r, u, c, d_h)
     block = Block(backend, x, 2, h_prev, w_ru, "w_ru", 2)
-    stages = zip((gates.RESET, gates.UPDATE), _stage_arrays(block, w_c, b_ru, b_c), strict=True)
+    stages = zip(
+        (equations.RESET, equations.UPDATE), _stage_arrays(block, w_c, b_ru, b_c), strict=True
+    )
     weights = [StageWeights(stage, *block.halves(w), b) for stage, (w, b) in stages]
     engine, shape = BlasEngine(backend, weights), block.h_prev.shape
     r, u, c, d_h = map(block.per_row, (r, u, c, d_h), ("r", "u", "c", "d_h"))
@@ -99,6 +106,8 @@ def gru_block_cell_grad(
         planes[n] = plane
     d_state = State(block.zeros(*shape), block.zeros(2, *shape))
     saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
-    (d_ru,), (d_c,) = engine.backward(planes[6:], None, d_state, saved, backend.aligned_empty)
+    (d_ru,), (d_c,) = engine.backward(
+        Retreat(planes[6:], None, d_state, saved), backend.aligned_empty
+    )
     d_x = engine.input_gradient(0, d_ru) + engine.input_gradient(1, d_c)
     return block.results(GRUCellGradients, d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)

@@ -2,15 +2,19 @@
 
 import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend, backend_named, backend_of
-from numbakit.cpu.memory import no_spares
+from numbakit.backends import cpu
+from numbakit.backends.choice import backend_named, backend_of
+from numbakit.backends.interface import Backend
+from numbakit.backends.schedules import Lengths
+from numbakit.core.host import Array
+from numbakit.rnn import saving
 from numbakit.rnn import weights as keyed
-from numbakit.rnn.arguments import (
+from numbakit.rnn.inputs import (
     as_generator,
     as_input,
     as_lengths,
@@ -19,11 +23,12 @@ from numbakit.rnn.arguments import (
     time_major,
 )
 from numbakit.rnn.options import Options, as_size
-from numbakit.rnn.schedules import Lengths
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in
 from numbakit.rnn.streams import DeviceStream, Stream
 from numbakit.rnn.training import Recording
+
+_SPARE_BLOCKS = 8  # of a direction's tapes, kept for the next training step
 
 Gradients = tuple[Array, UserState, dict[str, Array]]
 
@@ -49,12 +54,13 @@ class Layer:
         return self._stack.backend.device
 
     def _set_up(self, backend: Backend, options: Options, weights: Mapping[str, Any]) -> Self:
-        self._stack, self._spares = Stack(backend, options, weights), no_spares(len(options.shapes))
+        self._stack = Stack(backend, options, weights)
+        self._spares: deque[Any] = deque(maxlen=_SPARE_BLOCKS * len(options.shapes))
         return self
 
     def _beside(self, array: Any) -> Self:
         """Move this new layer to the array's device."""
-        if (backend := backend_of(array)) is cpu:
+        if (backend := backend_of(array)).device == self.device:
             return self
         return self._set_up(backend, self._stack.options, self.state_dict())
 
@@ -129,9 +135,7 @@ class Layer:
 
         `numbakit.load` reads it back, as a layer on the CPU.
         """
-        from numbakit import formats  # which builds layers
-
-        formats.save(self, path)
+        saving.save(self.__getstate__(), path)
 
     def to(self, device: Any) -> Self:
         """A new layer with the same weights and options, on `device`.
@@ -220,11 +224,8 @@ class Layer:
             x, states, lengths = _checked(forward, options, x, state, lengths)
             recording = Recording(stack, lengths, self._spares)
             y = recording.forward(x, states, generator)
-            shape, rows, results = (
-                y.shape,
-                states.rows,
-                (forward.result(y), states.for_user(forward)),
-            )
+            shape, rows = y.shape, states.rows
+            results = forward.result(y), states.for_user(forward)
 
         def pullback(dy: Any, dstate: UserState = None) -> Gradients:
             with forward.serving(dy, *arrays_in(dstate)) as backend:
@@ -262,7 +263,7 @@ class Layer:
                 raise ValueError(
                     f"a layer with {name}=True cannot stream: its outputs depend on future steps"
                 )
-        kind = Stream if self._stack.backend is cpu else DeviceStream
+        kind = DeviceStream if self._stack.backend.is_asynchronous else Stream
         return kind(self, as_size(batch_size, "batch_size", least=0), state)
 
     def __copy__(self) -> Self:
@@ -295,8 +296,5 @@ def _checked(
 ) -> tuple[Array, States, Lengths | None]:
     x = as_input(backend, options, x)
     steps, batch, _ = time_major(options, x).shape
-    return (
-        x,
-        States(backend, options, state, (batch,) if x.ndim == 3 else ()),
-        as_lengths(lengths, steps, batch),
-    )
+    states = States(backend, options, state, (batch,) if x.ndim == 3 else ())
+    return x, states, as_lengths(lengths, steps, batch)

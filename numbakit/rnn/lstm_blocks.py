@@ -4,18 +4,17 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from numbakit import cpu
-from numbakit.backend import Array, backend_of
-from numbakit.cpu.rnn.packed import PackedEngine
-from numbakit.ops.arguments import as_flag, as_int, as_real
-from numbakit.ops.copying import copy_of
-from numbakit.rnn import gates
-from numbakit.rnn.arguments import as_reals
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import copy_of
+from numbakit.backends.engine import BackwardStage, Engine, Retreat, Run, StageWeights, State
+from numbakit.backends.pieces import multiply_in_pieces
+from numbakit.cells import equations
+from numbakit.core.host import Array
+from numbakit.core.scalars import as_flag, as_int, as_real
+from numbakit.rnn.blas_engine import BlasEngine, sum_of_rows
 from numbakit.rnn.blocks import Block, as_tape
 from numbakit.rnn.direction import as_contiguous
-from numbakit.rnn.engine import Engine, StageWeights, State
-from numbakit.rnn.pieces import multiply_in_pieces
-from numbakit.rnn.stepwise import BlasEngine, sum_of_rows
+from numbakit.rnn.inputs import as_reals
 
 
 class LSTMOutputs(NamedTuple):
@@ -73,10 +72,8 @@ class LSTMBlock(Block):
             self.steps = as_int(seq_len_max, "seq_len_max")
             if not 0 <= self.steps <= len(self.x):
                 raise ValueError(f"seq_len_max = {self.steps} is not in [0, {len(self.x)}]")
-        self.use_peephole, limit = (
-            as_flag(use_peephole, "use_peephole"),
-            as_real(cell_clip, "cell_clip"),
-        )
+        self.use_peephole = as_flag(use_peephole, "use_peephole")
+        limit = as_real(cell_clip, "cell_clip")
         constants = self.zeros(8, self.hidden)
         constants[:4], constants[7] = self.bias(b, "b", 4), limit if limit > 0 else math.inf
         constants[order.index("f")] += as_real(forget_bias, "forget_bias")
@@ -84,20 +81,20 @@ class LSTMBlock(Block):
             peephole = as_reals(backend, peepholes[n], name, (self.hidden,))
             if self.use_peephole:
                 constants[4 + n] = peephole
-        self._constants, (self._forward, self._backward) = constants, gates.BLOCK_STAGES[order]
+        self._constants, (self._forward, self._backward) = constants, equations.BLOCK_STAGES[order]
         self._has_work = self.steps * self.batch * self.hidden > 0
 
-    def _weights(self, stage: gates.Stage) -> StageWeights:
+    def _weights(self, stage: equations.Stage) -> StageWeights:
         return StageWeights(stage, *self.halves(self.w), self._constants)
 
-    def _engine(self, stage: gates.Stage) -> Engine:
+    def _engine(self, stage: equations.Stage) -> Engine:
         weights = self._weights(stage)
         is_bound_by_memory = self.batch == 1 and self.w.nbytes > _CACHED_BYTES  # as GEMV is
         repays_packing = self.steps >= _STEPS_TO_PACK and self.inputs and not is_bound_by_memory
-        if self.backend is not cpu or not repays_packing:
+        if not (repays_packing and (packed := self.kernels.packed_engine)):
             return BlasEngine(self.backend, [weights])
-        weight_ih, weight_hh = (copy_of(cpu, half) for half in self.halves(self.w))
-        return PackedEngine([weights._replace(weight_ih=weight_ih, weight_hh=weight_hh)])
+        weight_ih, weight_hh = (copy_of(self.backend, half) for half in self.halves(self.w))
+        return packed([weights._replace(weight_ih=weight_ih, weight_hh=weight_hh)])
 
     def _run_steps(self, array: Array) -> Array:
         """The (steps, B, width) part of an array laid out like `x`."""
@@ -117,12 +114,12 @@ class LSTMBlock(Block):
             h, c = (part.astype(self.dtype, "C") for part in (self.h_prev, self.cs_prev))
             x, y = as_contiguous(self.x[: self.steps], self.dtype), planes[6, : self.steps]
             self._engine(self._forward).forward(
-                x, None, State(h, c[None]), [y], [as_tape(planes[:6])]
+                Run(x, None, State(h, c[None]), [y], [as_tape(planes[:6])])
             )
         return self.results(LSTMOutputs, *planes)
 
     def _tape(self, saved: list[Any], cs_grad: Any, h_grad: Any) -> tuple[Array, Array]:
-        """The planes that `gates.block_backward` reads, and dy."""
+        """The planes that `equations.block_backward` reads, and dy."""
         named = zip((*saved, cs_grad, h_grad), (*_SAVED, "cs_grad", "h_grad"), strict=True)
         planes = self.backend.aligned_empty((9, self.steps, self.batch, self.hidden), self.dtype)
         for n, (value, name) in zip((0, 1, 2, 3, 4, 5, 7, 8), named, strict=True):
@@ -144,15 +141,11 @@ class LSTMBlock(Block):
         (tape, dy), d_state = self._tape(saved, cs_grad, h_grad), self._zero_state()
         d_gates = self.backend.empty((1, self.batch, 4 * self.hidden), self.dtype)
         if self._has_work:
-            apply = self.kernels.bind_backward(
-                self._weights(self._backward),
-                d_state.memory,
-                dy,
-                as_tape(tape),
-                d_state.hidden,
-                d_gates,
+            weights = self._weights(self._backward)
+            stage = BackwardStage(
+                weights, d_state.memory, dy, as_tape(tape), d_state.hidden, d_gates
             )
-            apply(0, 0, self.batch)
+            self.kernels.bind_backward(stage)(0, 0, self.batch)
         peepholes = self._peephole_gradients(d_state)
         return self.results(LSTMCellGradients, d_state.memory[0], d_gates[0], *peepholes)
 
@@ -164,7 +157,7 @@ class LSTMBlock(Block):
         db = self.zeros(4 * self.hidden)
         if self._has_work:
             engine, allocate = self._engine(self._backward), backend.aligned_empty
-            ((d_gates,),) = engine.backward(dy, None, d_state, [as_tape(tape)], allocate)
+            ((d_gates,),) = engine.backward(Retreat(dy, None, d_state, [as_tape(tape)]), allocate)
             rows, before = (len(d_gates), self.inputs), allocate(dy.shape, self.dtype)
             before[0], before[1:] = self.h_prev, h[: steps - 1]
             multiply = functools.partial(multiply_in_pieces, backend)

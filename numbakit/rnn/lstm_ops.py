@@ -1,5 +1,6 @@
 """TensorFlow's LSTM block ops and their gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numbakit.rnn.lstm_blocks import (
@@ -152,29 +153,40 @@ def block_lstm_v2(
     return LSTMBlock("ifco", seq_len_max, inputs, use_peephole, cell_clip).forward()
 
 
-def block_lstm_grad(
-    seq_len_max: int,
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    i: Any,
-    cs: Any,
-    f: Any,
-    o: Any,
-    ci: Any,
-    co: Any,
-    h: Any,
-    cs_grad: Any,
-    h_grad: Any,
-    use_peephole: bool,
-    *,
-    cell_clip: float = 0.0,
-) -> LSTMGradients:
+def _gradient_op(name: str, order: str, doc: str) -> Callable[..., LSTMGradients]:
+    def op(
+        seq_len_max: int,
+        x: Any,
+        cs_prev: Any,
+        h_prev: Any,
+        w: Any,
+        wci: Any,
+        wcf: Any,
+        wco: Any,
+        b: Any,
+        i: Any,
+        cs: Any,
+        f: Any,
+        o: Any,
+        ci: Any,
+        co: Any,
+        h: Any,
+        cs_grad: Any,
+        h_grad: Any,
+        use_peephole: bool,
+        *,
+        cell_clip: float = 0.0,
+    ) -> LSTMGradients:
+        inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
+        return LSTMBlock(order, seq_len_max, inputs, use_peephole, cell_clip).gradients()
+
+    op.__name__, op.__qualname__, op.__doc__ = name, name, doc
+    return op
+
+
+block_lstm_grad = _gradient_op(
+    "block_lstm_grad",
+    "icfo",
     """The gradient of `block_lstm`: ``BlockLSTMGrad``.
 
     >>> import numpy as np
@@ -193,34 +205,8 @@ def block_lstm_grad(
     Returns
     -------
     x_grad, cs_prev_grad, h_prev_grad, w_grad, wci_grad, wcf_grad, wco_grad, b_grad : array
-    """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
-    return LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip).gradients()
-
-
-def block_lstm_grad_v2(
-    seq_len_max: int,
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    i: Any,
-    cs: Any,
-    f: Any,
-    o: Any,
-    ci: Any,
-    co: Any,
-    h: Any,
-    cs_grad: Any,
-    h_grad: Any,
-    use_peephole: bool,
-    *,
-    cell_clip: float = 0.0,
-) -> LSTMGradients:
-    """As `block_lstm_grad`, for `block_lstm_v2`: ``BlockLSTMGradV2``."""
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
-    return LSTMBlock("ifco", seq_len_max, inputs, use_peephole, cell_clip).gradients()
+    """,
+)
+block_lstm_grad_v2 = _gradient_op(
+    "block_lstm_grad_v2", "ifco", "As `block_lstm_grad`, for `block_lstm_v2`: ``BlockLSTMGradV2``."
+)

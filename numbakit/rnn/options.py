@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.lazy import lazy
-from numbakit.ops.arguments import as_flag, as_int, as_real
-from numbakit.rnn import gates
-from numbakit.rnn.gates import Cell
+from numbakit.cells import equations
+from numbakit.cells.equations import Cell
+from numbakit.core.lazy import lazy
+from numbakit.core.scalars import as_flag, as_int, as_real
 
 ENGINES = "auto", "blas"
 MOST_LAYERS = 10_000
@@ -170,8 +170,8 @@ class LSTMOptions(Options):
 
     @lazy
     def cell(self) -> Cell:
-        first = gates.PEEPHOLE if self.peepholes or self.cell_clip else gates.LSTM
-        return Cell((first, gates.PROJECTION) if self.proj_size else (first,), ("h", "c"))
+        first = equations.PEEPHOLE if self.peepholes or self.cell_clip else equations.LSTM
+        return Cell((first, equations.PROJECTION) if self.proj_size else (first,), ("h", "c"))
 
     @property
     def output_size(self) -> int:
@@ -193,4 +193,6 @@ class GRUOptions(Options):
 
     @lazy
     def cell(self) -> Cell:
-        return Cell((gates.GRU,) if self.reset_after else (gates.RESET, gates.UPDATE), ("h",))
+        return Cell(
+            (equations.GRU,) if self.reset_after else (equations.RESET, equations.UPDATE), ("h",)
+        )

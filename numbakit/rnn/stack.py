@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from numbakit.backend import Array, Backend
-from numbakit.rnn.arguments import time_major
+from numbakit.backends.engine import State
+from numbakit.backends.interface import Backend
+from numbakit.backends.schedules import Lengths, Schedule, schedule_for
+from numbakit.core.host import Array
 from numbakit.rnn.direction import Arrays, Direction
-from numbakit.rnn.engine import State
+from numbakit.rnn.inputs import time_major
 from numbakit.rnn.options import Options
-from numbakit.rnn.schedules import Lengths, Schedule, schedule_for
 from numbakit.rnn.states import States
 from numbakit.rnn.weights import check_keys, checked_weights
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from numbakit.backend import Backend
+from numbakit.backends.engine import State
+from numbakit.backends.interface import Backend
 from numbakit.indexmath import ceil_div
-from numbakit.rnn.arguments import as_reals
-from numbakit.rnn.engine import State
+from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
 UserState = Any  # (h, c) for an LSTM, h for a GRU

@@ -6,11 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend, on_host
-from numbakit.lazy import lazy
-from numbakit.overloads import compilable, load
-from numbakit.rnn.arguments import as_input, as_lengths, as_reals, time_major
+from numbakit.backends.choice import on_host
+from numbakit.backends.interface import Backend
+from numbakit.core.host import Array
+from numbakit.rnn.inputs import (
+    as_input,
+    as_lengths,
+    as_reals,
+    check_mask,
+    check_row_dtype,
+    check_step,
+    refuse_row,
+    time_major,
+)
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in, parts_of
 
@@ -48,9 +56,9 @@ class Stream:
         ]
         y, before = states.hidden[-1], states.items.copy()
         # By the shape of a step's input: where it goes, and where its output then lies.
-        ends = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
+        ends: Any = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
         self._has_cell = len(options.cell.states) > 1
-        vars(self).pop("_framed", None)
+        vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
         self._states, self._before = states, before
         self._x, self._steps, self._ends = x, steps, ends
@@ -88,7 +96,6 @@ class Stream:
             else:
                 self._start(backend, batch, state)
 
-    @compilable
     def reset(self, rows: Any = None) -> None:
         """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
         chosen = slice(None) if rows is None else self._as_rows(rows)
@@ -97,23 +104,21 @@ class Stream:
     def _as_rows(self, value: Any) -> np.ndarray:
         rows, batch = on_host(value, "rows"), self.batch_size
         if rows.dtype.kind == "b":
-            return np.flatnonzero(as_reals(cpu, rows, "rows", (batch,)))
-        if rows.dtype.kind not in "iu" and rows.size:
-            raise TypeError(f"rows must be integers or a mask, not {rows.dtype}")
+            check_mask(rows.shape, batch)
+            return np.flatnonzero(rows)
+        if rows.size:
+            check_row_dtype(rows.dtype)
         if len(bad := rows[(rows < -batch) | (rows >= batch)]):
-            raise IndexError(f"rows holds {bad[0]}, which is not in [{-batch}, {batch})")
+            refuse_row(int(bad[0]), batch)
         return rows.astype(np.intp).ravel() % (batch or 1)
 
-    @compilable
     def step(self, x_t: Any) -> Array:
         """Advance by one step: from (B, I) to a new (B, H), or from (I,) to (H,) if B is 1."""
         if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
             x_t = as_reals(self._backend, x_t, "x_t")
-        try:
-            x, y = self._ends[x_t.shape]
-        except KeyError:
-            shapes = " or ".join(map(str, self._ends))
-            raise ValueError(f"x_t must have shape {shapes}, not {x_t.shape}") from None
+        if (ends := self._ends.get(x_t.shape)) is None:
+            check_step(x_t.shape, *self._x.shape)
+        x, y = ends
         x[...] = x_t
         self._before[...] = self._states.items
         try:
@@ -143,21 +148,6 @@ class Stream:
                 f"x of shape {x.shape} has a batch of {batch}, not the stream's {self.batch_size}"
             )
         return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
-
-    @lazy
-    def _numba_type_(self) -> Any:
-        options = self._stack.options
-        if self._backend is not cpu or options.engine != "auto":
-            raise TypeError(
-                'compiled code takes only the stream of a layer on the CPU with engine="auto", '
-                f"not that of {self._layer!r}"
-            )
-        return load("streams").StreamType(options.dtype)
-
-    @lazy
-    def _framed(self) -> Any:
-        engines = [direction.engine for direction in self._stack.directions]
-        return load("streams").framed(engines, self._x, self._states)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.

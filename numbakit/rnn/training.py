@@ -1,15 +1,14 @@
 """A stack's forward pass for training, with dropout between the layers, and its backward pass."""
 
+import functools
 from collections import deque
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array
-from numbakit.cpu.memory import Allocate, Arena
-from numbakit.rnn.arguments import time_major
+from numbakit.backends.schedules import Even, Lengths, Schedule
+from numbakit.core.host import Array
 from numbakit.rnn.direction import Arrays, Tape
-from numbakit.rnn.schedules import Even, Lengths, Schedule
+from numbakit.rnn.inputs import time_major
 from numbakit.rnn.stack import Stack, has_no_steps
 from numbakit.rnn.states import States
 
@@ -19,14 +18,11 @@ class Recording:
 
     def __init__(self, stack: Stack, lengths: Lengths | None, spares: deque[np.ndarray]) -> None:
         self._stack, self._options, self._lengths = stack, stack.options, lengths
-        self._backend, self._spares = stack.backend, spares
+        self._backend = stack.backend
+        self._allocator = functools.partial(self._backend.steps().allocator, spares)
         self._allocate = self._allocator()
         self._tapes: list[Tape] = []
         self._masks: dict[int, Array] = {}  # by the layer whose input they multiply
-
-    def _allocator(self) -> Allocate:
-        """Its memory is for use only as long as it lives."""
-        return Arena(self._spares).allocate if self._backend is cpu else self._backend.aligned_empty
 
     def forward(self, x: Array, states: States, rng: np.random.Generator | None) -> Array:
         """As `Stack.infer`. Dropout needs `rng`."""

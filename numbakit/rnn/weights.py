@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakit import cpu
-from numbakit.backend import Array, Backend, backend_of, on_host
-from numbakit.rnn.arguments import as_reals
+from numbakit.backends import cpu
+from numbakit.backends.choice import backend_of, on_host
+from numbakit.backends.interface import Backend
+from numbakit.core.host import Array
+from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
 

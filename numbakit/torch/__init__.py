@@ -1,6 +1,6 @@
 """`torch.nn.LSTM` and `torch.nn.GRU`, computed by numbakit on the CPU."""
 
-from numbakit.formats.reading import require
+from numbakit.core.extras import require
 
 require("torch", extra="torch")
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from numbakit.cpu import threads
+from numbakit.backends.cpu import threads
 from numbakit.formats.reading import Loaded
 from numbakit.torch._sequences import Rows
 from numbakit.torch._weights import Packer

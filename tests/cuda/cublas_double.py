@@ -38,7 +38,9 @@ def _create(handle):
 
 @functools.cache
 def library():
-    from numbakit.cuda.cublas import PROTOTYPES  # pytest imports this file without the extra too
+    from numbakit.backends.cuda.cublas import (
+        PROTOTYPES,  # pytest imports this file without the extra too
+    )
 
     bodies = {
         "cublasCreate_v2": _create,

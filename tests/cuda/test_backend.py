@@ -50,7 +50,7 @@ def test_moves_are_as_wide_as_the_addresses_allow(mirrored, launches, start, uni
 
 
 def test_the_64_bit_kernels(mirrored, launches, monkeypatch, rng):
-    monkeypatch.setattr("numbakit.cuda.walks._NARROW_LIMIT", 0)
+    monkeypatch.setattr("numbakit.backends.cuda.walks._NARROW_LIMIT", 0)
     case = random_case(rng, (2, 13, 3), (2, 19), 1, 1)  # shapes that no other test has planned
     check_gather(case, random_array(rng, case.shape, "f4"), "fortran")
     check_sums(rng, case, "f4", "c", "reversed")
@@ -62,7 +62,7 @@ def test_the_64_bit_kernels(mirrored, launches, monkeypatch, rng):
 
 
 def test_a_walk_is_narrow_only_if_every_offset_fits(gpu):
-    from numbakit.cuda.walks import Walk
+    from numbakit.backends.cuda.walks import Walk
 
     assert Walk.over([[(2**31 - 1, 1, -1, 0)]]).is_narrow
     assert Walk.over([[(2**30, 16, 16, 0)]], 16).is_narrow
@@ -148,7 +148,7 @@ def test_a_replay_reads_strided_weights_anew(gpu, rng):
 
 
 def test_a_long_input_goes_in_chunks(gpu, rng, monkeypatch):
-    monkeypatch.setattr("numbakit.cuda.backend._WORKSPACE_ITEMS", 128)
+    monkeypatch.setattr("numbakit.backends.cuda.backend._WORKSPACE_ITEMS", 128)
     host, x = nk.GRU(3, 5, bidirectional=True, dtype="f8"), rng.standard_normal((9, 2, 3))
     for lengths in (None, gpu.to_device(np.array([9, 4]))):
         y = host.to("cuda")(gpu.to_device(x), lengths=lengths)[0]

@@ -21,16 +21,23 @@ F4, F8 = np.dtype("f4"), np.dtype("f8")
 def variants():
     """By a kernel's name, its arguments for each way through its code."""
     peer("numba_cuda")
-    from numbakit.cuda.memory import Access
-    from numbakit.cuda.walks import Walk
-    from numbakit.rnn import gates
+    from numbakit.backends.cuda.access import Access
+    from numbakit.backends.cuda.walks import Walk
+    from numbakit.cells import equations
 
     def of(dtype, *more):
         return Access.of(np.dtype(dtype), *more)
 
     flat, deep, wide = Walk(True, 1, 1), Walk(True, 0, 1), Walk(False, 0, 1)
-    stages = [gates.LSTM, gates.PEEPHOLE, gates.PROJECTION, gates.GRU, gates.RESET, gates.UPDATE]
-    forward, backward = zip(*gates.BLOCK_STAGES.values(), strict=True)
+    stages = [
+        equations.LSTM,
+        equations.PEEPHOLE,
+        equations.PROJECTION,
+        equations.GRU,
+        equations.RESET,
+        equations.UPDATE,
+    ]
+    forward, backward = zip(*equations.BLOCK_STAGES.values(), strict=True)
     return {
         "copy": [
             (Walk(True, 4, 16),),
@@ -68,19 +75,22 @@ def variants():
             ("multiply", of("f4"), of("f4"), flat),
         ],
         "draw_mask": [(of("f4"),)],
-        "stage_forward": [(F8, gates.PEEPHOLE), *((F4, each) for each in (*stages, *forward))],
-        "stage_backward": [(F8, gates.PEEPHOLE), *((F4, each) for each in (*stages, *backward))],
+        "stage_forward": [(F8, equations.PEEPHOLE), *((F4, each) for each in (*stages, *forward))],
+        "stage_backward": [
+            (F8, equations.PEEPHOLE),
+            *((F4, each) for each in (*stages, *backward)),
+        ],
     }
 
 
 @pytest.fixture(scope="module")
 def kernels(variants):
     """Every kernel in the package, by name."""
-    import numbakit.cuda
+    import numbakit.backends.cuda
 
     found = {}
-    for module in pkgutil.iter_modules(numbakit.cuda.__path__):
-        members = vars(importlib.import_module(f"numbakit.cuda.{module.name}"))
+    for module in pkgutil.iter_modules(numbakit.backends.cuda.__path__):
+        members = vars(importlib.import_module(f"numbakit.backends.cuda.{module.name}"))
         found |= {
             name: member for name, member in members.items() if hasattr(member, "makes_kernels")
         }
@@ -108,7 +118,7 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
 
 
 def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
-    monkeypatch.setattr("numbakit.cpu.cache.directory", lambda: tmp_path)
+    monkeypatch.setattr("numbakit.compiler.cache.directory", lambda: tmp_path)
     kernel = kernels["tally"]()
     entry, cubin = kernel.cached((8, 0))
     assert cubin.startswith(b"\x7fELF")

@@ -1,0 +1,73 @@
+"""What the routines of a lookup pass to each other."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numbakit.backends.cpu.grids import Grid
+from numbakit.compiler.frame import Kept
+from numbakit.compiler.pointer import Bytes, Ints
+
+BLOCK = 1024  # lookups, or sweep points, whose offsets are held at once
+GROUP = 8  # narrow rows that a mover takes at once
+LINES_AHEAD = 96  # cache lines requested before they are needed
+SHORT_LOOP = 8
+
+BY_LOOKUPS, BY_SWEEP, BY_BYTES, BY_TABLE_ROWS = range(4)
+
+
+class Route(NamedTuple):
+    """How to go through a plan."""
+
+    split: int  # what the threads share out
+    sweeps_inside: bool  # whether movers run along the sweep, not along the lookups
+    block: int  # lookups read at once
+    ahead: int  # rows between a prefetch and its use
+    head: int  # bytes of each row to prefetch
+
+
+class Pass(NamedTuple):
+    """`length` rows of `width` bytes, at `table + base + table_at[n]` and `rows + rows_at[n]`.
+
+    A mover meanwhile prefetches the first `head` bytes of row `n + ahead`, counted from `next_base`
+    in the table. A row longer than `head` also prefetches that far ahead within itself.
+    """
+
+    length: int
+    width: int
+    table: Bytes
+    base: int
+    table_at: Ints
+    rows: Bytes
+    rows_at: Ints
+    next_base: int
+    ahead: int
+    head: int
+
+
+Mover = Callable[[Pass], None]
+Reader = Callable[["Call", int, int, Ints, Ints], int]
+Taker = Callable[["Call", Bytes, int, int], int]
+OwnerFilter = Callable[["Call", int, int, Ints, int, Ints, Ints], int]
+
+
+class Job(NamedTuple):
+    lookups: Grid
+    sweep: Grid
+    width: int
+    size: int
+    stride: int
+    mode: int
+    route: Route
+    reader: Reader
+    mover: Mover  # null to only check the indices
+    taker: Taker  # may be null
+    owner_filter: OwnerFilter  # given if threads own rows of the table
+    copy_bytes: int  # given if each part sums in a table of its own, which it first fills
+    blank: int  # with this word
+
+
+class Call(NamedTuple):
+    job: Kept[Job]
+    table: Bytes
+    indices: Bytes
+    rows: Bytes

@@ -1,0 +1,85 @@
+"""Lookups in dtypes that no kernel moves or adds. Compiled code never meets one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numbakit.backends.cpu.lookup import binding
+from numbakit.compiler.frame import NULL
+from numbakit.core.dtypes import computing_dtype
+from numbakit.core.host import Array
+from numbakit.core.marks import python_only
+from numbakit.indexmath import ALL_GOOD, FILL
+from numbakit.plans.lookups import Pairing, plan_pairing, refuse_index
+
+
+def copy_rows(pairs: Pairing, table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
+    by_row, by_lookup, found, key = _for_numpy(pairs, table, indices, rows)
+    by_lookup[~found] = np.zeros((), table.dtype)
+    by_lookup[found] = by_row[key]
+
+
+@python_only
+def is_added_otherwise(dtype: np.dtype) -> bool:
+    return not dtype.isnative or not (dtype.kind in "iu" or dtype.char in "fdFD")
+
+
+def add_rows(
+    add: Callable[..., None],
+    pairs: Pairing,
+    table: Array,
+    indices: Array,
+    rows: Array,
+    replaces: bool,
+) -> None:
+    """`add` does the same for the other dtypes."""
+    sums, dtype = np.zeros(table.shape, table.dtype) if replaces else table, table.dtype
+    if dtype.type in (np.longdouble, np.clongdouble):
+        by_row, by_lookup, found, key = _for_numpy(pairs, sums, indices, rows)
+        np.add.at(by_row, key, by_lookup[found])
+    else:
+        _add_converted(add, pairs, sums, indices, rows)
+    if replaces:
+        table[...] = sums
+
+
+def _add_converted(
+    add: Callable[..., None], pairs: Pairing, table: Array, indices: Array, rows: Array
+) -> None:
+    """Sum in a kernel's dtype, converting no more rows of the table than there are lookups."""
+    touched: Any = ...
+    if indices.size < table.shape[pairs.axis]:
+        named = _row_numbers(pairs, indices)
+        distinct = np.unique(named[named >= 0])
+        indices = np.where(named >= 0, np.searchsorted(distinct, named), -1)
+        touched = (slice(None),) * pairs.axis + (distinct,)
+    sums = table[touched].astype(computing_dtype(table.dtype))
+    if touched is not ...:
+        pairs = plan_pairing(sums.shape, indices.shape, pairs.axis, pairs.batch, FILL)
+    add(pairs, sums, indices, rows.astype(sums.dtype), False)
+    with np.errstate(over="ignore"):  # as silent as the sums of other dtypes
+        table[touched] = sums
+
+
+def _row_numbers(pairs: Pairing, indices: np.ndarray) -> np.ndarray:
+    """The row that each index names, negative if none: its offset in a table of single bytes."""
+    numbers = np.empty(indices.shape, np.int64)
+    in_bytes = plan_pairing((pairs.table_shape[pairs.axis],), indices.shape, 0, 0, pairs.mode)
+    write = binding.offset_writer(in_bytes, ((1,), numbers.strides, indices.strides), indices.dtype)
+    if (status := write((NULL, indices, numbers))) != ALL_GOOD:
+        refuse_index(pairs, indices, status)
+    return numbers
+
+
+def _for_numpy(
+    pairs: Pairing, table: np.ndarray, indices: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
+    """Views, a mask and a key for NumPy's indexing: `by_lookup[found]` pairs with `by_row[key]`."""
+    numbers = _row_numbers(pairs, indices)
+    found = numbers >= 0
+    axis, batch, added = pairs.axis, pairs.batch, indices.ndim - pairs.batch
+    by_row = np.moveaxis(table, axis, batch)
+    by_lookup = np.moveaxis(rows, range(axis, axis + added), range(batch, batch + added))
+    batch_key = np.nonzero(found)[:batch] if batch else ()
+    return by_row, by_lookup, found, (*batch_key, numbers[found])

@@ -1,0 +1,161 @@
+"""The inner loops of gather and scatter-add: what happens to each row that a lookup finds."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.backends.cpu.lookup.jobs import GROUP, Mover, Pass
+from numbakit.compiler.jit import helper, routine
+from numbakit.compiler.pointer import CACHE_LINE, Bytes, keep_rolled, prefetch_far, zero_items
+from numbakit.compiler.vector import Vector, load, store
+from numbakit.indexmath import NOWHERE
+
+COPY, COPY_TWICE, ADD = range(3)
+_STREAM_LEAD = 32 * CACHE_LINE
+_NO_ROW_BELOW = NOWHERE // 2
+# Where speculative store bypass is off, as on many cloud hosts, a load waits for the addresses of
+# all earlier stores. Reading the offsets of narrow rows in groups breaks that chain.
+_OFFSETS = types.UniTuple(types.int64, GROUP)
+
+
+@helper
+def _begin(work: Pass, group: int, may_repeat: bool) -> None:
+    """Pad the offsets with rows that are harmless to move, and ask for the first rows."""
+    table_at, rows_at, length, ahead, head = (
+        work.table_at,
+        work.rows_at,
+        work.length,
+        work.ahead,
+        work.head,
+    )
+    last_offset, last_row, table, n = (
+        table_at[length - 1],
+        rows_at[length - 1],
+        work.table + work.base,
+        0,
+    )
+    while n < ahead + group:
+        keep_rolled()
+        table_at[length + n] = last_offset if may_repeat or n >= group - 1 else NOWHERE
+        rows_at[length + n], row, at = last_row, table + table_at[n], 0
+        while head and n < ahead and at < head + CACHE_LINE - 1:
+            keep_rolled()
+            prefetch_far(row + (at if at < head else head - 1))
+            at += CACHE_LINE
+        n += 1
+
+
+@helper
+def _prefetch_next(row: Bytes, next_row: Bytes, lead: int, width: int) -> None:
+    prefetch_far(row + lead if lead < width else next_row + (lead - width))
+
+
+@helper
+def _add_run(kind: Any, size: int, target: Bytes, source: Bytes, at: int, width: int) -> int:
+    """Add from byte `at` on, as long as whole vectors of `size` bytes fit."""
+    while at + size <= width:
+        keep_rolled()
+        store(target + at, load(kind, target + at) + load(kind, source + at))
+        at += size
+    return at
+
+
+@routine
+def narrow_mover(dtype: np.dtype, unit: int, action: int) -> Mover:
+    """Rows of `unit` bytes, or of fewer than twice that in two moves that overlap."""
+    word = Vector(numba.from_dtype(dtype), unit // dtype.itemsize)
+    adds, has_rest = action == ADD, action == COPY_TWICE
+
+    def move(work: Pass) -> None:
+        _begin(work, GROUP, not adds)
+        table, next_table = work.table + work.base, work.table + work.next_base
+        rows, base, head, width, n = (
+            work.rows,
+            work.base,
+            work.head,
+            work.width if has_rest else unit,
+            0,
+        )
+        while n < work.length:
+            keep_rolled()
+            in_table, in_rows = load(_OFFSETS, work.table_at + n), load(_OFFSETS, work.rows_at + n)
+            upcoming = load(_OFFSETS, work.table_at + (n + work.ahead))
+            if adds:
+                prefetch_far(rows + (in_rows[0] + _STREAM_LEAD))
+            for k in range(GROUP):
+                found, row = table + in_table[k], rows + in_rows[k]
+                if head:
+                    prefetch_far(next_table + upcoming[k])
+                    if has_rest and unit == CACHE_LINE:
+                        prefetch_far(next_table + (upcoming[k] + CACHE_LINE))
+                    if has_rest or unit > 8:
+                        prefetch_far(next_table + (upcoming[k] + head - 1))
+                if base + in_table[k] < _NO_ROW_BELOW:
+                    if not adds:
+                        zero_items(row, width)
+                elif adds:
+                    store(found, load(word, found) + load(word, row))
+                else:
+                    store(row, load(word, found))
+                    if has_rest:
+                        store(row + (width - unit), load(word, found + (width - unit)))
+            n += GROUP
+
+    return move
+
+
+@routine
+def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
+    """Rows of any length to add, or of at least a cache line to copy."""
+    size, element = dtype.itemsize, numba.from_dtype(dtype)
+    number, few, line = (Vector(element, each // size) for each in (size, 16, CACHE_LINE))
+
+    def move(work: Pass) -> None:
+        _begin(work, 1, True)
+        table, next_table, base = work.table + work.base, work.table + work.next_base, work.base
+        rows, table_at, rows_at, ahead = work.rows, work.table_at, work.rows_at, work.ahead
+        width, head, last = work.width, work.head, work.width - CACHE_LINE
+        for n in range(work.length):
+            keep_rolled()
+            found, row, at = table + table_at[n], rows + rows_at[n], 0
+            next_found, next_row = next_table + table_at[n + ahead], rows + rows_at[n + ahead]
+            if base + table_at[n] < _NO_ROW_BELOW:
+                if not adds:
+                    zero_items(row, width)
+                continue
+            while at < last + adds:  # a copy's last line overlaps the one before
+                keep_rolled()
+                if head:
+                    _prefetch_next(found, next_found, at + head, width)
+                    if adds:
+                        _prefetch_next(row, next_row, at + head, width)
+                if adds:
+                    store(found + at, load(line, found + at) + load(line, row + at))
+                else:
+                    store(row + at, load(line, found + at))
+                at += CACHE_LINE
+            if head:
+                prefetch_far(next_found + (at if at < head else 0))
+                prefetch_far(next_found + (head - 1))
+                if adds:
+                    prefetch_far(next_row + (head - 1))
+            if adds:
+                at = _add_run(few, 16, found, row, at, width)
+                _add_run(number, size, found, row, at, width)
+            else:
+                store(row + last, load(line, found + last))
+
+    return move
+
+
+@routine
+def offset_writer() -> Mover:
+    """Writes, as an int64, where each row lies in the table. It reads no table."""
+
+    def move(work: Pass) -> None:
+        for n in range(work.length):
+            store(work.rows + work.rows_at[n], work.base + work.table_at[n])
+
+    return move

@@ -1,0 +1,199 @@
+"""The kernel that walks a `LookupPlan`, for gather and scatter-add alike.
+
+A *reader* turns a block of indices into checked byte offsets, and a *mover* copies or adds the
+rows at those offsets. So the readers grow with the index dtypes and the movers with the row
+widths, and no code is compiled per pair. Only the checked offsets are ever used: indices that
+another thread changes cannot lead outside an array.
+"""
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.backends.cpu import threads
+from numbakit.backends.cpu.grids import point_at, steps_of
+from numbakit.backends.cpu.lookup.jobs import (
+    BLOCK,
+    BY_LOOKUPS,
+    BY_SWEEP,
+    BY_TABLE_ROWS,
+    GROUP,
+    LINES_AHEAD,
+    SHORT_LOOP,
+    Call,
+    OwnerFilter,
+    Pass,
+    Reader,
+)
+from numbakit.compiler.frame import frame_of
+from numbakit.compiler.jit import routine
+from numbakit.compiler.pointer import (
+    CACHE_LINE,
+    Ints,
+    keep_rolled,
+    pointer_to,
+    prefetch_far,
+    stack,
+    swap_bytes,
+)
+from numbakit.compiler.vector import load
+from numbakit.indexmath import (
+    ALL_GOOD,
+    FILL,
+    NO_ROW,
+    NOWHERE,
+    resolve_index,
+    resolve_unsigned,
+    row_offset,
+    share,
+)
+
+_SAMPLES = 64
+
+
+@routine
+def reader(dtype: np.dtype) -> Reader:
+    """Fill in the offsets of `count` lookups, and give a status."""
+    kind, itemsize = numba.from_dtype(dtype.newbyteorder("=")), dtype.itemsize
+    is_swapped, resolve = (
+        not dtype.isnative,
+        resolve_unsigned if kind == types.uint64 else resolve_index,
+    )
+
+    def read(call: Call, first: int, count: int, table_at: Ints, rows_at: Ints) -> int:
+        job, n = call.job, 0
+        table_step, rows_step, index_step = steps_of(job.lookups)
+        while n < count:
+            run, in_table, in_rows, in_indices = point_at(job.lookups, first + n)
+            stop = n + run if n + run < count else count
+            if index_step == itemsize and stop - n >= SHORT_LOOP and not is_swapped:
+                # The usual case, with no branch so that it vectorises: every index is in [0, size).
+                outside, indices = 0, pointer_to(kind, call.indices + in_indices)
+                for i in range(stop - n):
+                    row = types.int64(indices[i])
+                    outside |= row | (job.size - 1 - row)
+                    table_at[n + i] = in_table + i * table_step + row * job.stride
+                    rows_at[n + i] = in_rows + i * rows_step
+                for line in range(0, (stop - n) * itemsize, CACHE_LINE):  # for the next block
+                    keep_rolled()
+                    prefetch_far(pointer_to(types.uint8, indices + (stop - n)) + line)
+                if outside >= 0:
+                    n = stop
+            while n < stop:
+                stored = load(kind, call.indices + in_indices)
+                if is_swapped:
+                    stored = swap_bytes(stored)
+                row = resolve(types.int64(stored), job.size, job.mode)
+                if row == NO_ROW and job.mode != FILL:
+                    return first + n
+                table_at[n], rows_at[n] = row_offset(in_table, row, job.size, job.stride), in_rows
+                in_table += table_step
+                in_rows += rows_step
+                in_indices += index_step
+                n += 1
+        return ALL_GOOD
+
+    return read
+
+
+@routine
+def owner_filter() -> OwnerFilter:
+    """Keep the lookups in the rows that one of several threads owns, so sums keep their order.
+
+    The bounds come from a sample of the lookups, which balances skewed indices too. They are found
+    on a call with no lookups.
+    """
+
+    def keep(
+        call: Call, owner: int, owners: int, bounds: Ints, count: int, table_at: Ints, rows_at: Ints
+    ) -> int:
+        if count == 0:
+            sample = stack(types.int64, _SAMPLES)
+            for n in range(_SAMPLES):
+                bounds[0] = 0
+                call.job.reader(
+                    call, n * (call.job.lookups.points // _SAMPLES), 1, bounds, bounds + 1
+                )
+                at = n
+                while at > 0 and sample[at - 1] > bounds[0]:
+                    sample[at] = sample[at - 1]
+                    at -= 1
+                sample[at] = bounds[0]
+            bounds[0] = sample[owner * _SAMPLES // owners] if owner > 0 else NOWHERE
+            bounds[1] = sample[(owner + 1) * _SAMPLES // owners] if owner + 1 < owners else -NOWHERE
+        low, high, owned = bounds[0], bounds[1], 0
+        for n in range(count):
+            offset = table_at[n]
+            table_at[owned], rows_at[owned] = offset, rows_at[n]
+            owned += (low <= offset) & (offset < high)
+        return owned
+
+    return keep
+
+
+@routine
+def walker() -> threads.KernelRoutine:
+    room = BLOCK + LINES_AHEAD + 2 * GROUP  # movers pad the offsets, to prefetch past the last
+
+    def walk(call: Call, part: int, parts: int) -> int:
+        job, route = call.job, call.job.route
+        table_step, rows_step, _ = steps_of(job.sweep)
+        first, last, point, last_point = 0, job.lookups.points, 0, job.sweep.points
+        byte, last_byte, table = 0, job.width, call.table + part * job.copy_bytes
+        lookups = stack(types.int64, room), stack(types.int64, room)
+        sweep = stack(types.int64, room), stack(types.int64, room)
+        bounds, owns_rows = stack(types.int64, 2), parts > 1 and route.split == BY_TABLE_ROWS
+        if owns_rows:
+            job.owner_filter(call, part, parts, bounds, 0, *lookups)
+        elif parts > 1 and route.split == BY_LOOKUPS:
+            first, last = share(last, 1, part, parts)
+        elif parts > 1 and route.split == BY_SWEEP:
+            point, last_point = share(last_point, 1, part, parts)
+        elif parts > 1:
+            byte, last_byte = share(last_byte, CACHE_LINE, part, parts)
+        for word in range(job.copy_bytes // 8):
+            pointer_to(types.int64, table)[word] = job.blank
+        if job.taker and not owns_rows:
+            first = job.taker(call, table, first, last)
+
+        while point < last_point and first < last:
+            points = run = in_table = in_rows = 0
+            while points < BLOCK and point < last_point:
+                if run == 0:
+                    run, in_table, in_rows, _ = point_at(job.sweep, point)
+                sweep[0][points], sweep[1][points] = in_table, in_rows
+                in_table, in_rows = in_table + table_step, in_rows + rows_step
+                points, point, run = points + 1, point + 1, run - 1
+            block = first
+            while block < last:
+                count = route.block if block + route.block < last else last - block
+                status = job.reader(call, block, count, *lookups)
+                if status != ALL_GOOD:
+                    return status
+                block += count
+                if owns_rows:
+                    count = job.owner_filter(call, part, parts, bounds, count, *lookups)
+                outer, outers, inner, inners = sweep, points, lookups, count
+                if route.sweeps_inside:
+                    outer, outers, inner, inners = lookups, count, sweep, points
+                n = 0
+                while n < outers and inners > 0 and job.mover:
+                    # Narrow rows are fetched a whole pass early, others a few rows early.
+                    is_early = n + 1 < outers and route.head <= CACHE_LINE
+                    rows = Pass(
+                        length=inners,
+                        width=last_byte - byte,
+                        table=table + byte,
+                        base=outer[0][n],
+                        table_at=inner[0],
+                        rows=call.rows + (byte + outer[1][n]),
+                        rows_at=inner[1],
+                        next_base=outer[0][n + is_early],
+                        ahead=0 if is_early else route.ahead,
+                        head=route.head,
+                    )
+                    job.mover(frame_of(rows))
+                    n += 1
+        return ALL_GOOD
+
+    return walk

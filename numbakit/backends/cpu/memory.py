@@ -1,0 +1,88 @@
+"""Working memory. It starts on a cache line, so that no vector straddles two."""
+
+import contextlib
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from numbakit.compiler.building import compiled_once
+from numbakit.compiler.frame import Frame
+from numbakit.compiler.jit import entry_point
+from numbakit.compiler.pointer import CACHE_LINE
+from numbakit.core.scalars import Shape
+from numbakit.indexmath import ceil_div
+
+_RECYCLED_BYTES = range(128 << 10, 64 << 20)  # malloc itself reuses less; more is too much to hoard
+_BYTE = np.dtype(np.uint8)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    return _aligned(shape, dtype, np.empty(_room_for(shape, dtype), _BYTE))
+
+
+def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    return _aligned(shape, dtype, np.zeros(_room_for(shape, dtype), _BYTE))
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    return aligned_empty((count,), _BYTE)
+
+
+def _room_for(shape: Shape, dtype: np.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize + CACHE_LINE
+
+
+def _aligned(shape: Shape, dtype: np.dtype, block: np.ndarray) -> np.ndarray:
+    return np.ndarray(shape, dtype, block, _distance_to_line()((block,)))
+
+
+class Arena:
+    """Lends arrays until it dies, then leaves their memory in `spares` for the next arena.
+
+    A training step asks for the same sizes as the last one, and faulting in fresh pages would take
+    a tenth of its time. Threads may share `spares`: a deque's pops and appends are atomic.
+    """
+
+    def __init__(self, spares: deque[np.ndarray]) -> None:
+        self.spares = spares
+        self._lent: list[np.ndarray] = []
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        size = _room_for(shape, dtype)
+        if size not in _RECYCLED_BYTES:
+            return aligned_empty(shape, dtype)
+        block = self._spare(size)
+        self._lent.append(block)
+        return _aligned(shape, dtype, block)
+
+    def _spare(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.spares)):
+                block = self.spares.popleft()
+                if size <= len(block) < 2 * size:
+                    return block
+                self.spares.append(block)
+        return np.empty(size, _BYTE)
+
+    def __del__(self) -> None:
+        self.spares.extend(self._lent)
+
+
+@compiled_once
+def _distance_to_line() -> Any:
+    def distance_to_line(array: Any) -> int:  # `array.ctypes.data` takes ten times as long
+        return -array.address % CACHE_LINE
+
+    return entry_point(distance_to_line, types.int64(Frame("array", {"address": types.int64})))
+
+
+def padded_row(count: int, dtype: np.dtype) -> int:
+    """A row stride of an odd number of cache lines, with at least one to spare.
+
+    Rows a power of two apart would compete for the same few sets of the cache.
+    """
+    line = CACHE_LINE // dtype.itemsize
+    return ((ceil_div(count, line) + 1) | 1) * line

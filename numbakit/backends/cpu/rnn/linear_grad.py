@@ -1,0 +1,158 @@
+"""The gradients of `inputs @ weight.T + bias`, over all steps at once, on the packed product."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from numbakit.backends.cpu import threads
+from numbakit.backends.cpu.rnn.packing import pack
+from numbakit.backends.cpu.rnn.product import DEPTH_BLOCK, product, product_work
+from numbakit.backends.pieces import PIECE_NS
+from numbakit.compiler.frame import numba_type
+from numbakit.compiler.jit import routine
+from numbakit.compiler.modes import flush_subnormals, restore_mode
+from numbakit.compiler.pointer import (
+    CACHE_LINE,
+    Items,
+    address_of,
+    found_at,
+    keep_rolled,
+    pointer_to,
+    prefetch,
+    stack,
+)
+from numbakit.compiler.target import lanes
+from numbakit.compiler.vector import Vector, add_each, load_each, store_each, transpose, zeros
+from numbakit.core.host import Allocate
+from numbakit.indexmath import ALL_GOOD, ceil_div
+
+_BAND = 48  # rows of a result that make one part: whole tiles, and whole vectors on every target
+
+
+class _Product(NamedTuple):
+    packed: Items  # the weight, or the inputs
+    result: Items
+    columns: int
+
+
+class _Job(NamedTuple):
+    rows: int
+    outputs: int
+    d_out: Items  # (rows, outputs), with a cache line to spare after each row
+    d_out_row: int
+    d_bias: Items
+    adds: bool  # to results that earlier rows have begun
+    products: int
+    first: _Product  # any second one follows
+
+
+def _pieces(rows: int, weights: int, bands: int, dtype: np.dtype) -> Iterator[tuple[slice, int]]:
+    """Ranges of the rows, in whole blocks so that no sum changes, and the workers for each."""
+    block_work = product_work(DEPTH_BLOCK, weights, dtype)
+    start = 0
+    while start < rows:
+        blocks = int(PIECE_NS // block_work) + 1
+        if rows - start > blocks * DEPTH_BLOCK:
+            blocks *= min(threads.allowed(), bands)
+        stop = min(start + blocks * DEPTH_BLOCK, rows)
+        yield slice(start, stop), threads.most_workers(product_work(stop - start, weights, dtype))
+        start = stop
+
+
+def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) -> np.ndarray:
+    """`d_out @ weight`."""
+    (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
+    result = np.empty((rows, inputs), dtype)
+    for piece, workers in _pieces(rows, outputs * inputs, ceil_div(rows, _BAND), dtype):
+        count, product = piece.stop - piece.start, _Product(packed_weight, result[piece], inputs)
+        job = _Job(count, outputs, d_out[piece], stride, 0, False, 1, product)
+        threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(count, _BAND))
+    return result
+
+
+def weight_gradients(
+    d_out: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
+) -> list[np.ndarray]:
+    """`d_out.sum(0)`, then `d_out.T @ each` of the inputs, for at least one row."""
+    (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
+    d_bias, widths = np.zeros(outputs, dtype), [each.shape[1] for each in inputs]
+    d_weights = [np.empty((outputs, width), dtype) for width in widths]
+    bands = ceil_div(outputs, _BAND)
+    for piece, workers in _pieces(rows, outputs * sum(widths), bands, dtype):
+        packed = [pack(each[piece], allocate) for each in inputs]
+        (first, *second), count = map(_Product, packed, d_weights, widths), piece.stop - piece.start
+        job = _Job(
+            count, outputs, d_out[piece], stride, d_bias, piece.start > 0, len(inputs), first
+        )
+        threads.run(weight_gradient_kernel(dtype), (*job, *second), workers, bands)
+    return [d_bias, *d_weights]
+
+
+@routine
+def input_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
+    multiply, element = product(dtype), numba.from_dtype(dtype)
+
+    def run(job: _Job, band: int, bands: int) -> int:
+        row, mode = band * _BAND, flush_subnormals()
+        multiply(
+            min(_BAND, job.rows - row), job.first.columns, job.outputs,
+            job.d_out + row * job.d_out_row, job.d_out_row,
+            job.first.packed, job.outputs,
+            pointer_to(element, 0), 0,
+            job.first.result + row * job.first.columns, job.first.columns,
+            False,
+        )  # fmt: skip
+        restore_mode(mode)
+        return ALL_GOOD
+
+    return run
+
+
+@routine
+def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
+    multiply, element, side = product(dtype), numba.from_dtype(dtype), lanes(dtype)
+    square, one = Vector(element, side).times(side), Vector(element, side).times(1)
+    line = CACHE_LINE // dtype.itemsize
+    turned_row = DEPTH_BLOCK + line
+    turned_size = _BAND * turned_row
+    product_type, product_bytes = numba_type(_Product, dtype), 8 * len(_Product._fields)
+
+    def run(job: _Job, band: int, bands: int) -> int:
+        first, stride, mode = band * _BAND, job.d_out_row, flush_subnormals()
+        outputs = min(_BAND, job.outputs - first)
+        turned = stack(element, turned_size)
+        for row in range(0, job.rows, DEPTH_BLOCK):
+            depth, block = min(DEPTH_BLOCK, job.rows - row), job.d_out + (row * stride + first)
+            for output in range(0, outputs, side):
+                source, target, total = block + output, turned + output * turned_row, zeros(one)
+                for k in range(depth):
+                    total = add_each(total, load_each(one, source + k * stride, 0, side))
+                    if output % line == 0:
+                        prefetch(source + (k + DEPTH_BLOCK) * stride)
+                bias, count = job.d_bias + (first + output), outputs - output
+                store_each(bias, 0, add_each(total, load_each(one, bias, 0, count)), count)
+                for k in range(0, depth - side + 1, side):
+                    values = transpose(load_each(square, source + k * stride, stride, side))
+                    store_each(target + k, turned_row, values, side)
+                for k in range(depth // side * side, depth):
+                    for lane in range(side):
+                        keep_rolled()
+                        target[lane * turned_row + k] = source[k * stride + lane]
+            for n in range(job.products):
+                keep_rolled()
+                each = found_at(product_type, address_of(job.first) + n * product_bytes)
+                out = each.result + first * each.columns
+                multiply(
+                    outputs, each.columns, depth,
+                    turned, turned_row,
+                    each.packed + row * 2 * side, job.rows,
+                    out if row or job.adds else pointer_to(element, 0), each.columns,
+                    out, each.columns,
+                    False,
+                )  # fmt: skip
+        restore_mode(mode)
+        return ALL_GOOD
+
+    return run

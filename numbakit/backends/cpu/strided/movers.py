@@ -1,0 +1,203 @@
+"""The inner loops of a strided copy.
+
+A mover takes `rows` x `columns` items from a source to a target. What an item is depends on the
+mover: a byte, a few bytes, a square to transpose, or a period of a pattern. It also gets the
+addresses of the call's arrays, from the source's on.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.backends.cpu.grids import Grid
+from numbakit.backends.cpu.strided.patterns import Pattern
+from numbakit.compiler.frame import Kept
+from numbakit.compiler.jit import routine
+from numbakit.compiler.pointer import (
+    CACHE_LINE,
+    Bytes,
+    Ints,
+    address_of,
+    keep_rolled,
+    prefetch,
+    prefetch_far,
+    stack,
+)
+from numbakit.compiler.target import byte_shuffle, vector_unit
+from numbakit.compiler.vector import (
+    Vector,
+    load,
+    load_each,
+    pick_bytes,
+    store,
+    store_each,
+    store_flagged,
+    transpose,
+    zeros,
+)
+from numbakit.core.marks import remembered
+
+Mover = Callable[["Loop", Bytes, Bytes, int, int, Ints], None]
+
+
+class Loop(NamedTuple):
+    """A mover and the axes that it runs over: outer ones that end with the rows, then columns."""
+
+    mover: Mover
+    outer: Grid
+    target_row: int
+    source_row: int
+    columns: int
+    target_step: int
+    source_step: int
+    width: int  # of an item in the target
+    target_line: int  # for squares, the stride between their rows in each array
+    source_line: int
+    pattern: Kept[Pattern]
+    lead: int  # periods of the pattern between a prefetch and its use
+
+
+@routine
+def item_mover(unit: int) -> Mover:
+    """Items of `unit` bytes, or of fewer than twice that in two moves that overlap."""
+    word = Vector(types.uint8, unit)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        last = loop.width - unit
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                keep_rolled()
+                store(to, load(word, of))
+                if last:
+                    store(to + last, load(word, of + last))
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def joining_mover(unit: int, count: int) -> Mover:
+    """As `item_mover`, from `count` arrays at once, whose items lie side by side in the target."""
+    word, addresses = Vector(types.uint8, unit), types.UniTuple(types.int64, count)
+
+    def move(
+        loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, arrays: Ints
+    ) -> None:
+        last, sources = loop.width - unit, load(addresses, arrays)
+        while rows:
+            to, of, n = target, source + -sources[0], columns
+            while n:
+                keep_rolled()
+                if loop.target_step > 4 * CACHE_LINE:  # too far apart for the hardware to follow
+                    for line in range(0, count * loop.width, CACHE_LINE):
+                        keep_rolled()
+                        prefetch_far(to + (count * loop.width + CACHE_LINE + line))
+                    next_block = of + columns * loop.source_step
+                    prefetch_far(next_block + sources[n % count])
+                    prefetch_far(next_block + sources[(n + count // 2) % count])
+                for k in range(count):
+                    if last:
+                        store(to + (k * loop.width + last), load(word, of + (sources[k] + last)))
+                    store(to + k * (loop.width if last else unit), load(word, of + sources[k]))
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def run_mover() -> Mover:
+    """Rows that are contiguous in both arrays. An item is a byte."""
+    line = Vector(types.uint8, CACHE_LINE)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        last = columns - CACHE_LINE
+        while rows:
+            if last < 0:  # the end of a row that two blocks share
+                at = 0
+                while at < columns:
+                    keep_rolled()
+                    target[at], at = source[at], at + 1
+            else:
+                # Stores between the first and the last fill whole cache lines.
+                store(target, load(line, source))
+                at = CACHE_LINE - (address_of(target) & (CACHE_LINE - 1))
+                while at < last:
+                    store(target + at, load(line, source + at))
+                    at += CACHE_LINE
+                store(target + last, load(line, source + last))
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@remembered
+def square_side(width: int) -> int:
+    return min(vector_unit().register_bytes // width, vector_unit().registers // 2)
+
+
+@routine
+def square_mover(width: int) -> Mover:
+    """Squares of elements of `width` bytes, transposed in the registers."""
+    side = square_side(width)
+    square = Vector(numba.from_dtype(np.dtype(f"u{width}")), side).times(side)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                for line in range(side):
+                    prefetch(of + (line * loop.source_line + 2 * CACHE_LINE))
+                values = transpose(load_each(square, of, loop.source_line, side))
+                store_each(to, loop.target_line, values, side)
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def pattern_mover(windows: int, has_gaps: bool) -> Mover:
+    """Periods of a `Pattern`, whose every vector is picked from this many windows."""
+    shuffle = byte_shuffle()
+    instruction, size = shuffle.intrinsic, shuffle.width
+    vector = Vector(types.uint8, size)
+    one = vector.times(1)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        spare, pattern = stack(types.uint8, size), loop.pattern
+        vectors, plane = pattern.vectors, pattern.vectors * size
+        while rows:
+            to, of, n = target, source, columns
+            while n:
+                base, starts, orders, at = of, pattern.starts, pattern.orders, 0
+                if pattern.short_source:  # a whole window would reach outside the array
+                    store(spare, load_each(one, of + starts[0], 0, pattern.short_source)[0])
+                    base = spare + -starts[0]
+                ahead = of + loop.lead * loop.source_step
+                if n <= loop.lead:
+                    ahead = source + (loop.source_row + (loop.lead - n) * loop.source_step)
+                while at < loop.width:
+                    value = zeros(vector)
+                    for window in range(windows):
+                        start, order = (
+                            starts[window * vectors],
+                            load(vector, orders + window * plane),
+                        )
+                        if loop.lead:
+                            prefetch_far(ahead + start)
+                        value = pick_bytes(instruction, load(vector, base + start), order, value)
+                    if has_gaps:
+                        store_flagged(to + at, value, load(vector, orders + windows * plane))
+                    else:
+                        store_each(to + at, 0, (value,), loop.width - at)
+                    starts, orders, at = starts + 1, orders + size, at + size
+                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move

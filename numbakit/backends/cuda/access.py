@@ -1,0 +1,216 @@
+"""Reading and writing at addresses, inside kernels. The simulator's addresses are the host's."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import cgutils, types
+
+from numbakit import indexmath
+from numbakit.backends.cuda.kernels import builtin
+from numbakit.backends.device_array import DeviceArray
+from numbakit.compiler.building import once
+
+WIDEST = 16  # bytes in one load
+_GLOBAL_SPACE = 1
+_I16, _I32, _I64 = map(ir.IntType, (16, 32, 64))
+
+
+class Access(NamedTuple):
+    """`lanes` adjacent numbers, at a multiple of `alignment`. Kernels see them as a tuple."""
+
+    dtype: np.dtype
+    lanes: int
+    alignment: int
+
+    @classmethod
+    def of(cls, dtype: np.dtype, lanes: int = 1, is_aligned: bool = True) -> "Access":
+        if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or dtype.itemsize > 8:
+            raise TypeError(f"a GPU moves {dtype}, but neither casts nor adds it")
+        return cls(dtype, lanes, dtype.itemsize * lanes if is_aligned else 1)
+
+    @classmethod
+    def of_bytes(cls, count: int) -> "Access":
+        size = min(count, 4)
+        return cls.of(np.dtype(f"u{size}"), count // size)
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * self.lanes
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind not in "biu"
+
+    @property
+    def wide(self) -> np.dtype:
+        """What sums are kept in."""
+        is_short = self.is_float and self.dtype.itemsize == 2
+        return np.dtype(np.float32) if is_short else self.dtype.newbyteorder("=")
+
+    @property
+    def lane_type(self) -> Any:
+        if self.is_float:
+            return getattr(types, self.wide.name)
+        return types.uint64 if self.dtype.name == "uint64" else types.int64
+
+    def __str__(self) -> str:
+        swapped = "" if self.dtype.isnative else "swapped_"
+        return f"{swapped}{self.dtype.name}x{self.lanes}at{self.alignment}"
+
+
+def access_to(array: DeviceArray, dtype: np.dtype | None = None) -> Access:
+    """To its numbers one at a time, read as `dtype` or as its own."""
+    dtype = array.dtype if dtype is None else dtype
+    return Access.of(dtype, 1, math.gcd(array.address, *array.strides) % dtype.itemsize == 0)
+
+
+def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def global_pointer(builder: Any, address: Any, element: Any) -> Any:
+    return builder.inttoptr(address, element.as_pointer(_GLOBAL_SPACE))
+
+
+def _stored_type(access: Access) -> Any:
+    return ir.VectorType(ir.IntType(8 * access.dtype.itemsize), access.lanes)
+
+
+def _in_order(builder: Any, dtype: np.dtype, bits: Any) -> Any:
+    return bits if dtype.isnative else builder.bswap(bits)
+
+
+def _decode(context: Any, builder: Any, access: Access, bits: Any) -> Any:
+    name, kind = access.dtype.name, context.get_value_type(access.lane_type)
+    if name == "float16":
+        return call_llvm(builder, "llvm.convert.from.fp16.f32", kind, bits)
+    if name == "bfloat16":
+        bits = builder.shl(builder.zext(bits, _I32), _I32(16))
+    if access.is_float:
+        return builder.bitcast(bits, kind)
+    return (builder.sext if access.dtype.kind == "i" else builder.zext)(bits, kind)
+
+
+def _encode(context: Any, builder: Any, access: Access, value: Any, kind: Any) -> Any:
+    name, stored = access.dtype.name, _stored_type(access).element
+    if name == "float16" and kind == types.float64:  # rounded once, not twice
+        return call_llvm(builder, "llvm.convert.to.fp16.f64", stored, value)
+    value = context.cast(builder, value, kind, access.lane_type)
+    if name == "float16":
+        return call_llvm(builder, "llvm.convert.to.fp16.f32", stored, value)
+    if name == "bfloat16":  # to the nearest, and to even in a tie
+        bits = builder.bitcast(value, _I32)
+        half = builder.add(builder.and_(builder.lshr(bits, _I32(16)), _I32(1)), _I32(0x7FFF))
+        rounded = builder.trunc(builder.lshr(builder.add(bits, half), _I32(16)), _I16)
+        return builder.select(builder.fcmp_unordered("uno", value, value), _I16(0x7FC0), rounded)
+    return builder.bitcast(value, stored) if access.is_float else builder.trunc(value, stored)
+
+
+def _on_host(access: Access, address: int) -> np.ndarray:
+    if address % access.alignment:  # a GPU would fault
+        raise ValueError(f"address {address:#x} is not a multiple of {access.alignment}")
+    memory = (ctypes.c_char * access.size).from_address(int(address))
+    return np.frombuffer(memoryview(memory), access.dtype)
+
+
+@once
+def loader(access: Access) -> Callable[[int], Any]:
+    """Short floats are read as float32, and short integers as int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at = global_pointer(builder, args[0], _stored_type(access))
+        stored = builder.load(at, align=access.alignment)
+        lanes = [builder.extract_element(stored, _I32(n)) for n in range(access.lanes)]
+        lanes = [_in_order(builder, access.dtype, bits) for bits in lanes]
+        return cgutils.pack_array(builder, [_decode(context, builder, access, b) for b in lanes])
+
+    @builtin(lambda address: types.UniTuple(access.lane_type, access.lanes), emit)
+    def load(address: int) -> tuple[Any, ...]:
+        return tuple(_on_host(access, address).tolist())
+
+    return load
+
+
+@once
+def storer(access: Access) -> Callable[[int, Any], None]:
+    """It casts the values, and integers wrap around."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stored = _stored_type(access)(ir.Undefined)
+        for n, kind in enumerate(signature.args[1]):
+            bits = _encode(context, builder, access, builder.extract_value(args[1], n), kind)
+            stored = builder.insert_element(stored, _in_order(builder, access.dtype, bits), _I32(n))
+        builder.store(stored, global_pointer(builder, args[0], stored.type), access.alignment)
+
+    @builtin(lambda address, values: types.void, emit)
+    def store(address: int, values: tuple[Any, ...]) -> None:
+        given = values if access.is_float else np.array([int(v) % 2**64 for v in values], "u8")
+        with np.errstate(all="ignore"):
+            _on_host(access, address)[...] = np.array(given).astype(access.dtype)
+
+    return store
+
+
+@once
+def zeros(access: Access) -> Callable[[], Any]:
+    """They are negative if they are floats, so that adding them changes no bit."""
+    zero = -0.0 if access.is_float else 0
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(
+            builder, [context.get_value_type(access.lane_type)(zero)] * access.lanes
+        )
+
+    @builtin(lambda: types.UniTuple(access.lane_type, access.lanes), emit)
+    def nothing() -> tuple[Any, ...]:
+        return (zero,) * access.lanes
+
+    return nothing
+
+
+def _emit_added(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    add = builder.add if isinstance(signature.return_type.dtype, types.Integer) else builder.fadd
+    a, b = (cgutils.unpack_tuple(builder, each) for each in args)
+    return cgutils.pack_array(builder, list(map(add, a, b)))
+
+
+@builtin(lambda a, b: a if a == b else None, _emit_added)
+def added(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x + y for x, y in zip(a, b, strict=True))
+
+
+def _emit_words(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.addrspacecast(global_pointer(builder, args[0], _I64), _I64.as_pointer())
+
+
+@builtin(lambda address: types.CPointer(types.int64), _emit_words)
+def words(address: int) -> Any:
+    """The int64 array at `address`."""
+    return ctypes.cast(int(address), ctypes.POINTER(ctypes.c_int64))
+
+
+def _emit_lower_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    builder.atomic_rmw("umin", global_pointer(builder, args[0], _I64), args[1], "monotonic")
+
+
+_atomically = threading.Lock()
+
+
+@builtin(lambda address, value: types.void if value == types.int64 else None, _emit_lower_to)
+def lower_to(address: int, value: int) -> None:
+    """An atomic minimum, of unsigned 64-bit integers."""
+    with _atomically:
+        words(address)[0] = min(words(address)[0] % 2**64, value)
+
+
+def _emit_narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.trunc(context.cast(builder, args[0], signature.args[0], types.int64), _I32)
+
+
+builtin(lambda value: types.int32, _emit_narrow)(indexmath.narrow)

@@ -1,0 +1,165 @@
+"""Checking indices, and copying the rows that they name."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from numbakit.backends.cuda.access import Access, access_to, loader, lower_to, storer, zeros
+from numbakit.backends.cuda.gpu import Gpu
+from numbakit.backends.cuda.kernels import BLOCK, helper, kernel
+from numbakit.backends.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit
+from numbakit.backends.device_array import DeviceArray
+from numbakit.compiler.building import once
+from numbakit.core.host import Kernel
+from numbakit.indexmath import (
+    ALL_GOOD,
+    NO_ROW,
+    ceil_div,
+    may_refuse,
+    resolve_index,
+    resolve_unsigned,
+)
+from numbakit.plans.axes import count_elements
+from numbakit.plans.lookups import LookupPlan
+
+PAIR = Access.of(np.dtype(np.int64), 2)
+
+
+@once
+def _row_reader(index: Access) -> Callable[[int, int, int], int]:
+    is_unsigned = index.dtype.name == "uint64"
+    load = loader(index._replace(dtype=np.dtype(index.dtype.str.replace("u8", "i8"))))
+    resolve = resolve_unsigned if is_unsigned else resolve_index
+
+    @helper
+    def read_row(address: int, size: int, mode: int) -> int:
+        return resolve(load(address)[0], size, mode)
+
+    return read_row
+
+
+@kernel
+def read_rows(walk: Walk, index: Access) -> Callable[..., None]:
+    """Lower `status` to the first bad position. Write (row, position) `pairs`, unless it is null.
+
+    The row of an index that names none is `size`.
+    """
+    (open_axes, find), read_row, store = walker(walk), _row_reader(index), storer(PAIR)
+
+    def run(
+        table: int,
+        rank: int,
+        count: int,
+        indices: int,
+        size: int,
+        mode: int,
+        status: int,
+        pairs: int,
+    ) -> None:
+        axes, position = open_axes(table), cuda.grid(1)
+        while position < count:
+            row = read_row(indices + find(axes, rank, position)[2], size, mode)
+            if row == NO_ROW and status:
+                lower_to(status, position)
+            if pairs:
+                store(pairs + 16 * position, (size if row == NO_ROW else row, position))
+            position += cuda.gridsize(1)
+
+    return run
+
+
+@kernel
+def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None]:
+    """A bad index gives zeros, and lowers `status` unless that is null."""
+    (open_axes, find), read_row, word = walker(walk), _row_reader(index), Access.of_bytes(walk.unit)
+    load, nothing = loader(word), zeros(word)
+
+    @helper
+    def fetch(job: Any, position: int) -> tuple[int, Any]:
+        axes, rank, table, rows, indices, size, stride, mode, status = job
+        in_table, in_rows, in_indices = find(axes, rank, position)
+        row = read_row(indices + in_indices, size, mode)
+        if row == NO_ROW:
+            if status:
+                lower_to(status, position)
+            return rows + in_rows, nothing()
+        if into_table:
+            return table + in_table + row * stride, load(rows + in_rows)
+        return rows + in_rows, load(table + in_table + row * stride)
+
+    move = mover(fetch, walk.unit)
+
+    def run(
+        axes: int, rank: int, count: int, table: int, rows: int, indices: int,
+        size: int, stride: int, mode: int, status: int,
+    ) -> None:  # fmt: skip
+        job = open_axes(axes), rank, table, rows, indices, size, stride, mode, status
+        move(job, cuda.grid(1), cuda.gridsize(1), count)
+
+    return run
+
+
+def new_status(backend: Gpu, plan: LookupPlan) -> DeviceArray | int:
+    """A word for kernels to lower, or null if no index can be bad: reading it means waiting."""
+    may_fail = may_refuse(plan.size, plan.mode)
+    return backend.filled((), np.dtype(np.int64), 0xFF) if may_fail else 0
+
+
+def bad_position(status: DeviceArray | int) -> int:
+    position = status.item() if isinstance(status, DeviceArray) else -1
+    return ALL_GOOD if position < 0 else position
+
+
+def row_reading(backend: Gpu, plan: LookupPlan) -> Callable[..., None]:
+    """`read_rows` as a function of the indices, the status and the pairs."""
+    axes = [(size, 0, 0, stride) for size, _, _, stride in plan.lookup_axes]
+    walk = Walk.over([axes])
+    sizes = backend.table(walk.table(axes)), len(axes), plan.lookups
+    return lambda indices, status, pairs: backend.launch(
+        read_rows(walk, access_to(indices)),
+        ceil_div(plan.lookups, BLOCK),
+        *(*sizes, indices, plan.size, plan.mode, status, pairs),
+    )
+
+
+def index_check(backend: Gpu, plan: LookupPlan) -> Kernel:
+    if not plan.lookups:
+        return lambda arrays: ALL_GOOD
+    read = row_reading(backend, plan)
+
+    def check(arrays: Sequence[DeviceArray]) -> int:
+        if isinstance(status := new_status(backend, plan), DeviceArray):
+            read(arrays[1], status, 0)
+        return bad_position(status)
+
+    return check
+
+
+def indexed_copy(backend: Gpu, plan: LookupPlan, into_table: bool) -> Kernel:
+    check = index_check(backend, plan)
+    if not plan.lookups * plan.sweeps:
+        return check
+    # Neighbouring threads take neighbouring parts of the rows.
+    points = plan.lookup_axes + plan.sweep_axes
+    points.sort(key=lambda axis: -abs(axis[2]))
+    widest = widest_unit(points, plan.width, plan.stride)
+
+    @functools.cache
+    def by_units(unit: int) -> tuple[Walk, DeviceArray, int, int]:
+        axes = in_units(points, plan.width, unit)
+        walk = Walk.over([axes], unit)
+        return walk, backend.table(walk.table(axes)), len(axes), count_elements(axes)
+
+    def copy(arrays: Sequence[DeviceArray]) -> int:
+        table, indices, rows = arrays
+        walk, axes, rank, count = by_units(math.gcd(widest, table.address, rows.address))
+        run, status = copy_rows(walk, access_to(indices), into_table), new_status(backend, plan)
+        arguments = axes, rank, count, table, rows, indices, plan.size, plan.stride, plan.mode
+        backend.launch(run, ceil_div(count, BLOCK * IN_FLIGHT), *arguments, status)
+        return ALL_GOOD if bad_position(status) == ALL_GOOD else check(arrays)
+
+    return copy

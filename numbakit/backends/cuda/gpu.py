@@ -1,0 +1,124 @@
+"""A GPU, a stream and an array library, with the memory and the launches that kernels need."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from numbakit.backends.copying import copy_of
+from numbakit.backends.cuda import libraries
+from numbakit.backends.cuda.kernels import IS_SIMULATED, CudaKernel
+from numbakit.backends.cuda.libraries import Library, Origin
+from numbakit.backends.cuda.queues import Block, Queue
+from numbakit.backends.device import DeviceBackend
+from numbakit.backends.device_array import DeviceArray
+from numbakit.backends.interface import Backend
+from numbakit.core.dtypes import needs_numpy
+from numbakit.core.scalars import Shape
+
+queue_type: Callable[[int, int], Queue]
+default_library: Library
+if IS_SIMULATED:
+    from numbakit.backends.cuda import simulator
+
+    queue_type, default_library = simulator.SimulatedQueue, simulator.SimulatedArrays()
+else:
+    from numbakit.backends.cuda import driver
+
+    queue_type, default_library = driver.DriverQueue, libraries.Numba()
+_PYTORCH, _CUPY = libraries.PyTorch(), libraries.CuPy()
+
+
+class Gpu(DeviceBackend):
+    """Work goes on `queue`, inside `with backend:`, after the `others` streams and before them."""
+
+    kind = "cuda"
+
+    def __init__(self, origin: Origin, queue: Queue, others: tuple[int, ...] = ()) -> None:
+        self.origin, self.queue, self._others = origin, queue, others
+        self.device = f"cuda:{queue.number}"
+
+    def __enter__(self) -> None:
+        self.queue.__enter__()
+        for stream in self._others:
+            self.queue.order(stream, self.queue.stream)
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            for stream in self._others:  # they may write to an input, or reuse its memory
+                self.queue.order(self.queue.stream, stream)
+        finally:
+            self.queue.__exit__()
+
+    def launch(self, kernel: CudaKernel, blocks: int, *arguments: Any) -> None:
+        """An array stands for its address."""
+        words = [each.address if type(each) is DeviceArray else each for each in arguments]
+        with self:
+            self.queue.launch(kernel, min(blocks, self.queue.most_blocks), words)
+
+    def wrap(self, value: Any, name: str, writes: bool) -> DeviceArray:
+        library = library_of(value)
+        array = DeviceArray(self, *library.describe(value, name, writes))
+        if 0 not in array.shape and (gpu := library.gpu(value)) != self.queue.number:
+            raise TypeError(f"{name} is on cuda:{gpu}, but this call runs on {self.device}")
+        if needs_numpy(array.dtype):
+            raise TypeError(f"{name} has the dtype {array.dtype}, which a GPU cannot move")
+        return array
+
+    def result(self, array: DeviceArray) -> Any:
+        if type(array.owner) is Block or not (array.is_whole or array.size):
+            array = copy_of(cast(Backend, self), array)
+        if array.is_whole:
+            return array.owner
+        with self.queue:
+            return self.origin.library.view(self.origin, array)
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        with self.queue:
+            return DeviceArray(
+                self, *self.origin.library.empty(self.origin, shape, dtype), shape, dtype
+            )
+
+    def aligned_empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        block = self.queue.pool.take(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self, block, block.address, shape, dtype)
+
+    def _fill(self, array: DeviceArray, byte: int) -> DeviceArray:
+        if array.size:
+            with self:
+                self.queue.fill(array.address, array.nbytes, byte)
+        return array
+
+    def filled(self, shape: Shape, dtype: np.dtype, byte: int = 0) -> DeviceArray:
+        return self._fill(self.aligned_empty(shape, dtype), byte)
+
+    aligned_zeros = filled
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        return self._fill(self.empty(shape, dtype), 0)
+
+    def upload(self, array: np.ndarray) -> DeviceArray:
+        target = self.aligned_empty(array.shape, array.dtype)
+        if array.size:
+            with self.queue:
+                self.queue.upload(target.address, array)
+        return target
+
+    def table(self, numbers: Any) -> DeviceArray:
+        return self.upload(np.array(numbers, np.int64).ravel())
+
+    def to_host(self, array: DeviceArray) -> np.ndarray:
+        host, source = np.empty(array.shape, array.dtype), array.astype(array.dtype, copy=False)
+        if host.size:
+            with self:
+                self.queue.download(host, source.address)
+        return host
+
+
+def library_of(value: Any) -> Library:
+    if hasattr(type(value), "is_cuda"):
+        return _PYTORCH
+    cupy = sys.modules.get("cupy")
+    return _CUPY if cupy and isinstance(value, cupy.ndarray) else default_library

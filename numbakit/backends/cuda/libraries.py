@@ -1,0 +1,174 @@
+"""Each library's CUDA arrays: where they lie, which stream they follow, and how to make more."""
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (gives NumPy the names of PyTorch's short floats)
+import numpy as np
+from numba import cuda
+
+from numbakit.backends.cuda.queues import DEFAULT_STREAM
+from numbakit.backends.device_array import DeviceArray
+from numbakit.core.scalars import Shape
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A library, and the GPU and the stream on which it expects its arrays to be ready."""
+
+    library: "Library"
+    gpu: int
+    stream: int
+    holder: Any = field(default=None, compare=False)  # keeps the stream from being destroyed
+
+
+class Description(NamedTuple):
+    owner: Any
+    address: int
+    shape: Shape
+    dtype: np.dtype
+    strides: Shape | None
+
+
+def _stream_number(handle: int | None) -> int:
+    """1 and 2 name the legacy and the per-thread default streams, which wait for each other."""
+    return DEFAULT_STREAM if handle is None or handle <= 2 else handle
+
+
+class Library(ABC):
+    @abstractmethod
+    def origin(self, value: Any) -> Origin: ...
+
+    def gpu(self, value: Any) -> int:
+        return self.origin(value).gpu
+
+    def renewed(self, origin: Origin) -> Origin:
+        """The origin that an array of that one would have now."""
+        return origin
+
+    @abstractmethod
+    def describe(self, value: Any, name: str, writes: bool) -> Description: ...
+
+    @abstractmethod
+    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+        """An array, and its address."""
+
+    @abstractmethod
+    def view(self, origin: Origin, array: DeviceArray) -> Any:
+        """The library's view of part of one of its arrays."""
+
+
+class WithCurrentStream(Library):
+    """A library whose work goes to a stream of the thread's, not of the array's."""
+
+    @abstractmethod
+    def current(self, gpu: int) -> Origin: ...
+
+    def origin(self, value: Any) -> Origin:
+        return self.current(self.gpu(value))
+
+    def renewed(self, origin: Origin) -> Origin:
+        return self.current(origin.gpu)
+
+
+class PyTorch(WithCurrentStream):
+    def gpu(self, value: Any) -> int:
+        return value.get_device()
+
+    def current(self, gpu: int) -> Origin:
+        stream = sys.modules["torch"].cuda.current_stream(gpu)
+        return Origin(self, gpu, _stream_number(stream.cuda_stream), stream)
+
+    def describe(self, value: Any, name: str, writes: bool) -> Description:
+        if value.requires_grad:
+            raise TypeError(f"{name} requires grad, which would be lost; pass {name}.detach()")
+        if value.layout is not sys.modules["torch"].strided:
+            raise TypeError(f"{name} must be a dense tensor, not {value.layout}")
+        if value.is_conj() or value.is_neg():
+            raise TypeError(f"{name} has a pending sign; pass {name}.resolve_conj().resolve_neg()")
+        try:
+            dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+        except TypeError:
+            raise TypeError(f"{name} has the dtype {value.dtype}, which NumPy lacks") from None
+        strides = tuple([stride * dtype.itemsize for stride in value.stride()])
+        return Description(value, value.data_ptr(), tuple(value.shape), dtype, strides)
+
+    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+        torch = sys.modules["torch"]
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=f"cuda:{origin.gpu}")
+        return tensor, tensor.data_ptr()
+
+    def view(self, origin: Origin, array: DeviceArray) -> Any:
+        tensor, size = array.owner, array.itemsize
+        start = tensor.storage_offset() + (array.address - tensor.data_ptr()) // size
+        return tensor.as_strided(array.shape, [stride // size for stride in array.strides], start)
+
+
+class CuPy(WithCurrentStream):
+    def gpu(self, value: Any) -> int:
+        return value.data.device_id
+
+    def current(self, gpu: int) -> Origin:
+        stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
+        return Origin(self, gpu, _stream_number(stream.ptr), stream)
+
+    def describe(self, value: Any, name: str, writes: bool) -> Description:
+        return Description(value, value.data.ptr, value.shape, value.dtype, value.strides)
+
+    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(origin.gpu):
+            array = cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+    def view(self, origin: Origin, array: DeviceArray) -> Any:
+        start = array.owner.data + (array.address - array.owner.data.ptr)
+        return sys.modules["cupy"].ndarray(array.shape, array.dtype, start, array.strides)
+
+
+class Numba(Library):
+    """Also any other array with the CUDA array interface, whose results are then Numba's."""
+
+    def origin(self, value: Any) -> Origin:
+        from numbakit.backends.cuda.driver import current_gpu, gpu_holding
+
+        interface = value.__cuda_array_interface__
+        address, stream = interface["data"][0], _stream_number(interface.get("stream"))
+        holder = value.stream if hasattr(value, "__cuda_ndarray__") else None
+        return Origin(self, gpu_holding(address) if address else current_gpu(), stream, holder)
+
+    def describe(self, value: Any, name: str, writes: bool) -> Description:
+        interface = value.__cuda_array_interface__
+        address, is_read_only = interface["data"]
+        if interface.get("mask") is not None:
+            raise TypeError(f"{name} is a masked array, whose mask would be lost")
+        if writes and is_read_only:
+            raise ValueError(f"{name} is read-only")
+        if hasattr(value, "__cuda_ndarray__"):  # its interface calls a broadcast array contiguous
+            return Description(value, address, value.shape, value.dtype, value.strides)
+        dtype = getattr(value, "dtype", None)  # the interface has no name for bfloat16
+        dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+        strides = interface.get("strides")
+        shape = tuple(interface["shape"])
+        return Description(value, address, shape, dtype, strides and tuple(strides))
+
+    def _stream(self, origin: Origin) -> Any:
+        return (origin.holder or cuda.external_stream(origin.stream)) if origin.stream else 0
+
+    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+        array = cuda.device_array(shape, dtype, stream=self._stream(origin))
+        return array, array.__cuda_array_interface__["data"][0]
+
+    def view(self, origin: Origin, array: DeviceArray) -> Any:
+        size = array.bounds()[1] - array.address
+        interface = {
+            "version": 3,
+            "data": (array.address, False),
+            "shape": (size,),
+            "typestr": "u1",
+        }
+        memory = cuda.from_cuda_array_interface(interface, array.owner).gpu_data
+        layout = array.shape, array.strides, array.dtype
+        return cuda.devicearray.DeviceNDArray(*layout, self._stream(origin), memory)

@@ -1,0 +1,119 @@
+"""The on-disk cache of compiled kernels.
+
+Numba's own cache watches only the file that defines a function, and shares an index between
+processes. Here the folder is named by a hash of everything that shapes the code, so it is never
+stale, and each kernel is one file that appears by an atomic rename, so writers need no lock.
+"""
+
+import functools
+import hashlib
+import pickle
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+import platformdirs
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+
+from numbakit.compiler.target import byte_shuffle, vector_unit
+
+_CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_has_warned = False
+
+
+def _sources(folder: Traversable) -> Iterator[bytes]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")) and entry.is_file():
+            yield entry.name.encode() + entry.read_bytes()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry)
+
+
+# Taken at import: after a later edit, the files no longer describe the code that this process runs.
+SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit")))).hexdigest()
+
+
+@functools.cache
+def directory() -> Path:
+    """The folder for this source, toolchain and CPU."""
+    toolchain = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    machine = cpu_target.target_context.codegen().magic_tuple(), vector_unit(), byte_shuffle()
+    settings = [getattr(numba.config, name) for name in _CODE_SETTINGS]
+    key = hashlib.sha256(repr((SOURCE_HASH, toolchain, machine, settings)).encode())
+    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
+    return Path(root, "numbakit", key.hexdigest()[:20])
+
+
+def read_entry(name: str) -> bytes | None:
+    """None if it is missing or damaged."""
+    try:
+        content = (directory() / f"{name}.bin").read_bytes()
+    except OSError:
+        return None
+    checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return payload if hashlib.sha256(payload).digest() == checksum else None
+
+
+def _write(name: str, content: bytes) -> None:
+    draft = directory() / f"{name}.{uuid.uuid4().hex}.tmp"
+    directory().mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_bytes(content)
+        draft.replace(directory() / name)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _complaint(error: OSError) -> str:
+    return (
+        f"cannot write to {directory()} ({error.strerror}), so every process compiles anew; "
+        "set NUMBA_CACHE_DIR to a writable folder"
+    )
+
+
+def write_entry(name: str, payload: bytes) -> None:
+    global _has_warned
+    try:
+        _write(f"{name}.bin", hashlib.sha256(payload).digest() + payload)
+    except OSError as error:
+        if not _has_warned:  # Numba resets Python's own record of what it has shown
+            _has_warned = True
+            warnings.warn(f"numbakit {_complaint(error)}", stacklevel=1)
+
+
+def trouble() -> str | None:
+    """Why nothing can be stored, if that is so."""
+    try:
+        _write("probe", b"writable")
+    except OSError as error:
+        return _complaint(error)
+    return None
+
+
+class KernelCache(NullCache):
+    """Holds one compiled function for a Numba dispatcher. `name` must identify its code."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (payload := read_entry(self._name)) is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        assert not compiled.library.has_dynamic_globals, "an address is baked into the code"
+        write_entry(self._name, serialize.dumps(compiled._reduce()))

@@ -1,0 +1,95 @@
+"""The vector registers of the CPU that Numba compiles for."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import binding
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+from numbakit.compiler.building import once
+
+
+class VectorUnit(NamedTuple):
+    name: str
+    register_bytes: int
+    registers: int
+
+
+AVX512 = VectorUnit("AVX-512", 64, 32)
+AVX = VectorUnit("AVX/AVX2", 32, 16)
+NEON = VectorUnit("NEON", 16, 32)
+GENERIC = VectorUnit("generic", 16, 16)
+
+
+class ByteShuffle(NamedTuple):
+    """An instruction that picks the bytes of a register by numbers known only at run time."""
+
+    intrinsic: str
+    width: int
+    masks_bytes: bool  # whether storing only some bytes of a register is fast too
+
+
+VPERMB = ByteShuffle("llvm.x86.avx512.permvar.qi.512", 64, True)
+PSHUFB = ByteShuffle("llvm.x86.ssse3.pshuf.b.128", 16, False)
+TBL = ByteShuffle("llvm.aarch64.neon.tbl1.v16i8", 16, False)
+NO_SHUFFLE = ByteShuffle("", 0, False)
+
+_PROBE = """
+define void @probe(ptr %floats, ptr %bytes) {{
+  %x = load <16 x float>, ptr %floats
+  %twice = fadd <16 x float> %x, %x
+  store <16 x float> %twice, ptr %floats
+  %b = load <64 x i8>, ptr %bytes
+  %mixed = shufflevector <64 x i8> %b, <64 x i8> poison, <64 x i32> <{order}>
+  store <64 x i8> %mixed, ptr %bytes
+  ret void
+}}
+""".format(order=", ".join(f"i32 {n * 37 % 64}" for n in range(64)))
+
+
+def cpu_name() -> str:
+    return str(config.CPU_NAME or binding.get_host_cpu_name())
+
+
+def is_x86() -> bool:
+    return binding.get_process_triple().startswith("x86_64")
+
+
+def _is_arm() -> bool:
+    return binding.get_process_triple().startswith(("aarch64", "arm64"))
+
+
+@once
+def _probe_assembly() -> str:
+    """Ask LLVM what it would use, since a CPU's name implies features that no list shows."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = config.CPU_FEATURES
+    if features is None:
+        features = "" if config.CPU_NAME else get_host_cpu_features()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(cpu_name(), features)
+    return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))
+
+
+@functools.cache
+def vector_unit() -> VectorUnit:
+    if _is_arm():
+        return NEON
+    return AVX512 if "zmm" in _probe_assembly() else AVX if "ymm" in _probe_assembly() else GENERIC
+
+
+@functools.cache
+def byte_shuffle() -> ByteShuffle:
+    if _is_arm():
+        return TBL
+    if "vpermb" in _probe_assembly():
+        return VPERMB
+    return PSHUFB if "pshufb" in _probe_assembly() else NO_SHUFFLE
+
+
+def lanes(dtype: np.dtype) -> int:
+    """How many elements one register holds."""
+    return vector_unit().register_bytes // dtype.itemsize

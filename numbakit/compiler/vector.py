@@ -1,0 +1,258 @@
+"""A vector type with operators, so that a kernel reads like its equations.
+
+A vector may have any number of lanes: LLVM spreads it over as many registers as the target needs.
+A *kind* is a Numba type: a `Vector`, or a tuple of them, whose members lie a stride apart in
+memory.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import type_callable
+
+from numbakit.compiler.primitives import WORD, Site, lowering, primitive, represented_by
+
+_FUSE = ("contract",)  # the one fast-math flag that keeps NaN, infinity and the order of sums
+
+
+@represented_by(lambda manager, v: ir.VectorType(manager.lookup(v.dtype).get_value_type(), v.lanes))
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+    def times(self, count: int) -> Any:
+        """The kind of a tuple of `count` such vectors."""
+        return types.UniTuple(self, count) if count else types.Tuple(())
+
+
+def _like_first(*kinds: Any) -> Any:
+    return kinds[0](*kinds)
+
+
+def _of_given_kind(*kinds: Any) -> Any:
+    return kinds[0].instance_type(*kinds)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _call(site: Site, name: str, *args: Any) -> Any:
+    return site.call(f"llvm.{name}.{_suffix(args[0].type)}", args[0].type, *args)
+
+
+def _lanes(numbers: Sequence[int]) -> Any:
+    return ir.VectorType(cgutils.int32_t, len(numbers))(list(numbers))
+
+
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    blank = ir.VectorType(scalar.type, lanes)(None)
+    first = builder.insert_element(blank, scalar, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, lanes)(None))
+
+
+def _add(site: Site, a: Any, b: Any, flags: tuple[str, ...] = ()) -> Any:
+    if isinstance(a.type.element, ir.IntType):
+        return site.builder.add(a, b)
+    return site.builder.fadd(a, b, flags=flags)
+
+
+def _as_vector(site: Site, kind: Any, value: Any) -> Any:
+    """A scalar takes the result's dtype."""
+    if kind == site.result:
+        return value
+    number = site.context.cast(site.builder, value, kind, site.result.dtype)
+    return _broadcast(site.builder, number, site.result.lanes)
+
+
+def _lanewise(function: Any, emit: Any) -> None:
+    """Extend a function of two numbers to vectors."""
+
+    @type_callable(function)
+    def typing(context: Any) -> Any:
+        return lambda a, b: next((kind for kind in (a, b) if isinstance(kind, Vector)), None)
+
+    @lowering(function, Vector, Vector)
+    @lowering(function, Vector, types.Number)
+    @lowering(function, types.Number, Vector)
+    def lower(site: Site, a: Any, b: Any) -> Any:
+        return emit(site, _as_vector(site, site.kinds[0], a), _as_vector(site, site.kinds[1], b))
+
+
+_lanewise(operator.add, lambda site, a, b: _add(site, a, b, _FUSE))
+_lanewise(operator.sub, lambda site, a, b: site.builder.fsub(a, b, flags=_FUSE))
+_lanewise(operator.mul, lambda site, a, b: site.builder.fmul(a, b, flags=_FUSE))
+_lanewise(operator.truediv, lambda site, a, b: site.builder.fdiv(a, b))
+_lanewise(math.copysign, lambda site, a, b: _call(site, "copysign", a, b))
+# As in Python, min and max keep a NaN in their first argument.
+_lanewise(min, lambda site, a, b: site.builder.select(site.builder.fcmp_ordered("<", b, a), b, a))
+_lanewise(max, lambda site, a, b: site.builder.select(site.builder.fcmp_ordered(">", b, a), b, a))
+
+
+@primitive(lambda *kinds: next(k for k in kinds if isinstance(k, Vector))(*kinds))
+def select_greater(site: Site, *values: Any) -> Any:
+    """`c if a > b else d`, lane by lane."""
+    a, b, c, d = (_as_vector(site, *each) for each in zip(site.kinds, values, strict=True))
+    return site.builder.select(site.builder.fcmp_ordered(">", a, b), c, d)
+
+
+@primitive(_like_first)
+def bits_shifted_left(site: Site, value: Any, places: Any) -> Any:
+    """The floats whose bit patterns are those of `value`, shifted."""
+    builder, word = site.builder, ir.IntType(site.result.dtype.bitwidth)
+    bits = builder.bitcast(value, ir.VectorType(word, site.result.lanes))
+    by = _broadcast(builder, builder.trunc(places, word), site.result.lanes)
+    return builder.bitcast(builder.shl(bits, by), value.type)
+
+
+@primitive(_of_given_kind)
+def zeros(site: Site, kind: Any) -> Any:
+    return site.llvm_type(site.result)(None)
+
+
+@primitive(_like_first)
+def add_each(site: Site, these: Any, those: Any) -> Any:
+    """The sums of two tuples of vectors, member by member."""
+    pairs = zip(*(cgutils.unpack_tuple(site.builder, each) for each in (these, those)), strict=True)
+    return cgutils.pack_array(site.builder, [_add(site, a, b) for a, b in pairs])
+
+
+@primitive(_like_first)
+def add_outer(site: Site, totals: Any, factors: Any, k: Any, row: Any) -> Any:
+    """`totals[r] + factors[r][k] * row` for each r: fused if the target can, and always alike."""
+    builder, sums = site.builder, []
+    for r, total in enumerate(cgutils.unpack_tuple(builder, totals)):
+        scalar = builder.load(builder.gep(builder.extract_value(factors, r), [k]))
+        sums.append(_call(site, "fmuladd", _broadcast(builder, scalar, row.type.count), row, total))
+    return cgutils.pack_array(builder, sums)
+
+
+@primitive(lambda each: Vector(each.dtype.dtype, each.dtype.lanes * len(each))(each))
+def join(site: Site, vectors: Any) -> Any:
+    """One long vector from a tuple of 1, 2, 4, ... vectors."""
+    parts = cgutils.unpack_tuple(site.builder, vectors)
+    while len(parts) > 1:
+        both = _lanes(range(2 * parts[0].type.count))
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [site.builder.shuffle_vector(low, high, both) for low, high in pairs]
+    return parts[0]
+
+
+@primitive(_like_first)
+def transpose(site: Site, vectors: Any) -> Any:
+    """Transpose a square of n vectors of n lanes, by swapping ever smaller off-diagonal blocks."""
+    rows, shuffle = cgutils.unpack_tuple(site.builder, vectors), site.builder.shuffle_vector
+    n = block = len(rows)
+    while block := block // 2:
+        upper = _lanes([n + lane - block if lane & block else lane for lane in range(n)])
+        lower = _lanes([n + lane if lane & block else lane + block for lane in range(n)])
+        rows = [
+            shuffle(rows[r & ~block], rows[r | block], lower if r & block else upper)
+            for r in range(n)
+        ]
+    return cgutils.pack_array(site.builder, rows)
+
+
+@primitive(lambda instruction, *vectors: vectors[0](instruction, *vectors), literal=True)
+def pick_bytes(site: Site, instruction: Any, data: Any, order: Any, others: Any) -> Any:
+    """`data[order[n]]` in each lane n, or `others[n]` where `order[n]` has its top bit set."""
+    picked = site.call(site.kinds[0].literal_value, data.type, data, order)
+    return site.builder.select(_top_bits(site, order), others, picked)
+
+
+@primitive(lambda *kinds: types.void(*kinds))
+def store_flagged(site: Site, pointer: Any, value: Any, flags: Any) -> None:
+    """Write only the lanes whose flag has its top bit set."""
+    store(site, pointer, value, _top_bits(site, flags))
+
+
+@primitive(_of_given_kind)
+def convert(site: Site, kind: Any, value: Any) -> Any:
+    """A vector with wider or narrower floats, or as it is."""
+    if site.result == site.kinds[1]:
+        return value
+    widens = site.result.dtype.bitwidth > site.kinds[1].dtype.bitwidth
+    resize = site.builder.fpext if widens else site.builder.fptrunc
+    return resize(value, site.llvm_type(site.result))
+
+
+@primitive(lambda vectors: vectors.dtype(vectors))
+def sum_each(site: Site, vectors: Any) -> Any:
+    """One vector of the sums of n vectors of n lanes, each summed as a balanced tree."""
+    rows, shuffle = cgutils.unpack_tuple(site.builder, vectors), site.builder.shuffle_vector
+    evens, odds = (_lanes(range(first, 2 * len(rows), 2)) for first in (0, 1))
+    while len(rows) > 1:
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [_add(site, shuffle(a, b, evens), shuffle(a, b, odds)) for a, b in pairs]
+    return rows[0]
+
+
+@primitive(_of_given_kind)
+def load(site: Site, kind: Any, pointer: Any) -> Any:
+    """Read a vector or a number, at any alignment and through a pointer to anything."""
+    return _load(site, site.llvm_type(site.result), pointer, None)
+
+
+@primitive(lambda *kinds: types.void(*kinds))
+def store(site: Site, pointer: Any, value: Any, mask: Any = None) -> None:
+    at = site.builder.bitcast(pointer, value.type.as_pointer())
+    if mask is None:
+        site.builder.store(value, at, align=1)
+    else:
+        name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+        site.call(name, ir.VoidType(), value, at, cgutils.int32_t(1), mask)
+
+
+@primitive(lambda kind, pointer, *_: _of_given_kind(kind, pointer, types.int64, types.int64))
+def load_each(site: Site, kind: Any, pointer: Any, stride: Any, count: Any) -> Any:
+    """Read a tuple of vectors: the first `count` lanes of each, and zeros in the others."""
+    if not len(site.result):
+        return site.context.get_constant_undef(site.result)
+    builder, vector = site.builder, site.llvm_type(site.result.dtype)
+    slots = [cgutils.alloca_once(builder, vector) for _ in site.result]
+    for mask in _branches_on_count(builder, count, vector.count):
+        for n, slot in enumerate(slots):
+            builder.store(_load(site, vector, _member(builder, pointer, stride, n), mask), slot)
+    return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
+
+
+@primitive(lambda pointer, _, vectors, __: types.void(pointer, types.int64, vectors, types.int64))
+def store_each(site: Site, pointer: Any, stride: Any, vectors: Any, count: Any) -> None:
+    """Write the first `count` lanes of each of a tuple of vectors."""
+    if len(site.kinds[2]):
+        for mask in _branches_on_count(site.builder, count, site.kinds[2].dtype.lanes):
+            for n, vector in enumerate(cgutils.unpack_tuple(site.builder, vectors)):
+                store(site, _member(site.builder, pointer, stride, n), vector, mask)
+
+
+def _top_bits(site: Site, vector: Any) -> Any:
+    return site.builder.icmp_signed("<", vector, vector.type(None))
+
+
+def _member(builder: Any, pointer: Any, stride: Any, number: int) -> Any:
+    return builder.gep(pointer, [builder.mul(stride, WORD(number))])
+
+
+def _branches_on_count(builder: Any, count: Any, lanes: int) -> Any:
+    """Yield no mask in the branch for whole vectors, then a mask in the slower one for the rest."""
+    is_whole = builder.icmp_signed(">=", count, WORD(lanes))
+    with builder.if_else(is_whole, likely=True) as (whole, partial):
+        with whole:
+            yield None
+        with partial:
+            limit = _broadcast(builder, builder.trunc(count, cgutils.int32_t), lanes)
+            yield builder.icmp_signed("<", _lanes(range(lanes)), limit)
+
+
+def _load(site: Site, kind: Any, pointer: Any, mask: Any) -> Any:
+    at = site.builder.bitcast(pointer, kind.as_pointer())
+    if mask is None:
+        return site.builder.load(at, align=1)
+    name = f"llvm.masked.load.{_suffix(kind)}.p0"
+    return site.call(name, kind, at, cgutils.int32_t(1), mask, kind(None))

@@ -1,0 +1,1 @@
+"""What every part needs: errors, the checks of arguments, and the rules for dtypes."""

@@ -1,0 +1,238 @@
+"""Each operation's overload: what the types decide, and the type of the result.
+
+It then calls the operation itself, which is compiled for `View`s.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from numbakit.compiler import values
+from numbakit.compiler.lists import new_list
+from numbakit.compiler.values import Value, constant
+from numbakit.compiler.views import arrays_from, numpy_dtype, view_of, views_of
+from numbakit.core.dtypes import check_summable
+from numbakit.indexmath import MODES
+from numbakit.njit import launching  # noqa: F401  (for its stand-ins)
+from numbakit.njit.arrays import integers_in
+from numbakit.njit.checks import (
+    as_array,
+    as_cast,
+    as_flag,
+    as_int,
+    as_ints,
+    as_real,
+    as_writable,
+    checked_rank,
+    described,
+    dtype_of,
+    element_of,
+    is_given,
+    plain,
+    rank_of,
+    to_array,
+)
+from numbakit.njit.indexing import as_key
+from numbakit.ops import gather as lookups
+from numbakit.ops import gemm as products
+from numbakit.ops import slicing
+from numbakit.ops import split as parting
+from numbakit.ops import tile as tiling
+from numbakit.ops.arguments import check_out_dtype, not_indices, warn_of_tuple
+from numbakit.plans.axes import normalize_axis
+from numbakit.plans.lookups import mode_number
+from numbakit.plans.matrices import check_dtypes, check_real
+from numbakit.plans.parts import check_any, common_dtype
+
+_LONGEST_TUPLE = 1000  # that Numba takes
+
+
+def view(array: Value) -> Value:
+    return array.through(view_of)
+
+
+def result_of(operation: Any, args: Sequence[Value], out: Value, element: Any, rank: int) -> Value:
+    """A call that ends with `out`. A negative rank is that of one which will raise."""
+    if is_given(out):
+        out = as_writable(out)
+        check_out_dtype(dtype_of(out), numpy_dtype(element))
+        return values.call(operation, *args, view(out)).then(out)
+    kind = types.Array(element, checked_rank(max(rank, 0), "the result"), "C")
+    return values.call(operation, *args, out).through(arrays_from, constant(kind))
+
+
+def gather(
+    params: Value, indices: Value, axis: Value, batch_dims: Value, mode: Value, out: Value
+) -> Value:
+    table, indices = as_array(params), _as_indices(indices)
+    args = view(table), view(indices), *_options(axis, batch_dims, mode)
+    added = 0 if is_given(out) else rank_of(indices) - _batch_axes(batch_dims, indices)
+    return result_of(lookups.gather, args, out, element_of(table), rank_of(table) - 1 + added)
+
+
+def gather_grad(
+    grad: Value,
+    indices: Value,
+    shape: Value,
+    axis: Value,
+    batch_dims: Value,
+    mode: Value,
+    out: Value,
+) -> Value:
+    rows, indices, (shape, rank) = as_array(grad), _as_indices(indices), as_ints(shape)
+    args = view(rows), view(indices), shape, *_options(axis, batch_dims, mode)
+    check_summable(dtype_of(rows), "grad")
+    return result_of(lookups.gather_grad, args, out, element_of(rows), rank)
+
+
+def scatter_add(
+    target: Value, indices: Value, updates: Value, axis: Value, batch_dims: Value, mode: Value
+) -> Value:
+    table, indices = as_writable(target), _as_indices(indices)
+    options = _options(axis, batch_dims, mode)
+    check_summable(dtype_of(table), "target")
+    arrays = map(view, (table, indices, as_cast(updates, element_of(table))))
+    return values.call(lookups.scatter_add, *arrays, *options).then(table)
+
+
+def strided_slice(x: Value, key: Value, out: Value) -> Value:
+    x = as_array(x)
+    key, rank = as_key(key, rank_of(x))
+    return result_of(slicing.strided_slice, (view(x), key), out, element_of(x), rank)
+
+
+def strided_slice_grad(grad: Value, key: Value, shape: Value, out: Value) -> Value:
+    grad, (shape, rank) = as_array(grad), as_ints(shape)
+    args = view(grad), as_key(key, rank)[0], shape
+    return result_of(slicing.strided_slice_grad, args, out, element_of(grad), rank)
+
+
+def strided_slice_assign(x: Value, key: Value, value: Value) -> Value:
+    x = as_writable(x)
+    args = view(x), as_key(key, rank_of(x))[0], view(as_cast(value, element_of(x)))
+    return values.call(slicing.strided_slice_assign, *args).then(x)
+
+
+def tile(x: Value, multiples: Value, out: Value) -> Value:
+    x, (multiples, count) = as_array(x), as_ints(multiples)
+    return result_of(tiling.tile, (view(x), multiples), out, element_of(x), max(rank_of(x), count))
+
+
+def tile_grad(grad: Value, multiples: Value, shape: Value, out: Value) -> Value:
+    grad, (multiples, _), (shape, rank) = as_array(grad), as_ints(multiples), as_ints(shape)
+    check_summable(dtype_of(grad), "grad")
+    return result_of(tiling.tile_grad, (view(grad), multiples, shape), out, element_of(grad), rank)
+
+
+def split(x: Value, num: Value, axis: Value, sizes: Value, copy: Value) -> Value:
+    whole, number = as_array(x), as_int(axis)
+    if not isinstance(whole.kind, types.Array):  # a view must not lie on the stack
+        whole = whole.through(to_array)
+    if is_given(num) == is_given(sizes):
+        raise TypeError("give either num or sizes")
+    if rank_of(whole) == 0:
+        normalize_axis(getattr(axis.kind, "literal_value", 0), 0)
+    if isinstance(num.kind, types.IterableType | types.BaseTuple):
+        kind = described(num.kind)
+        raise TypeError(f"num must be an integer, not {kind}; for unequal parts, pass sizes=")
+    count = (
+        len(sizes.kind)
+        if isinstance(sizes.kind, types.BaseTuple)
+        else getattr(num.kind, "literal_value", 0)
+    )
+    num, sizes = (as_int(num), sizes) if is_given(num) else (num, _as_sizes(sizes))
+    flag = as_flag(copy) if is_given(copy) else copy
+    parts = values.call(parting.split, view(whole), num, number, sizes, flag)
+    copies_all = getattr(copy.kind, "literal_value", None) is True
+    is_readonly = not (copies_all or getattr(whole.kind, "mutable", True))
+    part = types.Array(element_of(whole), rank_of(whole), "C" if copies_all else "A", is_readonly)
+    kind = types.UniTuple(part, count) if 0 < count <= _LONGEST_TUPLE else types.List(part)
+    return parts.through(arrays_from, constant(kind))
+
+
+def concat(arrays: Value, axis: Value, out: Value) -> Value:
+    arrays = plain(arrays)
+    if isinstance(arrays.kind, types.BaseTuple):
+        first, *others = _as_parts(arrays)
+        member, views = first.kind, view(first).through(new_list, *map(view, others))
+    else:
+        is_sequence = isinstance(arrays.kind, types.List | types.ListType | types.Array)
+        if not (
+            is_sequence and isinstance(member := arrays.kind.iterator_type.yield_type, types.Array)
+        ):
+            raise TypeError(f"arrays must be a sequence of arrays, not {arrays.kind}")
+        views = arrays.through(views_of)
+    like = Value("", member, views.emit)
+    return result_of(parting.concat, (views, as_int(axis)), out, element_of(like), rank_of(like))
+
+
+def gemm(
+    a: Value, b: Value, trans_a: Value, trans_b: Value, alpha: Value, beta: Value, out: Value
+) -> Value:
+    a, b = as_array(a), as_array(b)
+    for matrix in (a, b):
+        check_real(dtype_of(matrix), matrix.name)
+    check_dtypes(dtype_of(a), dtype_of(b))
+    args = view(a), view(b), as_flag(trans_a), as_flag(trans_b), as_real(alpha), as_real(beta)
+    return result_of(products.gemm, args, out, element_of(a), 2)
+
+
+def _as_indices(value: Value) -> Value:
+    indices = as_array(value)
+    if (dtype := dtype_of(indices)).kind not in "iu":
+        raise not_indices(dtype)
+    if isinstance(value.kind, types.BaseTuple) and rank_of(indices) > 1:
+        warn_of_tuple(len(value.kind), stacklevel=1)
+    return indices
+
+
+def _options(axis: Value, batch_dims: Value, mode: Value) -> tuple[Value, Value, Value]:
+    if is_given(axis):
+        number = as_int(axis)
+        axis = (
+            axis.cast(types.Optional(types.int64))
+            if isinstance(axis.kind, types.Optional)
+            else number
+        )
+    if isinstance(mode.kind, types.StringLiteral):
+        mode = constant(mode_number(mode.kind.literal_value))
+    elif isinstance(mode.kind, types.UnicodeType):
+        mode = mode.through(mode_number)
+    else:
+        raise ValueError(f"mode is of type {described(mode.kind)}, not one of {MODES}")
+    return axis, as_int(batch_dims), mode
+
+
+def _batch_axes(batch_dims: Value, indices: Value) -> int:
+    if not isinstance(batch_dims.kind, types.IntegerLiteral):
+        raise TypeError(
+            "in compiled code, batch_dims sets the rank of the result, so it must be a constant "
+            "unless out is given"
+        )
+    count: int = batch_dims.kind.literal_value
+    return int(np.clip(count + rank_of(indices) * (count < 0), 0, rank_of(indices)))
+
+
+def _as_sizes(value: Value) -> Value:
+    sizes = as_array(value)
+    if dtype_of(sizes).kind not in "iu" or rank_of(sizes) > 1:
+        raise TypeError(f"sizes must be a sequence of integers, not {sizes.kind}")
+    return values.call(integers_in, view(as_cast(sizes, types.int64)))
+
+
+def _as_parts(arrays: Value) -> list[Value]:
+    """The members of a tuple, of one rank and dtype."""
+    check_any(len(arrays.kind))
+    parts = [as_array(arrays.member(n, f"arrays[{n}]", kind)) for n, kind in enumerate(arrays.kind)]
+    for part in parts:
+        if rank_of(part) != rank_of(parts[0]):
+            raise ValueError(
+                f"{part.name} has rank {rank_of(part)}, but arrays[0] has rank {rank_of(parts[0])}"
+            )
+    dtypes = list(map(dtype_of, parts))
+    if len(set(dtypes)) == 1:
+        return parts
+    return [as_cast(part, numba.from_dtype(common_dtype(dtypes))) for part in parts]

@@ -1,0 +1,67 @@
+"""The checks and the plans of tile and its gradient.
+
+Both see the tiled array as having two axes for each of the input's: (m0, n0, m1, n1, ...), for
+multiples m and sizes n.
+"""
+
+import sys
+from collections.abc import Sequence
+
+from numbakit.core.errors import BadValueError
+from numbakit.core.marks import planner, procedure
+from numbakit.core.scalars import Shape
+from numbakit.plans.axes import Axis, check_addressable
+from numbakit.plans.strided import SumPlan, own_axes, plan_sum
+
+
+@procedure
+def _padded(values: Sequence[int], rank: int, axis: int) -> int:
+    """`values[axis]`, once leading 1s have made them `rank` long."""
+    return values[axis - rank] if rank - axis <= len(values) else 1
+
+
+@planner
+def tiled_shape(shape: Shape, multiples: Shape, itemsize: int) -> Shape:
+    for multiple in multiples:
+        if multiple < 0:
+            raise BadValueError("multiples = {} has a negative number", tuple(multiples))
+    rank, tiled = max(len(shape), len(multiples)), []
+    for n in range(rank):
+        multiple, size = _padded(multiples, rank, n), _padded(shape, rank, n)
+        if size > 1 and multiple > sys.maxsize // size:
+            message = "multiples = {} make shape {} too large to address"
+            raise BadValueError(message, tuple(multiples), tuple(shape))
+        tiled.append(multiple * size)
+    check_addressable(tiled, itemsize)
+    return tuple(tiled)
+
+
+@planner
+def check_gradient(grad: Shape, multiples: Shape, shape: Shape, itemsize: int) -> None:
+    check_addressable(shape, itemsize)
+    tiled = tiled_shape(shape, multiples, itemsize)
+    if grad != tiled:
+        message = "grad has shape {}, but multiples = {} tile shape {} to {}"
+        raise BadValueError(message, tuple(grad), tuple(multiples), tuple(shape), tuple(tiled))
+
+
+def tile_axes(shape: Shape, strides: Shape, multiples: Shape, tiled_strides: Shape) -> list[Axis]:
+    """Those of the copy from an array to its tiling."""
+    rank, axes = len(tiled_strides), []
+    for n, stride in enumerate(tiled_strides):
+        size = _padded(shape, rank, n)
+        axes.append((_padded(multiples, rank, n), size * stride, 0, 0))
+        axes.append((size, stride, _padded(strides, rank, n), 0))
+    return axes
+
+
+def plan_tile_sum(
+    tiled: Shape, tiled_strides: Shape, multiples: Shape, shape: Shape, strides: Shape
+) -> SumPlan:
+    """For a tiling that is not empty."""
+    rank, sizes = len(tiled), []
+    for n in range(rank):
+        sizes.append(_padded(multiples, rank, n))
+        sizes.append(_padded(shape, rank, n))
+    is_summed = [n % 2 == 0 for n in range(2 * rank)]
+    return plan_sum(sizes, is_summed, own_axes(tiled, tiled_strides), own_axes(shape, strides))

@@ -1,0 +1,68 @@
+"""Writing our own format: a safetensors file with the options in its metadata."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numbakit.core.extras import require
+
+FilePath = str | os.PathLike[str]
+
+VERSION = 1
+VERSION_KEY, OPTIONS_KEY = "numbakit.format_version", "numbakit.options"
+CHECKSUM_KEY = "numbakit.checksum"
+
+
+def save(pickled: dict[str, Any], path: FilePath) -> None:
+    """Write what a layer's `__getstate__` gives."""
+    if (file := as_path(path)).suffix.lower() != ".safetensors":
+        raise ValueError(f"path = {str(file)!r} must end in .safetensors")
+    library = require("safetensors.numpy", extra="safetensors")
+    weights = {key: np.ascontiguousarray(array) for key, array in pickled["weights"].items()}
+    metadata = {VERSION_KEY: str(VERSION), OPTIONS_KEY: json.dumps(pickled["options"])}
+    metadata[CHECKSUM_KEY] = checksum_of(weights)
+    _write_atomically(file, library.save(weights, metadata))
+
+
+def as_path(path: FilePath) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a string or a path, not {path!r}")
+    return Path(os.fsdecode(path))
+
+
+def checksum_of(tensors: dict[str, np.ndarray]) -> str:
+    """Saved files hold this, so it can never change."""
+    layout = {key: (array.dtype.name, array.shape) for key, array in tensors.items()}
+    digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
+    for _, array in sorted(tensors.items()):
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    """A reader, or a crash, sees the old file or the new one."""
+    target = Path(os.path.realpath(path))  # a link stays a link
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"path = {str(path)!r} exists, and is not a regular file")
+    # `tempfile` would make it private to its owner, whatever the umask says.
+    draft = target.with_name(f".numbakit-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        error.filename = str(path)  # the caller has never heard of the draft
+        raise
+    finally:
+        if draft.exists():
+            draft.unlink()
