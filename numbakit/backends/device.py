@@ -1,7 +1,7 @@
 """The part of a backend that is the same for every device."""
 
-from abc import ABC, abstractmethod
-from typing import Any, cast
+from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -12,24 +12,15 @@ from numbakit.core import host as host
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, device_kind
 from numbakit.core.marks import planner
-from numbakit.core.scalars import Shape
 from numbakit.indexmath import ALL_GOOD, CLIP
-from numbakit.plans.lookups import (
-    LookupPlan,
-    Pairing,
-    Strides,
-    plan_check,
-    plan_lookups,
-    plan_pairing,
-    refuse_index,
-)
+from numbakit.plans import lookups
+from numbakit.plans.lookups import LookupPlan, Pairing, Strides
 
 
-class DeviceBackend(ABC):
+class DeviceBackend(Backend):
     """A subclass adds the memory and the kernels of a `Backend`."""
 
     kind: str  # the name of its package
-    device: str
     array_type, is_asynchronous = DeviceArray, True
 
     @abstractmethod
@@ -41,17 +32,8 @@ class DeviceBackend(ABC):
         """A copy of a C-contiguous array that nobody else holds."""
 
     @abstractmethod
-    def to_host(self, array: DeviceArray) -> np.ndarray: ...
-
-    @abstractmethod
-    def aligned_empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray: ...
-
-    @abstractmethod
     def combine(self, action: str, target: DeviceArray, source: DeviceArray) -> None:
         """For `assign`: numbers of any two dtypes, in arrays of one shape."""
-
-    @abstractmethod
-    def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray: ...
 
     @abstractmethod
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
@@ -63,7 +45,7 @@ class DeviceBackend(ABC):
         strides = table.strides, rows.strides, indices.strides
         status = _lookup_kernel(self, action, pairs, strides, table.dtype)((table, indices, rows))
         if status != ALL_GOOD:
-            refuse_index(pairs, indices, status)
+            lookups.refuse_index(pairs, indices, status)
 
     def check_indices(self, pairs: Pairing, indices: Array) -> None:
         if pairs.may_refuse:
@@ -82,14 +64,14 @@ class DeviceBackend(ABC):
 
     def take(self, table: DeviceArray, indices: np.ndarray, axis: int) -> DeviceArray:
         """`table.take(indices, axis)`, for indices that are known to be good."""
-        pairs = plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
+        pairs = lookups.plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
         rows = self.aligned_empty(pairs.rows_shape, table.dtype)
         self.copy_rows(pairs, table, self.from_host(indices), rows)
         return rows
 
     def put(self, table: DeviceArray, indices: np.ndarray, axis: int, value: Any) -> None:
         """The reverse of `take`. `value` is a number, or an array of the table's dtype."""
-        pairs = plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
+        pairs = lookups.plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
         rows = as_broadcast(self._as_value(value, table.dtype), "value", pairs.rows_shape)
         self._look_up("put", pairs, table, self.from_host(indices), rows)
 
@@ -124,12 +106,12 @@ class DeviceBackend(ABC):
 
     def assign(self, target: DeviceArray, value: Any, action: str = "set") -> None:
         """`target[...] = value`, `+=` or `*=`, with NumPy's broadcasting and its unsafe casts."""
-        backend, value = cast(Backend, self), self._as_value(value, target.dtype)
+        value = self._as_value(value, target.dtype)
         if action == "set" and value.description() == target.description():
             return  # as after `array[key] += value`
-        value = apart_from(backend, target, value)
+        value = apart_from(self, target, value)
         if action == "set" and value.dtype == target.dtype:
-            copy_into(backend, target, value)
+            copy_into(self, target, value)
         elif target.size:
             self.combine(action, target, as_broadcast(value, "value", target.shape))
 
@@ -139,5 +121,6 @@ def _lookup_kernel(
     backend: DeviceBackend, action: str, pairs: Pairing, strides: Strides, dtype: np.dtype
 ) -> Kernel:
     if action == "check":
-        return backend.lookup_kernel(action, plan_check(pairs, strides[2]), dtype)
-    return backend.lookup_kernel(action, plan_lookups(pairs, strides, dtype.itemsize), dtype)
+        return backend.lookup_kernel(action, lookups.plan_check(pairs, strides[2]), dtype)
+    plan = lookups.plan_lookups(pairs, strides, dtype.itemsize)
+    return backend.lookup_kernel(action, plan, dtype)

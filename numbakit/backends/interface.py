@@ -18,9 +18,6 @@ class Backend(Protocol):
     array_type: Any
     is_asynchronous: bool  # whether every use of its arrays must be within `serving`
 
-    def __hash__(self) -> int:
-        """Plans are cached for each backend."""
-
     def as_array(self, value: Any, name: str, /) -> Array:
         """The argument `name`, for reading."""
 

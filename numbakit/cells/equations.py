@@ -94,12 +94,8 @@ def peephole_backward(
     dc = unless_clipped(dc, f * c_prev + i * g, limit)
     di, df, dg = lstm_gate_gradients(dc, i, f, g, c_prev)
     dc_prev = dc * f + di * peep_i + df * peep_f
-    return (di, df, dg, do), (
-        dc_prev,
-        d_peep_i + di * c_prev,
-        d_peep_f + df * c_prev,
-        d_peep_o + do * c,
-    )
+    d_peepholes = d_peep_i + di * c_prev, d_peep_f + df * c_prev, d_peep_o + do * c
+    return (di, df, dg, do), (dc_prev, *d_peepholes)
 
 
 def projection_forward(gates: Values, memory: Values, extras: Values) -> tuple[Any, Values, Values]:

@@ -68,10 +68,8 @@ class Callee(types.Callable):
 def check_fit(wanted: Sequence[Any], given: Sequence[Any]) -> None:
     """Integers and flags become whole words, and any frame will do for `Any`. Nothing else does."""
     words = [types.int64 if isinstance(k, types.Integer | types.Boolean) else k for k in given]
-    fits = [
-        wish in (kind, isinstance(kind, Frame) and ANY_FRAME)
-        for wish, kind in zip(wanted, words, strict=False)
-    ]
+    pairs = zip(wanted, words, strict=False)
+    fits = [wish == kind or (wish == ANY_FRAME and isinstance(kind, Frame)) for wish, kind in pairs]
     if len(words) != len(wanted) or not all(fits):
         raise TypingError(f"({', '.join(map(str, words))}) was given for {tuple(wanted)}")
 
@@ -96,13 +94,8 @@ def hints_of(annotated: Any) -> dict[str, Any]:
 
 def numba_type(hint: Any, dtype: np.dtype | None = None) -> Any:
     """What an annotation means in a kernel, where `Items` point to `dtype`."""
-    plain: dict[Any, Any] = {
-        int: types.int64,
-        bool: types.int64,
-        float: types.float64,
-        Any: ANY_FRAME,
-    }
-    plain |= {None: types.void, type(None): types.void, Axes: Pointer(types.int64)}
+    plain: dict[Any, Any] = {int: types.int64, bool: types.int64, float: types.float64}
+    plain |= {None: types.void, type(None): types.void, Axes: Pointer(types.int64), Any: ANY_FRAME}
     if hint in plain:
         return plain[hint]
     if typing.get_origin(hint) is Callable:

@@ -119,9 +119,8 @@ class Inliner:
             is_flag = function.__annotations__["return"] is bool
             self._define(statement, ir.Const(False if is_flag else None, call.loc))
         elif mark is Mark.BY_TYPE:
-            self._define(
-                statement, call.args[list(inspect.signature(function).parameters).index("value")]
-            )
+            at = list(inspect.signature(function).parameters).index("value")
+            self._define(statement, call.args[at])
         elif inspect.isfunction(function):
             at = block.body.index(statement)
             inline_closure_call(self.code, {}, block, at, inspect.unwrap(function))

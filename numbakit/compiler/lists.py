@@ -218,9 +218,8 @@ def _concatenate(site: Site, these: Any, those: Any) -> Any:
 def _differ(site: Site, these: Any, those: Any) -> Any:
     builder, kind, count = site.builder, site.kinds[0], length(site, these)
     is_other_length = builder.icmp_signed("!=", count, length(site, those))
-    size = builder.select(
-        is_other_length, WORD(0), builder.mul(count, WORD(_item_bytes(site, kind)))
-    )
+    size = builder.mul(count, WORD(_item_bytes(site, kind)))
+    size = builder.select(is_other_length, WORD(0), size)
     starts = [
         builder.bitcast(items(site, kind, each), cgutils.voidptr_t) for each in (these, those)
     ]

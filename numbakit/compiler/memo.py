@@ -60,9 +60,8 @@ def recall(function: Callable[..., int], site: Site, *args: Any) -> Any:
         builder.store(row, row_at)
         is_same = cgutils.true_bit
         for n, word in enumerate(words, _ARGUMENTS):
-            is_same = builder.and_(
-                is_same, builder.icmp_signed("==", word, builder.load(site.at(row, n)))
-            )
+            is_equal = builder.icmp_signed("==", word, builder.load(site.at(row, n)))
+            is_same = builder.and_(is_same, is_equal)
         with builder.if_then(is_same, likely=True):
             builder.branch(found)
     question = functools.partial(_new_row, function, [kind == DTYPE for kind in site.kinds])

@@ -128,9 +128,8 @@ def caller(function: Callable[..., Any]) -> Any:
         shape = site.context.call_conv.get_function_type(site.result, (*site.kinds, ARENA))
         if is_deferred:
             find = _finder(function, site.kinds)
-            callee = site.builder.inttoptr(
-                recall(find, site._replace(kinds=())), shape.as_pointer()
-            )
+            address = recall(find, site._replace(kinds=()))
+            callee = site.builder.inttoptr(address, shape.as_pointer())
         else:
             symbol, recipe, *_ = compiled(function, site.kinds)
             callee = declare(site, symbol, recipe, shape)

@@ -90,9 +90,8 @@ def _argument(number: int, name: str, kind: Any) -> Value:
 
 @functools.cache
 def _result(overload: Callable[..., Value], kinds: tuple[Any, ...]) -> Value:
-    return overload(
-        *map(_argument, itertools.count(), inspect.signature(overload).parameters, kinds)
-    )
+    names = inspect.signature(overload).parameters
+    return overload(*map(_argument, itertools.count(), names, kinds))
 
 
 def signature_of_call(operation: Any, overload: Any, *args: Any, **kws: Any) -> Any:
@@ -125,9 +124,8 @@ def lower_call(overload: Callable[..., Value], site: Site, *args: Any) -> Any:
     inner.builder.branch(body := function.append_basic_block("body"))
     inner.builder.position_at_end(body)
     value = _result(overload, site.kinds).emit(inner)
-    convention.return_value(
-        inner.builder, site.context.get_return_value(inner.builder, site.result, value)
-    )
+    result = site.context.get_return_value(inner.builder, site.result, value)
+    convention.return_value(inner.builder, result)
     with new_arena(site) as arena:
         outcome = call_with_arena(site, function, args, arena)
     return unless_failed(site, *outcome)

@@ -85,10 +85,8 @@ def _array(site: Site, kind: Any, view: Any) -> Any:
         return [builder.load(site.at(items(site, INTS, header), n)) for n in range(kind.ndim)]
 
     array = site.context.make_array(kind)(site.context, builder)
-    data, owner = (
-        builder.inttoptr(parts.address, array.data.type),
-        builder.bitcast(owner, array.meminfo.type),
-    )
+    data = builder.inttoptr(parts.address, array.data.type)
+    owner = builder.bitcast(owner, array.meminfo.type)
     populate_array(array, data, numbers(parts.shape), numbers(parts.strides), parts.itemsize, owner)
     return array._getvalue()
 

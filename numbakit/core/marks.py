@@ -34,9 +34,13 @@ def remembered(function: Function) -> Function:
     return cast(Function, Mark.REMEMBERED(functools.cache(function)))
 
 
-def planner(function: Function) -> Function:
-    """A procedure whose results Python keeps. Compiled code plans anew in every call."""
-    return cast(Function, functools.lru_cache(maxsize=1024)(procedure(function)))
+def planner(function: Function, kept: int = 1024) -> Function:
+    """A procedure whose last results Python keeps. Compiled code plans anew in every call."""
+    return cast(Function, functools.lru_cache(kept)(procedure(function)))
+
+
+def bulky_planner(function: Function) -> Function:
+    return planner(function, kept=256)
 
 
 def by_identity(record: Function) -> Function:

@@ -13,18 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from numbakit.core.extras import require
+from numbakit.formats import reading
 from numbakit.formats.keras_calls import Entry, Place, check_calls, class_of
-from numbakit.formats.reading import (
-    LAYERS,
-    OUR_GATES,
-    Found,
-    Loaded,
-    as_weight,
-    check_stored,
-    decoding,
-    reordered,
-    unsupported,
-)
+from numbakit.formats.reading import LAYERS, OUR_GATES, Found, Loaded, decoding
 
 Datasets = dict[str, Any]  # by their paths in the HDF5 file
 
@@ -137,7 +128,7 @@ def _build(places: list[Place], file: _File) -> Loaded:
     if others and others != [cell]:
         raise ValueError(f"its directions differ: {cell} and {others[0]}")
     if others and backwards != [False, True]:
-        raise unsupported("go_backwards", backwards, "a forward layer, then a backward one")
+        raise reading.unsupported("go_backwards", backwards, "a forward layer, then a backward one")
     configs = [_cell_entry(side)["config"] for side in sides.values()]
     has_dropout = any(config.get(name) for config in configs for name in _DROPOUTS)
     for place in places:
@@ -187,7 +178,7 @@ def _directions(entry: Entry, group: str) -> dict[str, Entry]:
         return {group: entry}
     _check_known(entry)
     if config["merge_mode"] not in ("concat", None):
-        raise unsupported("merge_mode", config["merge_mode"], "'concat'")
+        raise reading.unsupported("merge_mode", config["merge_mode"], "'concat'")
     return {
         f"{group}/forward_layer": config["layer"],
         f"{group}/backward_layer": config["backward_layer"],
@@ -202,10 +193,10 @@ def _cell(side: Entry) -> _Cell:
     entry = _cell_entry(side)
     kind, config = class_of(entry).removesuffix("Cell"), entry["config"]
     if kind not in LAYERS:
-        raise unsupported("class", class_of(entry), "Keras's own LSTM and GRU")
+        raise reading.unsupported("class", class_of(entry), "Keras's own LSTM and GRU")
     for name, usual in _ACTIVATIONS.items():
         if config[name] != usual:
-            raise unsupported(name, config[name], repr(usual))
+            raise reading.unsupported(name, config[name], repr(usual))
     cell = _Cell(kind, config["units"], config["use_bias"], kind == "GRU" and config["reset_after"])
     _check_known(side)
     _check_known(entry)
@@ -222,21 +213,21 @@ def _weights(cell: _Cell, group: str, datasets: Datasets) -> dict[str, np.ndarra
         raise ValueError(f"units = {cell.units!r}, but its weights have {len(recurrent)}")
     columns = len(_GATES[cell.kind]) * cell.units
     named = {
-        "weight_ih": as_weight(kernel, "kernel", (*kernel.shape[:1], columns)).T,
-        "weight_hh": as_weight(recurrent, "recurrent_kernel", (cell.units, columns)).T,
+        "weight_ih": reading.as_weight(kernel, "kernel", (*kernel.shape[:1], columns)).T,
+        "weight_hh": reading.as_weight(recurrent, "recurrent_kernel", (cell.units, columns)).T,
     }
     if bias and cell.reset_after:
-        named["bias_ih"], named["bias_hh"] = as_weight(bias[0], "bias", (2, columns))
+        named["bias_ih"], named["bias_hh"] = reading.as_weight(bias[0], "bias", (2, columns))
     elif bias:
-        named["bias_ih"] = as_weight(bias[0], "bias", (columns,))
+        named["bias_ih"] = reading.as_weight(bias[0], "bias", (columns,))
         named["bias_hh"] = np.zeros_like(bias[0])
     orders = _GATES[cell.kind], OUR_GATES[cell.kind]
-    return {name: reordered(array, *orders) for name, array in named.items()}
+    return {name: reading.reordered(array, *orders) for name, array in named.items()}
 
 
 def _read(dataset: Any, path: str) -> np.ndarray:
     stored = 0 if dataset.external else dataset.id.get_storage_size()
-    check_stored(path, dataset.shape, dataset.dtype.itemsize, stored)
+    reading.check_stored(path, dataset.shape, dataset.dtype.itemsize, stored)
     with decoding(path):
         array = np.asarray(dataset)
         if dataset.attrs.get("dtype") == "bfloat16":  # opaque to HDF5: a float32's upper half

@@ -9,20 +9,12 @@ from typing import Any
 import numpy as np
 
 from numbakit.core.extras import require
+from numbakit.formats import reading
 from numbakit.formats.onnx_graph import Graph
 from numbakit.formats.onnx_lengths import is_full_length
 from numbakit.formats.onnx_origins import Origins
 from numbakit.formats.origins import FED
-from numbakit.formats.reading import (
-    LAYERS,
-    OUR_GATES,
-    Found,
-    Loaded,
-    as_weight,
-    decoding,
-    reordered,
-    unsupported,
-)
+from numbakit.formats.reading import LAYERS, OUR_GATES, Found, Loaded, decoding
 
 _INPUTS = {"GRU": ["X", "W", "R", "B", "sequence_lens", "initial_h"]}
 _INPUTS["LSTM"] = [*_INPUTS["GRU"], "initial_c", "P"]
@@ -83,7 +75,7 @@ def _name(node: Any) -> str:
 def _build(node: Any, graph: Graph, model: Any) -> Loaded:
     kind = node.op_type
     if node.domain not in ("", "ai.onnx") or kind not in LAYERS:
-        raise unsupported("operator", f"{node.domain}.{kind}", "ONNX's own LSTM and GRU")
+        raise reading.unsupported("operator", f"{node.domain}.{kind}", "ONNX's own LSTM and GRU")
     attributes = _checked_attributes(kind, graph.attributes(node))
     roles = _INPUTS[kind]
     if surplus := list(filter(None, node.input[len(roles) :])):
@@ -125,11 +117,11 @@ def _checked_attributes(kind: str, attributes: dict[str, Any]) -> dict[str, Any]
         raise ValueError(f"it has the attributes {unknown}, which numbakit does not know")
     for name, choices in _CHOICES.items():
         if attributes.setdefault(name, choices[0]) not in choices:
-            raise unsupported(name, attributes[name], " or ".join(map(repr, choices)))
+            raise reading.unsupported(name, attributes[name], " or ".join(map(repr, choices)))
     usual = _ACTIVATIONS[kind]
     activations = attributes.get("activations", usual)
     if [str(name).lower() for name in activations] not in (usual, usual * 2):
-        raise unsupported("activations", activations, usual)
+        raise reading.unsupported("activations", activations, usual)
     return attributes
 
 
@@ -146,7 +138,7 @@ def _keyed_weights(
     rows = len(_GATES[kind]) * hidden
     shapes = {"W": (rows, inputs), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
     for role, tensor in tensors.items():
-        as_weight(tensor, role, (len(ends), *shapes[role]))
+        reading.as_weight(tensor, role, (len(ends), *shapes[role]))
 
     weights = {}
     for side, end in enumerate(ends):
@@ -154,7 +146,8 @@ def _keyed_weights(
         if "B" in tensors:
             named["bias_ih"], named["bias_hh"] = np.split(tensors["B"][side], 2)
         for name, array in named.items():
-            weights[name + end] = reordered(array, _GATES[kind], OUR_GATES[kind])
+            weights[name + end] = reading.reordered(array, _GATES[kind], OUR_GATES[kind])
         if "P" in tensors:
-            weights[f"weight_ch{end}"] = reordered(tensors["P"][side], "iof", "ifo").reshape(3, -1)
+            peepholes = reading.reordered(tensors["P"][side], "iof", "ifo")
+            weights[f"weight_ch{end}"] = peepholes.reshape(3, -1)
     return weights

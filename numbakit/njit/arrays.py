@@ -72,6 +72,7 @@ def _only_dtype(dtypes: list[DType]) -> DType:
 
 
 @stand_in(np.empty)
+@stand_in(memory.aligned_empty)
 def _empty(shape: Any, dtype: DType) -> View:
     return _allocate(tuple(shape), dtype)
 
@@ -132,9 +133,8 @@ def viewed(array: View, offset: int, shape: Any, strides: Any) -> View:
 
 @stand_in(copying.as_broadcast)
 def _broadcast(values: View, name: str, shape: Shape) -> View:
-    return viewed(
-        values, 0, shape, axes.broadcast_strides(values.shape, values.strides, shape, name)
-    )
+    strides = axes.broadcast_strides(values.shape, values.strides, shape, name)
+    return viewed(values, 0, shape, strides)
 
 
 @stand_in(host.transposed)
@@ -146,9 +146,8 @@ def _transposed(matrix: View) -> View:
 
 @stand_in(host.cut)
 def _cut(array: View, axis: int, start: int, size: int) -> View:
-    return viewed(
-        array, start * array.strides[axis], parts.resized(array.shape, axis, size), array.strides
-    )
+    shape = parts.resized(array.shape, axis, size)
+    return viewed(array, start * array.strides[axis], shape, array.strides)
 
 
 def integers_in(array: View) -> list[int]:

@@ -23,10 +23,8 @@ class Launch(NamedTuple):
     parts: int
 
     def __call__(self, arguments: Any) -> int:
-        kernel, frame = (
-            found_at(threads.KERNEL_ROUTINE, self.kernel),
-            call_frame(self.job, arguments),
-        )
+        kernel = found_at(threads.KERNEL_ROUTINE, self.kernel)
+        frame = call_frame(self.job, arguments)
         status = ALL_GOOD
         for part in range(self.parts):
             status = min(status, kernel(frame, part, self.parts))
@@ -63,10 +61,7 @@ class BadLookupError(IndexError):
 def _refuse_index(pairs: lookups.Pairing, indices: View, position: int) -> None:
     walked, bits = own_axes(indices.shape, indices.strides), stack(types.int64, 1)
     at = locate(pointer_to(types.int64, unboxing.kept(walked)), len(walked), position)[1]
-    copy_items(
-        pointer_to(types.uint8, bits),
-        pointer_to(types.uint8, indices.address + at),
-        indices.itemsize,
-    )
+    index = pointer_to(types.uint8, indices.address + at)
+    copy_items(pointer_to(types.uint8, bits), index, indices.itemsize)
     size, dtype = pairs.table_shape[pairs.axis], (indices.dtype.kind, indices.itemsize)
     raise BadLookupError(tuple(indices.shape), position, bits[0], dtype, size, pairs.mode)

@@ -16,25 +16,9 @@ from numbakit.compiler.values import Value, constant
 from numbakit.compiler.views import arrays_from, numpy_dtype, view_of, views_of
 from numbakit.core.dtypes import check_summable
 from numbakit.indexmath import MODES
-from numbakit.njit import launching  # noqa: F401  (for its stand-ins)
+from numbakit.njit import checks, launching  # noqa: F401
 from numbakit.njit.arrays import integers_in
-from numbakit.njit.checks import (
-    as_array,
-    as_cast,
-    as_flag,
-    as_int,
-    as_ints,
-    as_real,
-    as_writable,
-    checked_rank,
-    described,
-    dtype_of,
-    element_of,
-    is_given,
-    plain,
-    rank_of,
-    to_array,
-)
+from numbakit.njit.checks import as_array, as_int, dtype_of, element_of, is_given, rank_of
 from numbakit.njit.indexing import as_key
 from numbakit.ops import gather as lookups
 from numbakit.ops import gemm as products
@@ -57,10 +41,10 @@ def view(array: Value) -> Value:
 def result_of(operation: Any, args: Sequence[Value], out: Value, element: Any, rank: int) -> Value:
     """A call that ends with `out`. A negative rank is that of one which will raise."""
     if is_given(out):
-        out = as_writable(out)
+        out = checks.as_writable(out)
         check_out_dtype(dtype_of(out), numpy_dtype(element))
         return values.call(operation, *args, view(out)).then(out)
-    kind = types.Array(element, checked_rank(max(rank, 0), "the result"), "C")
+    kind = types.Array(element, checks.checked_rank(max(rank, 0), "the result"), "C")
     return values.call(operation, *args, out).through(arrays_from, constant(kind))
 
 
@@ -82,7 +66,7 @@ def gather_grad(
     mode: Value,
     out: Value,
 ) -> Value:
-    rows, indices, (shape, rank) = as_array(grad), _as_indices(indices), as_ints(shape)
+    rows, indices, (shape, rank) = as_array(grad), _as_indices(indices), checks.as_ints(shape)
     args = view(rows), view(indices), shape, *_options(axis, batch_dims, mode)
     check_summable(dtype_of(rows), "grad")
     return result_of(lookups.gather_grad, args, out, element_of(rows), rank)
@@ -91,10 +75,10 @@ def gather_grad(
 def scatter_add(
     target: Value, indices: Value, updates: Value, axis: Value, batch_dims: Value, mode: Value
 ) -> Value:
-    table, indices = as_writable(target), _as_indices(indices)
+    table, indices = checks.as_writable(target), _as_indices(indices)
     options = _options(axis, batch_dims, mode)
     check_summable(dtype_of(table), "target")
-    arrays = map(view, (table, indices, as_cast(updates, element_of(table))))
+    arrays = map(view, (table, indices, checks.as_cast(updates, element_of(table))))
     return values.call(lookups.scatter_add, *arrays, *options).then(table)
 
 
@@ -105,24 +89,26 @@ def strided_slice(x: Value, key: Value, out: Value) -> Value:
 
 
 def strided_slice_grad(grad: Value, key: Value, shape: Value, out: Value) -> Value:
-    grad, (shape, rank) = as_array(grad), as_ints(shape)
+    grad, (shape, rank) = as_array(grad), checks.as_ints(shape)
     args = view(grad), as_key(key, rank)[0], shape
     return result_of(slicing.strided_slice_grad, args, out, element_of(grad), rank)
 
 
 def strided_slice_assign(x: Value, key: Value, value: Value) -> Value:
-    x = as_writable(x)
-    args = view(x), as_key(key, rank_of(x))[0], view(as_cast(value, element_of(x)))
+    x = checks.as_writable(x)
+    args = view(x), as_key(key, rank_of(x))[0], view(checks.as_cast(value, element_of(x)))
     return values.call(slicing.strided_slice_assign, *args).then(x)
 
 
 def tile(x: Value, multiples: Value, out: Value) -> Value:
-    x, (multiples, count) = as_array(x), as_ints(multiples)
+    x, (multiples, count) = as_array(x), checks.as_ints(multiples)
     return result_of(tiling.tile, (view(x), multiples), out, element_of(x), max(rank_of(x), count))
 
 
 def tile_grad(grad: Value, multiples: Value, shape: Value, out: Value) -> Value:
-    grad, (multiples, _), (shape, rank) = as_array(grad), as_ints(multiples), as_ints(shape)
+    grad = as_array(grad)
+    (multiples, _) = checks.as_ints(multiples)
+    (shape, rank) = checks.as_ints(shape)
     check_summable(dtype_of(grad), "grad")
     return result_of(tiling.tile_grad, (view(grad), multiples, shape), out, element_of(grad), rank)
 
@@ -130,21 +116,19 @@ def tile_grad(grad: Value, multiples: Value, shape: Value, out: Value) -> Value:
 def split(x: Value, num: Value, axis: Value, sizes: Value, copy: Value) -> Value:
     whole, number = as_array(x), as_int(axis)
     if not isinstance(whole.kind, types.Array):  # a view must not lie on the stack
-        whole = whole.through(to_array)
+        whole = whole.through(checks.to_array)
     if is_given(num) == is_given(sizes):
         raise TypeError("give either num or sizes")
     if rank_of(whole) == 0:
         normalize_axis(getattr(axis.kind, "literal_value", 0), 0)
     if isinstance(num.kind, types.IterableType | types.BaseTuple):
-        kind = described(num.kind)
+        kind = checks.described(num.kind)
         raise TypeError(f"num must be an integer, not {kind}; for unequal parts, pass sizes=")
-    count = (
-        len(sizes.kind)
-        if isinstance(sizes.kind, types.BaseTuple)
-        else getattr(num.kind, "literal_value", 0)
-    )
+    count = getattr(num.kind, "literal_value", 0)  # of the parts, if that is a constant
+    if isinstance(sizes.kind, types.BaseTuple):
+        count = len(sizes.kind)
     num, sizes = (as_int(num), sizes) if is_given(num) else (num, _as_sizes(sizes))
-    flag = as_flag(copy) if is_given(copy) else copy
+    flag = checks.as_flag(copy) if is_given(copy) else copy
     parts = values.call(parting.split, view(whole), num, number, sizes, flag)
     copies_all = getattr(copy.kind, "literal_value", None) is True
     is_readonly = not (copies_all or getattr(whole.kind, "mutable", True))
@@ -154,15 +138,14 @@ def split(x: Value, num: Value, axis: Value, sizes: Value, copy: Value) -> Value
 
 
 def concat(arrays: Value, axis: Value, out: Value) -> Value:
-    arrays = plain(arrays)
+    arrays = checks.plain(arrays)
     if isinstance(arrays.kind, types.BaseTuple):
         first, *others = _as_parts(arrays)
         member, views = first.kind, view(first).through(new_list, *map(view, others))
     else:
         is_sequence = isinstance(arrays.kind, types.List | types.ListType | types.Array)
-        if not (
-            is_sequence and isinstance(member := arrays.kind.iterator_type.yield_type, types.Array)
-        ):
+        member = arrays.kind.iterator_type.yield_type if is_sequence else None
+        if not isinstance(member, types.Array):
             raise TypeError(f"arrays must be a sequence of arrays, not {arrays.kind}")
         views = arrays.through(views_of)
     like = Value("", member, views.emit)
@@ -176,7 +159,8 @@ def gemm(
     for matrix in (a, b):
         check_real(dtype_of(matrix), matrix.name)
     check_dtypes(dtype_of(a), dtype_of(b))
-    args = view(a), view(b), as_flag(trans_a), as_flag(trans_b), as_real(alpha), as_real(beta)
+    flags, factors = map(checks.as_flag, (trans_a, trans_b)), map(checks.as_real, (alpha, beta))
+    args = view(a), view(b), *flags, *factors
     return result_of(products.gemm, args, out, element_of(a), 2)
 
 
@@ -192,17 +176,14 @@ def _as_indices(value: Value) -> Value:
 def _options(axis: Value, batch_dims: Value, mode: Value) -> tuple[Value, Value, Value]:
     if is_given(axis):
         number = as_int(axis)
-        axis = (
-            axis.cast(types.Optional(types.int64))
-            if isinstance(axis.kind, types.Optional)
-            else number
-        )
+        is_optional = isinstance(axis.kind, types.Optional)
+        axis = axis.cast(types.Optional(types.int64)) if is_optional else number
     if isinstance(mode.kind, types.StringLiteral):
         mode = constant(mode_number(mode.kind.literal_value))
     elif isinstance(mode.kind, types.UnicodeType):
         mode = mode.through(mode_number)
     else:
-        raise ValueError(f"mode is of type {described(mode.kind)}, not one of {MODES}")
+        raise ValueError(f"mode is of type {checks.described(mode.kind)}, not one of {MODES}")
     return axis, as_int(batch_dims), mode
 
 
@@ -220,7 +201,7 @@ def _as_sizes(value: Value) -> Value:
     sizes = as_array(value)
     if dtype_of(sizes).kind not in "iu" or rank_of(sizes) > 1:
         raise TypeError(f"sizes must be a sequence of integers, not {sizes.kind}")
-    return values.call(integers_in, view(as_cast(sizes, types.int64)))
+    return values.call(integers_in, view(checks.as_cast(sizes, types.int64)))
 
 
 def _as_parts(arrays: Value) -> list[Value]:
@@ -235,4 +216,4 @@ def _as_parts(arrays: Value) -> list[Value]:
     dtypes = list(map(dtype_of, parts))
     if len(set(dtypes)) == 1:
         return parts
-    return [as_cast(part, numba.from_dtype(common_dtype(dtypes))) for part in parts]
+    return [checks.as_cast(part, numba.from_dtype(common_dtype(dtypes))) for part in parts]

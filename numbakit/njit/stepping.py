@@ -157,9 +157,8 @@ def reset(stream: Value, rows: Value) -> Value:
     if (dtype := dtype_of(rows)).kind == "b":
         return values.call(_reset_masked, _program_of(stream), view(rows))
     check_row_dtype(dtype)
-    mode = constant(
-        RAISE if dtype.kind == "i" else STRICT
-    )  # a huge number must not count from the end
+    # An unsigned number must not come to count from the end.
+    mode = constant(RAISE if dtype.kind == "i" else STRICT)
     return values.call(_reset_rows, _program_of(stream), view(as_cast(rows, types.int64)), mode)
 
 

@@ -10,7 +10,7 @@ from numbakit.backends.copying import copy_of, copy_rarely
 from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import casts_surely, needs_numpy
 from numbakit.core.host import Array, Kernel, cut, is_c_contiguous, mark_written
-from numbakit.core.marks import by_type, in_python, planner, python_only
+from numbakit.core.marks import bulky_planner, by_type, in_python, python_only
 from numbakit.core.scalars import Shape, as_flag, as_int, as_ints
 from numbakit.ops.arguments import as_result
 from numbakit.plans.parts import (
@@ -81,7 +81,7 @@ def _check_choice(num: Any, sizes: Any) -> None:
         raise TypeError(f"num must be an integer, not {num!r}; for unequal parts, pass sizes=")
 
 
-@planner
+@bulky_planner
 def _splitter(backend: Backend, cuts: Cuts, strides: Shape, itemsize: int) -> Kernel:
     return backend.strided_copy(split_copies(cuts, strides, itemsize))
 
@@ -167,6 +167,6 @@ def _may_fail(joining: Joining) -> bool:
     return joining.converts and not all(casts_surely(d, joining.dtype) for *_, d in joining.parts)
 
 
-@planner
+@bulky_planner
 def _joiner(backend: Backend, joining: Joining, strides: Shape) -> Kernel:
     return backend.strided_copy(joining_copies(joining, strides))

@@ -41,18 +41,16 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     """
     backend = backend_of(x, out)
     source, counts = backend.as_array(x, "x"), as_ints(multiples, "multiples")
-    result = as_result(
-        backend, out, tiled_shape(source.shape, counts, source.itemsize), source.dtype
-    )
+    shape = tiled_shape(source.shape, counts, source.itemsize)
+    result = as_result(backend, out, shape, source.dtype)
     if out is not None:
         source = apart_from(backend, result, source)
         mark_written(out)
     if needs_numpy(source.dtype):
         result[...] = np.tile(source, counts) if result.size else result
     else:
-        copy = _tiler(
-            backend, source.shape, source.strides, counts, result.strides, source.itemsize
-        )
+        size = source.itemsize
+        copy = _tiler(backend, source.shape, source.strides, counts, result.strides, size)
         copy((result, source))
     return backend.result(result) if out is None else out
 

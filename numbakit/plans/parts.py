@@ -8,7 +8,7 @@ import numpy as np
 
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.errors import BadValueError
-from numbakit.core.marks import by_identity, planner, procedure, python_only
+from numbakit.core.marks import bulky_planner, by_identity, procedure, python_only
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import c_strides, check_addressable, normalize_axis
 from numbakit.plans.strided import CopyPlan, copy_axes, plan_copy
@@ -40,7 +40,7 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(sizes)
 
 
-@planner
+@bulky_planner
 def plan_equal_cuts(shape: Shape, given_axis: int, num: int) -> Cuts:
     axis = normalize_axis(given_axis, len(shape))
     size = shape[axis]
@@ -52,7 +52,7 @@ def plan_equal_cuts(shape: Shape, given_axis: int, num: int) -> Cuts:
     return Cuts(axis, tuple([part for _ in range(num)]))
 
 
-@planner
+@bulky_planner
 def plan_cuts(shape: Shape, given_axis: int, sizes: Shape) -> Cuts:
     axis = normalize_axis(given_axis, len(shape))
     rest, is_open = shape[axis], False
@@ -89,7 +89,7 @@ def _converts(dtypes: list[np.dtype], dtype: np.dtype) -> bool:
     return needs_numpy(dtype) or dtypes.count(dtype) < len(dtypes)
 
 
-@planner
+@bulky_planner
 def plan_joining(parts: tuple[Layout, ...], given_axis: int) -> Joining:
     check_any(len(parts))
     first = parts[0][0]

@@ -82,15 +82,12 @@ def plan_zeros_around(
         stride, step = strides[axis], abs(chosen.step) if chosen.size > 1 else 1
         first = min(chosen.first, chosen.first + (chosen.size - 1) * chosen.step)
         end = first + (chosen.size - 1) * step + 1
-        before, between, after = (
-            (0, 1, first),
-            (first + 1, chosen.size - 1, step - 1),
-            (end, 1, shape[axis] - end),
-        )
+        before = (0, 1, first)
+        between = (first + 1, chosen.size - 1, step - 1)
+        after = (end, 1, shape[axis] - end)
         for start, gaps, length in [before, between, after]:
-            axes = (
-                inside + [(gaps, step * stride, 0, 0), (length, stride, 0, 0)] + whole[axis + 1 :]
-            )
+            gap = [(gaps, step * stride, 0, 0), (length, stride, 0, 0)]
+            axes = inside + gap + whole[axis + 1 :]
             plans.append(plan_copy(axes, itemsize, 2, offset + start * stride, 3, 0))
         inside.append((chosen.size, step * stride, 0, 0))
         offset += first * stride

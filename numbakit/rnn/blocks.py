@@ -8,6 +8,7 @@ from numbakit.backends.engine import ForwardStage, StageWeights
 from numbakit.backends.interface import Backend
 from numbakit.cells.equations import Stage
 from numbakit.core.host import Array
+from numbakit.plans.matrices import check_real
 from numbakit.rnn.inputs import as_reals
 
 
@@ -20,8 +21,7 @@ class Block:
         self.backend, self.kernels = backend, backend.steps()
         x, h_prev = as_reals(backend, x, "x"), as_reals(backend, h_prev, "h_prev")
         w = as_reals(backend, w, w_name)
-        if w.dtype.type not in (np.float32, np.float64):
-            raise TypeError(f"{w_name} must be float32 or float64, not {w.dtype}")
+        check_real(w.dtype, w_name)
         if x.ndim != rank:
             raise ValueError(
                 f"x must have shape {'(T, B, I)' if rank == 3 else '(B, I)'}, not {x.shape}"
@@ -46,12 +46,7 @@ class Block:
         return bias.astype(self.dtype, "C", copy=False).reshape(gates, self.hidden)
 
     def one_step(
-        self,
-        stage: Stage,
-        w: Array,
-        constants: Array,
-        operand: Array,
-        planes: Array,
+        self, stage: Stage, w: Array, constants: Array, operand: Array, planes: Array
     ) -> None:
         """Run a stage on `[x, operand] @ w`. `planes` holds what it saves, output, and memory."""
         backend, batch, saved = self.backend, self.batch, stage.saved

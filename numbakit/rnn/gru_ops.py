@@ -106,8 +106,7 @@ def gru_block_cell_grad(
         planes[n] = plane
     d_state = State(block.zeros(*shape), block.zeros(2, *shape))
     saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
-    (d_ru,), (d_c,) = engine.backward(
-        Retreat(planes[6:], None, d_state, saved), backend.aligned_empty
-    )
+    run = Retreat(planes[6:], None, d_state, saved)
+    (d_ru,), (d_c,) = engine.backward(run, backend.aligned_empty)
     d_x = engine.input_gradient(0, d_ru) + engine.input_gradient(1, d_c)
     return block.results(GRUCellGradients, d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)

@@ -48,37 +48,28 @@ class LSTMGradients(NamedTuple):
 
 _STEPS_TO_PACK = 16  # BLAS repacks the weights at every step, so from here on once is faster
 _CACHED_BYTES = 4 << 20
-ONE_STEP = object()  # in place of `seq_len_max`, for the cell ops
-_SAVED = LSTMOutputs._fields[:6]
+_TAPE = *LSTMOutputs._fields[:6], "cs_prev", "cs_grad", "h_grad"
 
 
 class LSTMBlock(Block):
-    """An op's checked inputs. `inputs` has x to b, then a gradient op's other arrays."""
+    """An op's checked inputs. `given` has its arguments by name."""
 
-    def __init__(
-        self,
-        order: str,
-        seq_len_max: Any,
-        inputs: tuple[Any, ...],
-        use_peephole: Any,
-        cell_clip: Any,
-        forget_bias: Any = 0.0,
-    ) -> None:
-        x, cs_prev, h_prev, w, *peepholes, b = inputs[:8]
-        backend, self._later = backend_of(*inputs), inputs[8:]
-        super().__init__(backend, x, 2 if seq_len_max is ONE_STEP else 3, h_prev, w, "w", 4)
-        self.cs_prev, self.steps = self.per_row(cs_prev, "cs_prev"), 1
-        if seq_len_max is not ONE_STEP:
-            self.steps = as_int(seq_len_max, "seq_len_max")
+    def __init__(self, order: str, given: Any) -> None:
+        is_cell, self._given = not hasattr(given, "seq_len_max"), given
+        backend = backend_of(*given)
+        super().__init__(backend, given.x, 2 if is_cell else 3, given.h_prev, given.w, "w", 4)
+        self.cs_prev, self.steps = self.per_row(given.cs_prev, "cs_prev"), 1
+        if not is_cell:
+            self.steps = as_int(given.seq_len_max, "seq_len_max")
             if not 0 <= self.steps <= len(self.x):
                 raise ValueError(f"seq_len_max = {self.steps} is not in [0, {len(self.x)}]")
-        self.use_peephole = as_flag(use_peephole, "use_peephole")
-        limit = as_real(cell_clip, "cell_clip")
+        self.use_peephole = as_flag(given.use_peephole, "use_peephole")
+        limit = as_real(given.cell_clip, "cell_clip")
         constants = self.zeros(8, self.hidden)
-        constants[:4], constants[7] = self.bias(b, "b", 4), limit if limit > 0 else math.inf
-        constants[order.index("f")] += as_real(forget_bias, "forget_bias")
+        constants[:4], constants[7] = self.bias(given.b, "b", 4), limit if limit > 0 else math.inf
+        constants[order.index("f")] += as_real(getattr(given, "forget_bias", 0.0), "forget_bias")
         for n, name in enumerate(("wci", "wcf", "wco")):
-            peephole = as_reals(backend, peepholes[n], name, (self.hidden,))
+            peephole = as_reals(backend, getattr(given, name), name, (self.hidden,))
             if self.use_peephole:
                 constants[4 + n] = peephole
         self._constants, (self._forward, self._backward) = constants, equations.BLOCK_STAGES[order]
@@ -113,17 +104,16 @@ class LSTMBlock(Block):
         if self._has_work:
             h, c = (part.astype(self.dtype, "C") for part in (self.h_prev, self.cs_prev))
             x, y = as_contiguous(self.x[: self.steps], self.dtype), planes[6, : self.steps]
-            self._engine(self._forward).forward(
-                Run(x, None, State(h, c[None]), [y], [as_tape(planes[:6])])
-            )
+            run = Run(x, None, State(h, c[None]), [y], [as_tape(planes[:6])])
+            self._engine(self._forward).forward(run)
         return self.results(LSTMOutputs, *planes)
 
-    def _tape(self, saved: list[Any], cs_grad: Any, h_grad: Any) -> tuple[Array, Array]:
+    def _tape(self) -> tuple[Array, Array]:
         """The planes that `equations.block_backward` reads, and dy."""
-        named = zip((*saved, cs_grad, h_grad), (*_SAVED, "cs_grad", "h_grad"), strict=True)
         planes = self.backend.aligned_empty((9, self.steps, self.batch, self.hidden), self.dtype)
-        for n, (value, name) in zip((0, 1, 2, 3, 4, 5, 7, 8), named, strict=True):
-            planes[n] = self._run_steps(self.per_step(value, name))
+        for n, name in enumerate(_TAPE):
+            if name != "cs_prev":
+                planes[n] = self._run_steps(self.per_step(getattr(self._given, name), name))
         planes[6, :1], planes[6, 1:] = self.cs_prev, planes[1, :-1]
         return planes[:8], planes[8]
 
@@ -137,8 +127,7 @@ class LSTMBlock(Block):
         return list(self.zeros(3, self.hidden))
 
     def cell_gradients(self) -> LSTMCellGradients:
-        *saved, cs_grad, h_grad = self._later
-        (tape, dy), d_state = self._tape(saved, cs_grad, h_grad), self._zero_state()
+        (tape, dy), d_state = self._tape(), self._zero_state()
         d_gates = self.backend.empty((1, self.batch, 4 * self.hidden), self.dtype)
         if self._has_work:
             weights = self._weights(self._backward)
@@ -150,9 +139,8 @@ class LSTMBlock(Block):
         return self.results(LSTMCellGradients, d_state.memory[0], d_gates[0], *peepholes)
 
     def gradients(self) -> LSTMGradients:
-        *saved, h, cs_grad, h_grad = self._later
-        (tape, dy), d_state = self._tape(saved, cs_grad, h_grad), self._zero_state()
-        h, steps, backend = self.per_step(h, "h"), self.steps, self.backend
+        (tape, dy), d_state = self._tape(), self._zero_state()
+        h, steps, backend = self.per_step(self._given.h, "h"), self.steps, self.backend
         dx, dw = self.zeros(*self.x.shape), self.zeros(*self.w.shape)
         db = self.zeros(4 * self.hidden)
         if self._has_work:

@@ -1,30 +1,59 @@
 """TensorFlow's LSTM block ops and their gradients."""
 
+import functools
+from collections import namedtuple
 from collections.abc import Callable
-from typing import Any
+from inspect import Parameter, Signature
+from typing import Any, TypeVar
 
-from numbakit.rnn.lstm_blocks import (
-    ONE_STEP,
-    LSTMBlock,
-    LSTMCellGradients,
-    LSTMGradients,
-    LSTMOutputs,
+from numbakit.rnn.lstm_blocks import LSTMBlock, LSTMCellGradients, LSTMGradients, LSTMOutputs
+
+Outputs = TypeVar("Outputs")
+
+
+def _arrays(*names: str) -> list[Parameter]:
+    return [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=Any) for name in names]
+
+
+def _option(name: str, kind: type, default: Any = Parameter.empty) -> Parameter:
+    return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=kind)
+
+
+_STEPS = _option("seq_len_max", int)
+_INPUTS = _arrays("x", "cs_prev", "h_prev", "w", "wci", "wcf", "wco", "b")
+_PEEPHOLES_OFF, _CLIP_OFF = _option("use_peephole", bool, False), _option("cell_clip", float, 0.0)
+_OPTIONS = _option("forget_bias", float, 1.0), _option("cell_clip", float, 3.0), _PEEPHOLES_OFF
+_OUTPUTS = _arrays(*LSTMOutputs._fields)
+_GRADIENTS = (
+    *_arrays("cs_grad", "h_grad"),
+    _option("use_peephole", bool),
+    _CLIP_OFF.replace(kind=Parameter.KEYWORD_ONLY),
 )
 
 
-def lstm_block_cell(
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
-    use_peephole: bool = False,
-) -> LSTMOutputs:
+def _takes(*parameters: Parameter) -> Callable[[Callable[[Any], Outputs]], Callable[..., Outputs]]:
+    """Give an op these parameters, which its body gets as one named tuple."""
+    names = [each.name for each in parameters]
+    defaults = [each.default for each in parameters if each.default is not each.empty]
+
+    def define(body: Callable[[Any], Outputs]) -> Callable[..., Outputs]:
+        signature = Signature(parameters, return_annotation=body.__annotations__["return"])
+        given = namedtuple(body.__name__, names, defaults=defaults)  # type: ignore[misc]
+
+        @functools.wraps(body)
+        def op(*args: Any, **kwargs: Any) -> Outputs:
+            if len(args) == len(names) and parameters[-1].kind == Parameter.KEYWORD_ONLY:
+                raise TypeError(f"{body.__name__}() takes {names[-1]} only as a keyword")
+            return body(given(*args, **kwargs))
+
+        vars(op)["__signature__"] = signature
+        return op
+
+    return define
+
+
+@_takes(*_INPUTS, *_OPTIONS)
+def lstm_block_cell(given: Any) -> LSTMOutputs:
     """One step of an LSTM: ``LSTMBlockCell``.
 
     >>> import numpy as np
@@ -53,31 +82,11 @@ def lstm_block_cell(
         The input gate, the cell, the forget and output gates, the candidate, ``tanh(cs)``, and the
         output.
     """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip, forget_bias).cell_forward()
+    return LSTMBlock("icfo", given).cell_forward()
 
 
-def lstm_block_cell_grad(
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    i: Any,
-    cs: Any,
-    f: Any,
-    o: Any,
-    ci: Any,
-    co: Any,
-    cs_grad: Any,
-    h_grad: Any,
-    use_peephole: bool,
-    *,
-    cell_clip: float = 0.0,
-) -> LSTMCellGradients:
+@_takes(*_INPUTS, *_OUTPUTS[:-1], *_GRADIENTS)
+def lstm_block_cell_grad(given: Any) -> LSTMCellGradients:
     """The pointwise part of the gradient of `lstm_block_cell`: ``LSTMBlockCellGrad``.
 
     >>> import numpy as np
@@ -100,24 +109,11 @@ def lstm_block_cell_grad(
         `w` is ``[x, h_prev].T @ dicfo``.
     wci_grad, wcf_grad, wco_grad : array, (H,)
     """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, cs_grad, h_grad
-    return LSTMBlock("icfo", ONE_STEP, inputs, use_peephole, cell_clip).cell_gradients()
+    return LSTMBlock("icfo", given).cell_gradients()
 
 
-def block_lstm(
-    seq_len_max: int,
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
-    use_peephole: bool = False,
-) -> LSTMOutputs:
+@_takes(_STEPS, *_INPUTS, *_OPTIONS)
+def block_lstm(given: Any) -> LSTMOutputs:
     """`lstm_block_cell` over the first `seq_len_max` steps of `x` (T, B, I): ``BlockLSTM``.
 
     >>> import numpy as np
@@ -131,62 +127,17 @@ def block_lstm(
     i, cs, f, o, ci, co, h : array, (T, B, H)
         Zero from step `seq_len_max` on.
     """
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return LSTMBlock("icfo", seq_len_max, inputs, use_peephole, cell_clip, forget_bias).forward()
+    return LSTMBlock("icfo", given).forward()
 
 
-def block_lstm_v2(
-    seq_len_max: int,
-    x: Any,
-    cs_prev: Any,
-    h_prev: Any,
-    w: Any,
-    wci: Any,
-    wcf: Any,
-    wco: Any,
-    b: Any,
-    cell_clip: float = 0.0,
-    use_peephole: bool = False,
-) -> LSTMOutputs:
+@_takes(_STEPS, *_INPUTS, _CLIP_OFF, _PEEPHOLES_OFF)
+def block_lstm_v2(given: Any) -> LSTMOutputs:
     """`block_lstm` with the gates in the order i, f, c, o and no forget bias: ``BlockLSTMV2``."""
-    inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return LSTMBlock("ifco", seq_len_max, inputs, use_peephole, cell_clip).forward()
+    return LSTMBlock("ifco", given).forward()
 
 
-def _gradient_op(name: str, order: str, doc: str) -> Callable[..., LSTMGradients]:
-    def op(
-        seq_len_max: int,
-        x: Any,
-        cs_prev: Any,
-        h_prev: Any,
-        w: Any,
-        wci: Any,
-        wcf: Any,
-        wco: Any,
-        b: Any,
-        i: Any,
-        cs: Any,
-        f: Any,
-        o: Any,
-        ci: Any,
-        co: Any,
-        h: Any,
-        cs_grad: Any,
-        h_grad: Any,
-        use_peephole: bool,
-        *,
-        cell_clip: float = 0.0,
-    ) -> LSTMGradients:
-        inputs = x, cs_prev, h_prev, w, wci, wcf, wco, b, i, cs, f, o, ci, co, h, cs_grad, h_grad
-        return LSTMBlock(order, seq_len_max, inputs, use_peephole, cell_clip).gradients()
-
-    op.__name__, op.__qualname__, op.__doc__ = name, name, doc
-    return op
-
-
-block_lstm_grad = _gradient_op(
-    "block_lstm_grad",
-    "icfo",
+@_takes(_STEPS, *_INPUTS, *_OUTPUTS, *_GRADIENTS)
+def block_lstm_grad(given: Any) -> LSTMGradients:
     """The gradient of `block_lstm`: ``BlockLSTMGrad``.
 
     >>> import numpy as np
@@ -205,8 +156,11 @@ block_lstm_grad = _gradient_op(
     Returns
     -------
     x_grad, cs_prev_grad, h_prev_grad, w_grad, wci_grad, wcf_grad, wco_grad, b_grad : array
-    """,
-)
-block_lstm_grad_v2 = _gradient_op(
-    "block_lstm_grad_v2", "ifco", "As `block_lstm_grad`, for `block_lstm_v2`: ``BlockLSTMGradV2``."
-)
+    """
+    return LSTMBlock("icfo", given).gradients()
+
+
+@_takes(_STEPS, *_INPUTS, *_OUTPUTS, *_GRADIENTS)
+def block_lstm_grad_v2(given: Any) -> LSTMGradients:
+    """As `block_lstm_grad`, for `block_lstm_v2`: ``BlockLSTMGradV2``."""
+    return LSTMBlock("ifco", given).gradients()

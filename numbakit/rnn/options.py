@@ -1,5 +1,6 @@
 """A layer's sizes and options, checked, and the weights and states that they call for."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -29,16 +30,10 @@ def as_size(value: Any, name: str, least: int = 1, most: float = math.inf) -> in
 
 def _as_dtype(value: Any, name: str) -> np.dtype:
     for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
-        if value is not None and _names_dtype(value, dtype):
-            return dtype
+        with contextlib.suppress(TypeError, ValueError):
+            if value is not None and dtype == value:
+                return dtype
     raise TypeError(f"{name} must be float32 or float64, not {value!r}")
-
-
-def _names_dtype(value: Any, dtype: np.dtype) -> bool:
-    try:
-        return bool(dtype == value)
-    except (TypeError, ValueError):
-        return False
 
 
 def _as_engine(value: Any, name: str) -> str:

@@ -23,14 +23,10 @@ def check_keys(options: Options, weights: Mapping[str, Any]) -> None:
     _check_mapping(weights)
     shapes = options.keyed_shapes
     if weights.keys() != shapes.keys():
-        missing = [k for k in shapes if k not in weights]
-        surplus = [k for k in weights if k not in shapes]
-        faults = [
-            f"{fault} {keys}"
-            for fault, keys in (("lacks", missing), ("has surplus", surplus))
-            if keys
-        ]
-        raise ValueError(f"weights {' and '.join(faults)}")
+        faults = {"lacks": [key for key in shapes if key not in weights]}
+        faults["has surplus"] = [key for key in weights if key not in shapes]
+        found = (f"{fault} {keys}" for fault, keys in faults.items() if keys)
+        raise ValueError(f"weights {' and '.join(found)}")
 
 
 def checked_weights(
@@ -95,16 +91,10 @@ def _host_reals(value: Any, name: str, shape: tuple[int, ...] | None = None) -> 
 def _as_block(w: Any, b: Any, names: tuple[str, str], gates: int) -> dict[str, np.ndarray]:
     """TensorFlow's (I + H, gates * H) matrix and its bias, by our keys."""
     matrix = _host_reals(w, names[0])
-    if (
-        matrix.ndim != 2
-        or matrix.shape[1] % gates
-        or not 0 < matrix.shape[1] // gates < len(matrix)
-    ):
+    hidden, rest = divmod(matrix.shape[1], gates) if matrix.ndim == 2 else (0, 0)
+    if rest or not (hidden and hidden < len(matrix)):
         raise ValueError(f"{names[0]} must have shape (I + H, {gates} * H), not {matrix.shape}")
-    bias, inputs = (
-        _host_reals(b, names[1], matrix.shape[1:]),
-        len(matrix) - matrix.shape[1] // gates,
-    )
+    bias, inputs = _host_reals(b, names[1], matrix.shape[1:]), len(matrix) - hidden
     return {
         "weight_ih_l0": matrix[:inputs].T,
         "weight_hh_l0": matrix[inputs:].T,

@@ -21,9 +21,8 @@ from numbakit.indexmath import ALL_GOOD
 from numbakit.plans.matrices import BLAS_INT_MAX, MatrixLayout, matrix_layout
 
 _PLAIN, _TRANSPOSED = ord("N"), ord("T")
-_DIRECT, _FLIPPED, _STAGED = range(
-    3
-)  # a product is written as it is, transposed, or through a copy
+# A product is written as it is, transposed, or through a copy.
+_DIRECT, _FLIPPED, _STAGED = range(3)
 
 # Fortran takes every argument by reference.
 _Gemm = Callable[
@@ -126,19 +125,8 @@ def _product(
     if route == _FLIPPED:
         a, b = transposed(b), transposed(a)
     (a, in_a), (b, in_b) = _readable(a), _readable(b)
-    return _Product(
-        a.shape[0],
-        b.shape[1],
-        a.shape[1],
-        float(alpha),
-        float(beta),
-        a,
-        in_a,
-        b,
-        in_b,
-        out,
-        out_row,
-    )
+    m, k, n = a.shape[0], a.shape[1], b.shape[1]
+    return _Product(m, n, k, float(alpha), float(beta), a, in_a, b, in_b, out, out_row)
 
 
 @planner

@@ -46,7 +46,7 @@ def gpu_holding(address: int) -> int:
     return int(_call(driver.cuPointerGetAttribute, attribute, address))
 
 
-class Gpu:
+class _Card:
     def __init__(self, number: int) -> None:
         if not 0 <= number < gpu_count():
             raise ValueError(f"there is no device 'cuda:{number}' among {gpu_count()} GPUs")
@@ -57,19 +57,16 @@ class Gpu:
             return _call(driver.cuDeviceGetAttribute, which, device)
 
         self.context = _call(driver.cuDevicePrimaryCtxRetain, device)  # that of every library
-        self.capability = (
-            attribute("COMPUTE_CAPABILITY_MAJOR"),
-            attribute("COMPUTE_CAPABILITY_MINOR"),
-        )
+        self.capability = tuple(attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.memory = _call(driver.cuDeviceTotalMem, device)
 
 
-_gpu = once(Gpu)
+_gpu = once(_Card)
 
 
 @once
-def _loaded(gpu: Gpu, kernel: CudaKernel) -> Any:
+def _loaded(gpu: _Card, kernel: CudaKernel) -> Any:
     entry, cubin = kernel.cached(gpu.capability)
     return _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, cubin), entry.encode())
 
@@ -97,10 +94,8 @@ class DriverQueue(Queue):
         return memory, memory.__cuda_array_interface__["data"][0]
 
     def launch(self, kernel: CudaKernel, blocks: int, arguments: Sequence[int]) -> None:
-        function, typed = (
-            _loaded(self._gpu, kernel),
-            (tuple(arguments), (ctypes.c_int64,) * kernel.arity),
-        )
+        function = _loaded(self._gpu, kernel)
+        typed = tuple(arguments), (ctypes.c_int64,) * kernel.arity
         _call(driver.cuLaunchKernel, function, blocks, 1, 1, BLOCK, 1, 1, 0, self.stream, typed, 0)
 
     def fill(self, address: int, size: int, byte: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numbakit import indexmath
 from numbakit.backends.cuda.access import Access, access_to, loader, lower_to, storer, zeros
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import BLOCK, helper, kernel
@@ -15,14 +16,7 @@ from numbakit.backends.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walke
 from numbakit.backends.device_array import DeviceArray
 from numbakit.compiler.building import once
 from numbakit.core.host import Kernel
-from numbakit.indexmath import (
-    ALL_GOOD,
-    NO_ROW,
-    ceil_div,
-    may_refuse,
-    resolve_index,
-    resolve_unsigned,
-)
+from numbakit.indexmath import ALL_GOOD, NO_ROW, ceil_div
 from numbakit.plans.axes import count_elements
 from numbakit.plans.lookups import LookupPlan
 
@@ -33,7 +27,7 @@ PAIR = Access.of(np.dtype(np.int64), 2)
 def _row_reader(index: Access) -> Callable[[int, int, int], int]:
     is_unsigned = index.dtype.name == "uint64"
     load = loader(index._replace(dtype=np.dtype(index.dtype.str.replace("u8", "i8"))))
-    resolve = resolve_unsigned if is_unsigned else resolve_index
+    resolve = indexmath.resolve_unsigned if is_unsigned else indexmath.resolve_index
 
     @helper
     def read_row(address: int, size: int, mode: int) -> int:
@@ -105,7 +99,7 @@ def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None
 
 def new_status(backend: Gpu, plan: LookupPlan) -> DeviceArray | int:
     """A word for kernels to lower, or null if no index can be bad: reading it means waiting."""
-    may_fail = may_refuse(plan.size, plan.mode)
+    may_fail = indexmath.may_refuse(plan.size, plan.mode)
     return backend.filled((), np.dtype(np.int64), 0xFF) if may_fail else 0
 
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from numbakit.backends.cuda.libraries import Library, Origin
 from numbakit.backends.cuda.queues import Block, Queue
 from numbakit.backends.device import DeviceBackend
 from numbakit.backends.device_array import DeviceArray
-from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.scalars import Shape
 
@@ -69,7 +68,7 @@ class Gpu(DeviceBackend):
 
     def result(self, array: DeviceArray) -> Any:
         if type(array.owner) is Block or not (array.is_whole or array.size):
-            array = copy_of(cast(Backend, self), array)
+            array = copy_of(self, array)
         if array.is_whole:
             return array.owner
         with self.queue:

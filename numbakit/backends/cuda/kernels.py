@@ -47,7 +47,7 @@ class CudaKernel:
         self.dispatcher = cuda.jit(function)
 
     @shielded
-    def compile(self, capability: tuple[int, int]) -> Binary:
+    def compile(self, capability: tuple[int, ...]) -> Binary:
         """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
         signature = types.void(*[types.int64] * self.arity)
         ptx, _ = cuda.compile_ptx(self.dispatcher, signature, cc=capability)
@@ -65,7 +65,7 @@ class CudaKernel:
         (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
         return Binary(entry, bytes(cubin), ptx, log.decode())
 
-    def cached(self, capability: tuple[int, int]) -> tuple[str, bytes]:
+    def cached(self, capability: tuple[int, ...]) -> tuple[str, bytes]:
         """The entry's name and the cubin, from the disk if they are there."""
         versions = "_".join(map(str, (*capability, *nvjitlink.version(), numba_cuda.__version__)))
         name = f"cuda_{self.name}_{versions}"

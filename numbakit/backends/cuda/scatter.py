@@ -14,14 +14,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numbakit.backends.cuda import gathering
 from numbakit.backends.cuda.access import WIDEST, Access, added, loader, storer, words, zeros
-from numbakit.backends.cuda.gathering import (
-    PAIR,
-    bad_position,
-    index_check,
-    new_status,
-    row_reading,
-)
+from numbakit.backends.cuda.gathering import PAIR
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import BLOCK, helper, kernel
 from numbakit.backends.cuda.sorting import sort_pairs
@@ -103,8 +98,8 @@ def add_runs(stored: Access, is_first_round: bool) -> Callable[..., None]:
 def indexed_add(backend: Gpu, plan: LookupPlan, dtype: np.dtype) -> Kernel:
     element = Access.of(addend_dtype(dtype))
     if not plan.lookups * plan.sweeps * plan.size:
-        return index_check(backend, plan)
-    read_rows, lookup_axes = row_reading(backend, plan), backend.table(plan.lookup_axes)
+        return gathering.index_check(backend, plan)
+    read_rows, lookup_axes = gathering.row_reading(backend, plan), backend.table(plan.lookup_axes)
     sweep = sorted(plan.sweep_axes, key=lambda axis: -abs(axis[2]))
     most = WIDEST * element.size // element.wide.itemsize
     widest = widest_unit(sweep + plan.lookup_axes, plan.width, plan.stride, most)
@@ -118,18 +113,10 @@ def indexed_add(backend: Gpu, plan: LookupPlan, dtype: np.dtype) -> Kernel:
     def add(arrays: Sequence[DeviceArray]) -> int:
         table, indices, rows = arrays
         stored, axes, rank, columns = by_units(math.gcd(widest, table.address, rows.address))
-        layout = (
-            lookup_axes,
-            len(plan.lookup_axes),
-            plan.size,
-            plan.stride,
-            axes,
-            rank,
-            columns,
-            table,
-        )
+        lookups = lookup_axes, len(plan.lookup_axes), plan.size, plan.stride
+        layout = *lookups, axes, rank, columns, table
         entries = backend.aligned_empty((plan.lookups, 2), PAIR.dtype)
-        read_rows(indices, status := new_status(backend, plan), entries)
+        read_rows(indices, status := gathering.new_status(backend, plan), entries)
         entries, is_first_round = sort_pairs(backend, entries, plan.size), True
         while len(entries):
             chunks = ceil_div(len(entries), CHUNK)
@@ -139,6 +126,6 @@ def indexed_add(backend: Gpu, plan: LookupPlan, dtype: np.dtype) -> Kernel:
             run, blocks = add_runs(stored, is_first_round), ceil_div(chunks * columns, BLOCK)
             backend.launch(run, blocks, *layout, entries, len(entries), rows, later, sums)
             entries, rows, is_first_round = later, sums, False
-        return bad_position(status)
+        return gathering.bad_position(status)
 
     return add

@@ -5,15 +5,7 @@ import numpy as np
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import grid_of
 from numbakit.backends.cpu.lookup import items, jobs, row_movers, walker
-from numbakit.backends.cpu.lookup.jobs import (
-    BLOCK,
-    LINES_AHEAD,
-    SHORT_LOOP,
-    Job,
-    Mover,
-    Route,
-    Taker,
-)
+from numbakit.backends.cpu.lookup.jobs import Job, Mover, Route, Taker
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import addend_dtype, addend_size, is_swapped
@@ -29,14 +21,14 @@ _CACHED_BYTES = 1 << 20  # a table this small is not worth prefetching
 _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a row
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 _TAKEN_BYTES = 16 << 20  # on a larger table, the walker's prefetching beats a taker
+_MANY_ITEMS = 256  # fewer do not repay compiling one
 _BYTE = np.dtype(np.uint8)
-_MANY_ITEMS = 256  # fewer do not repay compiling a taker
 
 
 def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
     table_step, rows_step = abs(plan.sweep_axes[-1][1]), abs(plan.sweep_axes[-1][2])
-    few_lookups = plan.lookups < SHORT_LOOP
-    close_sweep = table_step < abs(plan.stride) and plan.sweeps >= SHORT_LOOP
+    few_lookups = plan.lookups < jobs.SHORT_LOOP
+    close_sweep = table_step < abs(plan.stride) and plan.sweeps >= jobs.SHORT_LOOP
 
     # Share out whichever of these keeps the threads off each other's cache lines.
     if copies > 1:
@@ -51,10 +43,10 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
     is_cached = plan.size * abs(plan.stride) <= _CACHED_BYTES and plan.sweeps == 1
     is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
     if is_cached or is_streamed:
-        return Route(split, few_lookups or close_sweep, BLOCK // 4, 0, 0)
+        return Route(split, few_lookups or close_sweep, jobs.BLOCK // 4, 0, 0)
     head = min(plan.width // (workers if split == jobs.BY_BYTES else 1), _ROW_HEAD)
-    ahead = LINES_AHEAD // (1 + head // CACHE_LINE) + 1
-    return Route(split, few_lookups or close_sweep, BLOCK, ahead, head)
+    ahead = jobs.LINES_AHEAD // (1 + head // CACHE_LINE) + 1
+    return Route(split, few_lookups or close_sweep, jobs.BLOCK, ahead, head)
 
 
 @procedure
@@ -112,9 +104,8 @@ def copier(pairs: Pairing, strides: Strides, itemsize: int, index_dtype: np.dtyp
     plan = plan_lookups(pairs, strides, itemsize)
     if not plan.sweeps:  # nothing moves, but the indices are still checked
         return checker(pairs, strides[2], index_dtype)
-    taker = (
-        _item_copier(itemsize, index_dtype) if _takes_items(plan, itemsize, index_dtype) else NULL
-    )
+    takes = _takes_items(plan, itemsize, index_dtype)
+    taker = _item_copier(itemsize, index_dtype) if takes else NULL
     return _bind(plan, index_dtype, _row_copier(min(plan.width, 2 * CACHE_LINE)), taker)
 
 
@@ -132,9 +123,8 @@ def adder(
     if not plan.sweeps:
         return checker(pairs, strides[2], index_dtype)
     mover = _row_adder(dtype, plan.width == addend_size(dtype))
-    taker = (
-        _item_adder(dtype, index_dtype) if _takes_items(plan, dtype.itemsize, index_dtype) else NULL
-    )
+    takes = _takes_items(plan, dtype.itemsize, index_dtype)
+    taker = _item_adder(dtype, index_dtype) if takes else NULL
     return _bind(plan, index_dtype, mover, taker, True, copies, copy_bytes, _negative_zeros(dtype))
 
 

@@ -33,17 +33,13 @@ def item_checker(index_dtype: np.dtype) -> Taker:
 @routine
 def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) -> Taker:
     """Copy items of `size` bytes out of the table, or add them into it."""
-    kind, item = (
-        numba.from_dtype(index_dtype),
-        Vector(numba.from_dtype(dtype), size // dtype.itemsize),
-    )
+    kind = numba.from_dtype(index_dtype)
+    item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
 
     def take(call: Call, table: Bytes, first: int, last: int) -> int:
-        step, indices, limit = (
-            steps_of(call.job.lookups)[1],
-            pointer_to(kind, call.indices),
-            call.job.size,
-        )
+        step = steps_of(call.job.lookups)[1]
+        indices = pointer_to(kind, call.indices)
+        limit = call.job.size
         rows, stop = call.rows + first * step, first + ((last - first) & -GROUP)
         for n in range(first, stop, GROUP):
             for k in range(GROUP):

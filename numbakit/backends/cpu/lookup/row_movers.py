@@ -23,19 +23,10 @@ _OFFSETS = types.UniTuple(types.int64, GROUP)
 @helper
 def _begin(work: Pass, group: int, may_repeat: bool) -> None:
     """Pad the offsets with rows that are harmless to move, and ask for the first rows."""
-    table_at, rows_at, length, ahead, head = (
-        work.table_at,
-        work.rows_at,
-        work.length,
-        work.ahead,
-        work.head,
-    )
-    last_offset, last_row, table, n = (
-        table_at[length - 1],
-        rows_at[length - 1],
-        work.table + work.base,
-        0,
-    )
+    table_at, rows_at, length = work.table_at, work.rows_at, work.length
+    ahead, head = work.ahead, work.head
+    last_offset, last_row = table_at[length - 1], rows_at[length - 1]
+    table, n = work.table + work.base, 0
     while n < ahead + group:
         keep_rolled()
         table_at[length + n] = last_offset if may_repeat or n >= group - 1 else NOWHERE
@@ -71,13 +62,8 @@ def narrow_mover(dtype: np.dtype, unit: int, action: int) -> Mover:
     def move(work: Pass) -> None:
         _begin(work, GROUP, not adds)
         table, next_table = work.table + work.base, work.table + work.next_base
-        rows, base, head, width, n = (
-            work.rows,
-            work.base,
-            work.head,
-            work.width if has_rest else unit,
-            0,
-        )
+        rows, base, head = work.rows, work.base, work.head
+        width, n = work.width if has_rest else unit, 0
         while n < work.length:
             keep_rolled()
             in_table, in_rows = load(_OFFSETS, work.table_at + n), load(_OFFSETS, work.rows_at + n)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from numbakit.backends.cpu.lookup import binding, odd_dtypes
-from numbakit.backends.cpu.memory import aligned_bytes
+from numbakit.backends.cpu.memory import aligned_empty
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, set_to_zero
@@ -15,66 +15,62 @@ from numbakit.plans.axes import c_strides
 from numbakit.plans.lookups import Pairing, copies_for, plan_pairing, refuse_index
 
 
+def _run(kernel: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
+    status = kernel((table, indices, rows))
+    if status != ALL_GOOD:
+        refuse_index(pairs, indices, status)
+
+
 def check_indices(pairs: Pairing, indices: Array) -> None:
     if pairs.may_refuse:
         check = binding.checker(pairs, indices.strides, indices.dtype)
-        status = check((indices, indices, indices))  # the table and the rows go unused
-        if status != ALL_GOOD:
-            refuse_index(pairs, indices, status)
+        _run(check, pairs, indices, indices, indices)  # the table and the rows go unused
 
 
 @procedure
 def copy_rows(pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
+    strides = table.strides, rows.strides, indices.strides
     if needs_numpy(table.dtype):
         odd_dtypes.copy_rows(pairs, table, indices, rows)
-        return
-    strides = table.strides, rows.strides, indices.strides
-    status = binding.copier(pairs, strides, table.itemsize, indices.dtype)((table, indices, rows))
-    if status != ALL_GOOD:
-        refuse_index(pairs, indices, status)
+    else:
+        copy = binding.copier(pairs, strides, table.itemsize, indices.dtype)
+        _run(copy, pairs, table, indices, rows)
 
 
 @procedure
 def add_rows(pairs: Pairing, table: Array, indices: Array, rows: Array, replaces: bool) -> None:
-    dtype = table.dtype
-    if odd_dtypes.is_added_otherwise(dtype):
+    if odd_dtypes.is_added_otherwise(table.dtype):
         odd_dtypes.add_rows(add_rows, pairs, table, indices, rows, replaces)
         return
-    if copies_for(pairs, dtype.itemsize) > 1:
-        _add_in_copies(pairs, table, indices, rows, replaces)
-        return
     strides = table.strides, rows.strides, indices.strides
-    add = binding.adder(pairs, strides, dtype, indices.dtype, 1, 0)
-    status = _overwrite(add, table, indices, rows) if replaces else add((table, indices, rows))
-    if status != ALL_GOOD:
-        refuse_index(pairs, indices, status)
+    copies = copies_for(pairs, table.itemsize)
+    if copies > 1:
+        # Each copy is then a row to add to the only row of a table of tables.
+        rows, fixed = _sums_in_copies(pairs, indices, rows, copies), tuple([0])
+        indices = np.zeros((1,), indices.dtype)
+        pairs = plan_pairing(tuple([1]) + table.shape, tuple([copies]), 0, 0, RAISE)
+        in_rows = rows.strides[:1] + tuple(c_strides(table.shape, table.itemsize))
+        strides = fixed + table.strides, in_rows, fixed
+    add = binding.adder(pairs, strides, table.dtype, indices.dtype, 1, 0)
+    if replaces:
+        _overwrite(add, pairs, table, indices, rows)
+    else:
+        _run(add, pairs, table, indices, rows)
 
 
 @uninterrupted
-def _overwrite(add: Kernel, table: Array, indices: Array, rows: Array) -> int:
+def _overwrite(add: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
     set_to_zero(table)
-    return add((table, indices, rows))
+    _run(add, pairs, table, indices, rows)
 
 
 @deferred
-def _add_in_copies(
-    pairs: Pairing, table: Array, indices: Array, rows: Array, replaces: bool
-) -> None:
-    shape, dtype, copies = table.shape, table.dtype, copies_for(pairs, table.itemsize)
-    copy_bytes = ceil_div(math.prod(shape) * table.itemsize, CACHE_LINE) * CACHE_LINE
-    sums, in_sums = aligned_bytes(copies * copy_bytes), tuple(c_strides(shape, table.itemsize))
-    strides = in_sums, rows.strides, indices.strides
-    status = binding.adder(pairs, strides, dtype, indices.dtype, copies, copy_bytes)(
-        (sums, indices, rows)
-    )
-    if status != ALL_GOOD:
-        refuse_index(pairs, indices, status)
-    # Each copy is then a row to add to the only row of a table of tables.
-    one, fixed, zero = tuple([1]), tuple([0]), np.zeros((1,), indices.dtype)
-    into_one = plan_pairing(one + shape, tuple([copies]), 0, 0, RAISE)
-    strides = fixed + table.strides, tuple([copy_bytes]) + in_sums, fixed
-    add = binding.adder(into_one, strides, dtype, indices.dtype, 1, 0)
-    if replaces:
-        _overwrite(add, table, zero, sums)
-    else:
-        add((table, zero, sums))
+def _sums_in_copies(pairs: Pairing, indices: Array, rows: Array, copies: int) -> Array:
+    """Each copy of the table is contiguous, and has cache lines of its own."""
+    shape, size = pairs.table_shape, rows.itemsize
+    copy_bytes = ceil_div(math.prod(shape) * size, CACHE_LINE) * CACHE_LINE
+    sums = aligned_empty((copies, copy_bytes // size), rows.dtype)
+    strides = tuple(c_strides(shape, size)), rows.strides, indices.strides
+    add = binding.adder(pairs, strides, rows.dtype, indices.dtype, copies, copy_bytes)
+    _run(add, pairs, sums, indices, rows)
+    return sums

@@ -10,21 +10,11 @@ import numba
 import numpy as np
 from numba import types
 
+from numbakit import indexmath
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import point_at, steps_of
-from numbakit.backends.cpu.lookup.jobs import (
-    BLOCK,
-    BY_LOOKUPS,
-    BY_SWEEP,
-    BY_TABLE_ROWS,
-    GROUP,
-    LINES_AHEAD,
-    SHORT_LOOP,
-    Call,
-    OwnerFilter,
-    Pass,
-    Reader,
-)
+from numbakit.backends.cpu.lookup import jobs
+from numbakit.backends.cpu.lookup.jobs import Call, OwnerFilter, Pass, Reader
 from numbakit.compiler.frame import frame_of
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import (
@@ -37,16 +27,7 @@ from numbakit.compiler.pointer import (
     swap_bytes,
 )
 from numbakit.compiler.vector import load
-from numbakit.indexmath import (
-    ALL_GOOD,
-    FILL,
-    NO_ROW,
-    NOWHERE,
-    resolve_index,
-    resolve_unsigned,
-    row_offset,
-    share,
-)
+from numbakit.indexmath import ALL_GOOD, FILL, NO_ROW, NOWHERE, row_offset, share
 
 _SAMPLES = 64
 
@@ -55,10 +36,8 @@ _SAMPLES = 64
 def reader(dtype: np.dtype) -> Reader:
     """Fill in the offsets of `count` lookups, and give a status."""
     kind, itemsize = numba.from_dtype(dtype.newbyteorder("=")), dtype.itemsize
-    is_swapped, resolve = (
-        not dtype.isnative,
-        resolve_unsigned if kind == types.uint64 else resolve_index,
-    )
+    is_swapped = not dtype.isnative
+    resolve = indexmath.resolve_unsigned if kind == types.uint64 else indexmath.resolve_index
 
     def read(call: Call, first: int, count: int, table_at: Ints, rows_at: Ints) -> int:
         job, n = call.job, 0
@@ -66,7 +45,7 @@ def reader(dtype: np.dtype) -> Reader:
         while n < count:
             run, in_table, in_rows, in_indices = point_at(job.lookups, first + n)
             stop = n + run if n + run < count else count
-            if index_step == itemsize and stop - n >= SHORT_LOOP and not is_swapped:
+            if index_step == itemsize and stop - n >= jobs.SHORT_LOOP and not is_swapped:
                 # The usual case, with no branch so that it vectorises: every index is in [0, size).
                 outside, indices = 0, pointer_to(kind, call.indices + in_indices)
                 for i in range(stop - n):
@@ -111,9 +90,8 @@ def owner_filter() -> OwnerFilter:
             sample = stack(types.int64, _SAMPLES)
             for n in range(_SAMPLES):
                 bounds[0] = 0
-                call.job.reader(
-                    call, n * (call.job.lookups.points // _SAMPLES), 1, bounds, bounds + 1
-                )
+                position = n * (call.job.lookups.points // _SAMPLES)
+                call.job.reader(call, position, 1, bounds, bounds + 1)
                 at = n
                 while at > 0 and sample[at - 1] > bounds[0]:
                     sample[at] = sample[at - 1]
@@ -133,7 +111,8 @@ def owner_filter() -> OwnerFilter:
 
 @routine
 def walker() -> threads.KernelRoutine:
-    room = BLOCK + LINES_AHEAD + 2 * GROUP  # movers pad the offsets, to prefetch past the last
+    # Movers pad the offsets, to prefetch past the last.
+    room = jobs.BLOCK + jobs.LINES_AHEAD + 2 * jobs.GROUP
 
     def walk(call: Call, part: int, parts: int) -> int:
         job, route = call.job, call.job.route
@@ -142,12 +121,13 @@ def walker() -> threads.KernelRoutine:
         byte, last_byte, table = 0, job.width, call.table + part * job.copy_bytes
         lookups = stack(types.int64, room), stack(types.int64, room)
         sweep = stack(types.int64, room), stack(types.int64, room)
-        bounds, owns_rows = stack(types.int64, 2), parts > 1 and route.split == BY_TABLE_ROWS
+        bounds = stack(types.int64, 2)
+        owns_rows = parts > 1 and route.split == jobs.BY_TABLE_ROWS
         if owns_rows:
             job.owner_filter(call, part, parts, bounds, 0, *lookups)
-        elif parts > 1 and route.split == BY_LOOKUPS:
+        elif parts > 1 and route.split == jobs.BY_LOOKUPS:
             first, last = share(last, 1, part, parts)
-        elif parts > 1 and route.split == BY_SWEEP:
+        elif parts > 1 and route.split == jobs.BY_SWEEP:
             point, last_point = share(last_point, 1, part, parts)
         elif parts > 1:
             byte, last_byte = share(last_byte, CACHE_LINE, part, parts)
@@ -158,7 +138,7 @@ def walker() -> threads.KernelRoutine:
 
         while point < last_point and first < last:
             points = run = in_table = in_rows = 0
-            while points < BLOCK and point < last_point:
+            while points < jobs.BLOCK and point < last_point:
                 if run == 0:
                     run, in_table, in_rows, _ = point_at(job.sweep, point)
                 sweep[0][points], sweep[1][points] = in_table, in_rows

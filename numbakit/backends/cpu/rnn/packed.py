@@ -9,14 +9,9 @@ import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import aligned_empty, padded_row
-from numbakit.backends.cpu.rnn import linear_grad, recurrence
+from numbakit.backends.cpu.rnn import linear_grad, pointwise, recurrence
 from numbakit.backends.cpu.rnn.packing import pack, pack_gates, unpack
-from numbakit.backends.cpu.rnn.pointwise import (
-    backward_data,
-    sequence_fields,
-    stage_data,
-    stage_forward,
-)
+from numbakit.backends.cpu.rnn.pointwise import sequence_fields
 from numbakit.backends.cpu.rnn.product import panel_width, product_work
 from numbakit.backends.cpu.rnn.recurrence import Scattered, Workspace
 from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams, new_board
@@ -141,19 +136,14 @@ class PackedEngine:
             if outputs[n] is None:
                 out = aligned_empty((2, batch, units), dtype), batch * units, 1, 0, units
             rest = *out, plan.gates_row, panel_width(dtype), gates, *self._transposed[n]
-            apply = stage_forward(dtype, self._packed[n].stage)
-            stages.append(stage_data(apply, self._packed[n], state.memory, tape, *rest))
-        workspace: Any = (
-            plan.teams,
-            plan.space,
-            new_board(plan.teams),
-            np.empty(plan.scratch, dtype),
-        )
+            apply = pointwise.stage_forward(dtype, self._packed[n].stage)
+            stages.append(pointwise.stage_data(apply, self._packed[n], state.memory, tape, *rest))
+        board, scratch = new_board(plan.teams), np.empty(plan.scratch, dtype)
+        workspace = plan.teams, plan.space, board, scratch
         steps = (len(x), NULL) if counts is None else (len(counts), counts)
-        inputs: Any = sizes.inputs, *sequence_fields(x), scattered
-        job = recurrence.Forward(
-            *workspace, 0, *steps, *inputs, state.hidden, len(stages), stages[0]
-        )
+        inputs = sizes.inputs, *sequence_fields(x), scattered
+        fields = *workspace, 0, *steps, *inputs, state.hidden, len(stages), stages[0]
+        job = recurrence.Forward._make(fields)
         return *job, *stages[1:]
 
     def _pieces(self, sequence: np.ndarray, counts: Counts, batch: int) -> list[Piece]:
@@ -202,10 +192,8 @@ class PackedEngine:
     def step_jobs(self, x: np.ndarray, state: State, most_threads: int) -> list[tuple[Any, ...]]:
         """Two jobs that each take one step, and are fastest run in turn."""
         plan = _forward_plan(self._sizes, 1, len(x), len(x), most_threads)
-        job, turn = (
-            self._forward_job(self._one_step(x, state), plan),
-            recurrence.Forward._fields.index("turn"),
-        )
+        job = self._forward_job(self._one_step(x, state), plan)
+        turn = recurrence.Forward._fields.index("turn")
         return [(*job[:turn], n, *job[turn + 1 :]) for n in (0, 1)]
 
     def stepper(self, x: np.ndarray, state: State) -> Callable[[], object]:
@@ -258,7 +246,7 @@ class PackedEngine:
             stage = BackwardStage(
                 weights, d_state.memory, dy if is_last else None, saved[n], d_out, gradients[n]
             )
-            stages.append(backward_data(stage))
+            stages.append(pointwise.backward_data(stage))
         rows = NULL if counts is None else counts
         job = recurrence.Backward(
             teams, new_board(teams), steps, rows, total, len(stages), stages[0]

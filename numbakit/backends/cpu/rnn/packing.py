@@ -90,12 +90,8 @@ def gate_packer(dtype: np.dtype) -> threads.KernelRoutine:
             while k < depth:
                 rows = source + (k // width * job.gates * hidden * width + k % width)
                 if k + side <= depth and unit + side <= hidden:
-                    store_each(
-                        packed + k * width,
-                        width,
-                        transpose(load_each(square, rows, width, side)),
-                        side,
-                    )
+                    turned = transpose(load_each(square, rows, width, side))
+                    store_each(packed + k * width, width, turned, side)
                     k += side
                 else:
                     for lane in range(side):

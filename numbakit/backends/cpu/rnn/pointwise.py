@@ -134,16 +134,11 @@ def stage_forward(dtype: np.dtype, stage: Stage) -> Equations:
             for u in range(unit, last_unit, width):
                 count, gate = last_unit - u, n * at.gates_row + (u - unit) * at.unit_stride
                 hidden = load_each(product, block.from_hidden + gate, at.gate_stride, count)
-                if not takes_input:
-                    products = hidden
-                elif sums_products:
-                    products = add_each(
-                        load_each(product, block.from_input + gate, at.gate_stride, count), hidden
-                    )
+                if takes_input:
+                    of_input = load_each(product, block.from_input + gate, at.gate_stride, count)
+                    products = add_each(of_input, hidden) if sums_products else of_input + hidden
                 else:
-                    products = (
-                        load_each(product, block.from_input + gate, at.gate_stride, count) + hidden
-                    )
+                    products = hidden
                 output, after, to_save = equations(
                     add_each(products, load_each(biases, at.constants + u, at.units, count)),
                     load_each(planes, memory + u, at.memory_plane, count),

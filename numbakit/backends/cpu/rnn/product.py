@@ -14,14 +14,7 @@ import numba
 import numpy as np
 
 from numbakit.compiler.jit import routine, routine_table
-from numbakit.compiler.pointer import (
-    CACHE_LINE,
-    Items,
-    address_of,
-    keep_rolled,
-    prefetch,
-    row_starts,
-)
+from numbakit.compiler.pointer import CACHE_LINE, Items, keep_rolled, prefetch, row_starts
 from numbakit.compiler.target import lanes, vector_unit
 from numbakit.compiler.vector import Vector, add_each, add_outer, join, load_each, store_each, zeros
 from numbakit.indexmath import ceil_div
@@ -86,7 +79,7 @@ def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
             total = add_outer(total, a_rows, k, join(load_each(panel_rows, b, b_panel, width)))
             b, k = b + width, k + 1
         used = columns if span == 1 else width * span
-        if address_of(start):
+        if start:
             total = add_each(total, load_each(sums, start, start_row, used))
         store_each(out, out_row, total, used)
 
@@ -151,7 +144,7 @@ def product(dtype: np.dtype) -> Callable[..., None]:
                             tall = height - (n < short_tiles)
                             result = so_far = out + (row * out_row + column), out_row
                             if k == 0:
-                                offset = row * start_row + column if address_of(start) else 0
+                                offset = row * start_row + column if start else 0
                                 so_far = start + offset, start_row
                             tiles((tall - 1) * len(_SPANS) + span // 2)(
                                 columns - column, deep,

@@ -87,7 +87,7 @@ def _rows_at(job: Forward, step: int, row: int, rows: int) -> tuple[int, int]:
     """How many rows a step has, and how many of them are among these `rows` of a team."""
     count = 0
     if step < job.steps:
-        count = job.counts[step] if address_of(job.counts) else job.teams.batch
+        count = job.counts[step] if job.counts else job.teams.batch
     return count, active_rows(job.teams, count, row, rows)
 
 
@@ -117,7 +117,8 @@ def forward_kernel(dtype: np.dtype) -> threads.KernelRoutine:
             step = first = chunk_end = in_chunk = n = 0
             count, rows = _rows_at(job, 0, row, group)
             while rows:
-                stage, backwards = found_at(stage_type, stages + n * _STAGE_BYTES), step + job.turn
+                stage = found_at(stage_type, stages + n * _STAGE_BYTES)
+                backwards = step + job.turn
                 if step == chunk_end:
                     chunk_end, in_chunk = step + space.chunk_rows // rows, 0
                 mine = claim(teams, job.board, worker, meeting, backwards & 1, NO_SHARE)
@@ -217,7 +218,7 @@ def input_chunk(dtype: np.dtype) -> Callable[..., None]:
             for n in range(rows if copies and not is_copied else 0):
                 keep_rolled()
                 mine = row + n * job.teams.spread
-                start = starts[mine] if address_of(starts) else mine * job.x_row
+                start = starts[mine] if starts else mine * job.x_row
                 copy_items(inputs + (total + n) * job.space.input_row, source + start, job.inputs)
             step, first, total = step + 1, first + count, total + rows
         multiply(
@@ -250,7 +251,7 @@ def backward_kernel(dtype: np.dtype) -> threads.KernelRoutine:
             if n < 0:
                 n, step, rows = job.stages - 1, step - 1, 0
                 if step >= 0:
-                    count = job.counts[step] if address_of(job.counts) else teams.batch
+                    count = job.counts[step] if job.counts else teams.batch
                     first, rows = first - count, active_rows(teams, count, row, group)
             stage = found_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
             mine = claim(teams, job.board, worker, meeting, step & 1, NO_SHARE)

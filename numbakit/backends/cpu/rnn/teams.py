@@ -14,14 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.compiler.atomic import (
-    compare_and_swap,
-    increment,
-    load_acquire,
-    pause,
-    ticks,
-    yield_core,
-)
+from numbakit.compiler import atomic
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import Ints
 from numbakit.indexmath import ALL_GOOD, ceil_div, share
@@ -117,17 +110,17 @@ def next_share() -> Callable[..., int]:
         me = worker % members
         board, goal = boards + (worker - me) * MEMBER_WORDS, (step + 1) * each
         if finished != NO_SHARE:
-            increment(board + (finished // each * MEMBER_WORDS + _DONE))
+            atomic.increment(board + (finished // each * MEMBER_WORDS + _DONE))
         spins = 0
         while True:
             is_over, owner, seen = True, me, 0
             while seen < members:
                 counters = board + owner * MEMBER_WORDS
-                if load_acquire(counters + _DONE) < goal:
+                if atomic.load_acquire(counters + _DONE) < goal:
                     is_over = False
                     if owner == me or spins > _SPINS_BEFORE_TAKING:
-                        begun = load_acquire(counters)
-                        if begun < goal and compare_and_swap(counters, begun, begun + 1):
+                        begun = atomic.load_acquire(counters)
+                        if begun < goal and atomic.compare_and_swap(counters, begun, begun + 1):
                             # Back and forth, so that the last weights read are still in cache.
                             left = goal - 1 - begun
                             return owner * each + (left if backwards else each - 1 - left)
@@ -136,10 +129,10 @@ def next_share() -> Callable[..., int]:
                 return NO_SHARE
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:
-                since = ticks()
-                yield_core()
-                board[me * MEMBER_WORDS + _WAITED] += ticks() - since
+                since = atomic.ticks()
+                atomic.yield_core()
+                board[me * MEMBER_WORDS + _WAITED] += atomic.ticks() - since
             else:
-                pause()
+                atomic.pause()
 
     return claim

@@ -24,7 +24,7 @@ from numbakit.plans.strided import CopyPlan
 
 _BLOCK_BYTES = 128 << 10
 _VISIT_BYTES = 512  # the least that repays turning to a leg
-_MOST_BLOCKS = 1 << 20  # so that a count of items times a block's number fits 64 bits
+_MOST_BLOCK_BITS = 20  # so that a count of items times a block's number fits 64 bits
 
 
 class _Placed(NamedTuple):
@@ -72,21 +72,16 @@ def strided_copy(plans: list[CopyPlan]) -> Kernel:
             total += size
             least_block += min(max(8 * plan.width, _VISIT_BYTES) * count, 32 * _VISIT_BYTES)
             for leg in routes.route(tuple(plan.axes), plan.width, count):
-                target_at, source_at = (
-                    plan.target_at + leg.target_at,
-                    plan.source_at + leg.source_at,
-                )
+                target_at = plan.target_at + leg.target_at
+                source_at = plan.source_at + leg.source_at
                 legs.append(_Placed(leg.loop, plan.target, target_at, plan.source, source_at))
                 work += leg.work
         first += count
     workers = threads.most_workers(work)
     block = max(_BLOCK_BYTES if len(legs) <= 8 else _BLOCK_BYTES // 4, least_block)
-    blocks = min(
-        max(total // block if len(legs) > 1 else 1, 16 * workers if workers > 1 else 1),
-        _MOST_BLOCKS,
-    )
+    blocks = max(total // block if len(legs) > 1 else 1, 16 * workers if workers > 1 else 1)
     bits = 0
-    while blocks >> (bits + 1):
+    while blocks >> (bits + 1) and bits < _MOST_BLOCK_BITS:
         bits += 1
     return threads.bind(copy_walker(), _Job(kept(legs), len(legs), bits), workers)
 

@@ -185,10 +185,8 @@ def pattern_mover(windows: int, has_gaps: bool) -> Mover:
                 while at < loop.width:
                     value = zeros(vector)
                     for window in range(windows):
-                        start, order = (
-                            starts[window * vectors],
-                            load(vector, orders + window * plane),
-                        )
+                        start = starts[window * vectors]
+                        order = load(vector, orders + window * plane)
                         if loop.lead:
                             prefetch_far(ahead + start)
                         value = pick_bytes(instruction, load(vector, base + start), order, value)

@@ -16,7 +16,7 @@ from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import Bytes, Ints, keep_rolled, stack
 from numbakit.compiler.target import byte_shuffle
 from numbakit.compiler.vector import load
-from numbakit.core.marks import planner, remembered
+from numbakit.core.marks import bulky_planner, remembered
 from numbakit.indexmath import AXIS_FIELDS, ceil_div
 from numbakit.plans.axes import Axis, count_elements
 
@@ -61,7 +61,7 @@ def masks_bytes() -> bool:
     return byte_shuffle().masks_bytes
 
 
-@planner
+@bulky_planner
 def find_pattern(period: tuple[Axis, ...], width: int) -> Pattern:
     axes, lanes = list(period) + [(width, 1, 1, 0)], shuffle_width()
     span, low, high = 1, 0, 1
@@ -72,9 +72,8 @@ def find_pattern(period: tuple[Axis, ...], width: int) -> Pattern:
     starts = aligned_bytes(_MOST_WINDOWS * vectors * 8)
     orders, windows = aligned_bytes((_MOST_WINDOWS + 1) * vectors * lanes), 0
     if span <= _MOST_BYTES and (masks_bytes() or not has_gaps):
-        windows = threads.bind(tabulator(), _Period(grid_of(axes), vectors, low, high))(
-            (starts, orders)
-        )
+        tabulate = threads.bind(tabulator(), _Period(grid_of(axes), vectors, low, high))
+        windows = tabulate((starts, orders))
     short_source = high - low if high - low < lanes else 0
     return Pattern(span, has_gaps, vectors, windows, starts, orders, short_source)
 

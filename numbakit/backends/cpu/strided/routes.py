@@ -128,12 +128,8 @@ def _by_squares(box: Box, width: int) -> list[Leg]:
     target_line, source_line = box.axes[-2][1], box.axes[-1][2]
     for strip in _cut(box, len(box.axes) - 1, side):
         for block in _cut(strip, len(box.axes) - 2, side):
-            rows, height, columns, breadth = (
-                block.axes[-4],
-                block.axes[-3],
-                block.axes[-2],
-                block.axes[-1],
-            )
+            rows, height = block.axes[-4], block.axes[-3]
+            columns, breadth = block.axes[-2], block.axes[-1]
             if height[0] == breadth[0] == side:
                 squares = _with_axes(block, block.axes[:-4] + [rows, columns])
                 legs.append(_leg(mover, squares, side * side * width, target_line, source_line))

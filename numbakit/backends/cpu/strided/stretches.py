@@ -69,9 +69,8 @@ def _access(axes: list[Axis], dtype: np.dtype, reads: bool) -> tuple[Grid, Any]:
     size = addend_size(dtype)
     reals = merge_axes(axes + [(dtype.itemsize // size, size, 0, 0)])
     is_dense = len(reals) == 1 and (reals[0][0] == 1 or reals[0][1] == size)
-    return grid_of(reals), NULL if is_dense and not _is_converted(dtype) else _converter(
-        dtype, reads
-    )
+    is_direct = is_dense and not _is_converted(dtype)
+    return grid_of(reals), NULL if is_direct else _converter(dtype, reads)
 
 
 @remembered

@@ -98,7 +98,7 @@ def row_summer(dtype: np.dtype) -> RowSummer:
         job, length, fetched, row = call.job, call.job.row_length, stack(element, room), 0
         while row < count:
             rows = pointer_to(element, call.source) + (position + row) * length
-            if bool(job.fetcher) or position + row + side > job.row_count:
+            if job.fetcher or position + row + side > job.row_count:
                 valid = (side if row + side < count else count - row) * length
                 zero_items(fetched + valid, side * length - valid)
                 if job.fetcher:
@@ -127,7 +127,9 @@ def summer(dtype: np.dtype) -> threads.KernelRoutine:
 
     def add(call: Call, part: int, parts: int) -> int:
         job, plan = call.job, call.job.segments
-        lanes, folded, fetched = stack(wide, room), stack(wide, room), stack(element, group_room)
+        lanes = stack(wide, room)
+        folded = stack(wide, room)
+        fetched = stack(element, group_room)
         source_step, _, cut_step = steps_of(plan.terms)
         task, last_task = share(plan.items.points * job.stretches, 1, part, parts)
         while task < last_task:
@@ -148,7 +150,7 @@ def summer(dtype: np.dtype) -> threads.KernelRoutine:
                 first = pointer_to(element, call.source) + (item_at + term_at)
                 step = source_step
                 n = 0
-                if bool(job.row_summer) or bool(job.fetcher):
+                if job.row_summer or job.fetcher:
                     while n < group:
                         position, segment = item_at + term_at + n * step, fetched + n * room
                         if job.row_summer:
