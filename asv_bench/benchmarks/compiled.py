@@ -187,6 +187,13 @@ CASES = {
         lambda *shape: (_pixels(*shape),),
         (480, 640, 3),
     ),
+    **_sized(
+        "image flip",
+        lambda x: nk.strided_slice(x, np.s_[:, ::-1]),
+        None,
+        lambda *shape: (_pixels(*shape),),
+        (1080, 1920, 3),
+    ),
     **_sized("transpose", lambda x: nk.strided_slice(x.T, ...), _transpose, _matrix, (700, 900)),
     **_sized(
         "tile",
@@ -234,14 +241,21 @@ def _repeater(function: Callable[..., Any]) -> Callable[..., None]:
 
 
 def nanoseconds(functions: list[Callable[..., Any]], args: tuple[Any, ...]) -> list[float]:
-    """Of one call of each from compiled code: the best of several runs, which take turns."""
+    """Of one call of each from compiled code, then of the first from Python.
+
+    Each is the best of several runs, which take turns.
+    """
 
     def seconds(repeat: Callable[..., None], count: int) -> float:
         start = time.perf_counter()
         repeat(count, args)
         return (time.perf_counter() - start) / count
 
-    repeaters = list(map(_repeater, functions))
+    def from_python(count: int, args: tuple[Any, ...]) -> None:
+        for _ in range(count):
+            functions[0](*args)
+
+    repeaters = [*map(_repeater, functions), from_python]
     for repeat in repeaters:
         repeat(1, args)
     count = int(_RUN_SECONDS / seconds(repeaters[0], 20)) + 1
@@ -262,12 +276,15 @@ class Compiled:
 
 
 def main(word: str = "") -> None:
-    print("| Case | numbakit, ns | Loop, ns | Speed-up |\n|---|--:|--:|--:|")
+    numba.set_num_threads(1)  # as in compiled code
+    print(
+        "| Case | In `@njit`, ns | From Python, ns | Loop, ns | Speed-up |\n|---" + "|--:" * 4 + "|"
+    )
     for name, (ours, loop, data) in CASES.items():
         if word in name:
-            mine, *other = nanoseconds([ours, loop] if loop else [ours], data())
+            mine, *other, python = nanoseconds([ours, loop] if loop else [ours], data())
             against = f"{other[0]:,.0f} | {other[0] / mine:.2f}" if other else " | "
-            print(f"| {name} | {mine:,.0f} | {against} |", flush=True)
+            print(f"| {name} | {mine:,.0f} | {python:,.0f} | {against} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,11 +21,11 @@ _ROW_BYTES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 
 def lookups() -> None:
     for index_dtype in (np.int32, np.int64):
+        indices = np.zeros(1000, index_dtype)
         for width in _ROW_BYTES:
-            nk.gather(np.zeros((2, width), np.uint8), np.zeros(2, index_dtype))
-    for dtype in (*_FLOATS, np.int32, np.int64):
-        for width in (1, 2):
-            nk.gather_grad(np.zeros((2, width), dtype), [0, 1], (2, width))
+            nk.gather(np.zeros(2, f"V{width}"), indices)
+        for dtype, width in itertools.product((*_FLOATS, np.int32, np.int64), (1, 2)):
+            nk.scatter_add(np.zeros((2, width), dtype), indices, 1)
 
 
 def copies() -> None:
@@ -38,6 +38,7 @@ def copies() -> None:
         matrix = np.zeros((128, 128), dtype)
         nk.tile_grad(nk.strided_slice(matrix.T, ...), (1, 128), (128, 1))
         nk.tile_grad(matrix.T, (128, 1), (1, 128))
+        nk.tile_grad(np.zeros(1 << 17, dtype), 1 << 17, 1)
         for parts in (2, 3, 4, 8):
             nk.concat(nk.split(np.zeros((5000, parts), dtype), parts, 1), 1)
 
@@ -52,13 +53,13 @@ def layers(dtype: type) -> None:
         layer.stream().step(np.zeros(2))
 
 
-def _every_operation(x: np.ndarray, out: Any, stream: Any) -> None:
-    nk.gather(x, (0, 1), out=out)
-    nk.gather(x, (0, 1), 1, out=out)
-    nk.gather_grad(x, (0, 1), x.shape, out=out)
-    nk.scatter_add(x, (0, 1), 1.0)
-    nk.strided_slice(x, ..., out=out)
-    nk.strided_slice_grad(x, ..., x.shape, out=out)
+def _every_operation(x: np.ndarray, at: np.ndarray, out: Any, stream: Any) -> None:
+    nk.gather(x, at, out=out)
+    nk.gather(x, at, 1, out=out)
+    nk.gather_grad(x, at, x.shape, out=out)
+    nk.scatter_add(x, at, 1.0)
+    nk.strided_slice(x.T, ..., out=out)
+    nk.strided_slice_grad(x, np.s_[:, ::-1], x.shape, out=out)
     nk.strided_slice_assign(x, ..., 1.0)
     nk.tile_grad(nk.tile(x, 1, out=out), 1, x.shape, out=out)
     nk.concat(nk.split(x, 2), out=out)
@@ -67,9 +68,10 @@ def _every_operation(x: np.ndarray, out: Any, stream: Any) -> None:
 
 
 def compiled_calls() -> None:
-    x, call = np.zeros((2, 2), np.float32), numba.njit(_every_operation)
+    side, call = 256, numba.njit(_every_operation)  # enough for the routes of large arrays
+    x, stream = np.zeros((side, side), np.float32), nk.GRU(side, 2).stream(side)
     for out in (None, x):
-        call(x, out, nk.GRU(2, 2).stream(2))
+        call(x, np.arange(side), out, stream)
 
 
 def run() -> None:

@@ -46,7 +46,6 @@ def _sorted(values: Any, reverse: bool = False) -> Any:
 
 
 @stand_in(math.prod)
-@procedure
 def _product(values: Any) -> int:
     product = 1
     for value in values:

@@ -47,7 +47,6 @@ def _clamped(bound: int, size: int, step: int) -> int:
     return min(max(bound + size if bound < 0 else bound, -backwards), size - backwards)
 
 
-@procedure
 def _spelled_out(key: list[Entry], rank: int) -> list[Entry]:
     """With whole slices in place of the ellipsis."""
     at, skipped = 0, rank
@@ -57,7 +56,6 @@ def _spelled_out(key: list[Entry], rank: int) -> list[Entry]:
     return key[:at] + [(SLICE, 0, sys.maxsize, 1) for _ in range(skipped)] + key[at + 1 :]
 
 
-@procedure
 def _chosen(entry: Entry, shape: Shape, axis: int) -> Range:
     (kind, start, stop, step), size = entry, shape[axis]
     if kind == POSITION:

@@ -12,7 +12,6 @@ from numbakit.core.marks import procedure
 Axis: TypeAlias = tuple[int, int, int, int]  # a size, and a byte stride in each of three arrays
 
 
-@procedure
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise np.exceptions.AxisError(axis, rank)
@@ -70,7 +69,6 @@ def merge_axes(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
-@procedure
 def merge_into_width(axes: list[Axis], itemsize: int) -> tuple[list[Axis], int]:
     """Merged axes without the run that is contiguous in the first two arrays, and its bytes."""
     merged, width = merge_axes(axes), itemsize
@@ -89,7 +87,6 @@ def all_offsets(axes: list[Axis], array: int) -> np.ndarray:
     return offsets
 
 
-@procedure
 def count_elements(axes: list[Axis]) -> int:
     count = 1
     for axis in axes:

@@ -61,7 +61,6 @@ def plan_copy(
     return CopyPlan(merged, width, target, target_at, source, source_at)
 
 
-@procedure
 def copy_axes(shape: Sequence[int], target: Sequence[int], source: Sequence[int]) -> list[Axis]:
     return [(shape[n], target[n], source[n], 0) for n in range(len(shape))]
 

@@ -8,13 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from numbakit.core.errors import BadValueError
-from numbakit.core.marks import planner, procedure
+from numbakit.core.marks import planner
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import Axis, check_addressable
 from numbakit.plans.strided import SumPlan, own_axes, plan_sum
 
 
-@procedure
 def _padded(values: Sequence[int], rank: int, axis: int) -> int:
     """`values[axis]`, once leading 1s have made them `rank` long."""
     return values[axis - rank] if rank - axis <= len(values) else 1

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from numbakit.compiler.jit import helper
 from numbakit.compiler.unboxing import kept
-from numbakit.core.marks import procedure
 from numbakit.indexmath import Axes, inner_strides, locate
 from numbakit.plans.axes import Axis, count_elements
 
@@ -15,7 +14,6 @@ class Grid(NamedTuple):
     points: int
 
 
-@procedure
 def grid_of(axes: list[Axis]) -> Grid:
     """The list must not change afterwards."""
     return Grid(kept(axes), len(axes), count_elements(axes))

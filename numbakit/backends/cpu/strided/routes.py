@@ -196,7 +196,6 @@ def _by_long_loops(box: Box, width: int) -> list[Leg]:
     return legs
 
 
-@procedure
 def _plainly(box: Box, width: int) -> Leg:
     if width >= _RUN_BYTES:
         return _leg(movers.run_mover(), _with_axes(box, box.axes + [(width, 1, 1, 0)]), 1)
