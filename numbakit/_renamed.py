@@ -18,7 +18,7 @@ _GONE = (
 
 
 class Gone(types.Type):
-    """Numba rewrites a function's index with its old signatures, whose types must so still load."""
+    """Numba rewrites a function's index with its old signatures, so their types must still load."""
 
 
 class _Stub(ModuleType):

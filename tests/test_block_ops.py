@@ -257,3 +257,16 @@ def test_refuses(changes, error, message):
 def test_from_block_refuses(changes, message):
     with pytest.raises(ValueError, match=message):
         nk.LSTM.from_block(**{"w": np.ones((7, 20)), "b": np.ones(20), **changes})
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "message"),
+    [
+        (8, {}, r"block_lstm_grad\(\) missing 11 .* 'b', 'i'"),
+        (19, {"clip": 1}, "unexpected keyword argument 'clip'"),
+        (20, {}, "takes cell_clip only as a keyword"),
+    ],
+)
+def test_arguments_are_bound_as_by_any_function(count, options, message):
+    with pytest.raises(TypeError, match=message):
+        nk.rnn.block_lstm_grad(*range(count), **options)

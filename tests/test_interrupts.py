@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -178,8 +179,12 @@ def test_no_kernel_of_a_long_call_gets_all_its_work(shape, monkeypatch):
         assert kernels.count(f"numbakit.{name}_kernel_float32") > 1
 
 
-FIRST_CALL = """
-import signal, sys, threading, numba, numpy as np, numbakit as nk
+# A shell starts its background jobs with Ctrl-C ignored.
+HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+FIRST_CALL = (
+    HEED_CTRL_C
+    + """
+import sys, threading, numba, numpy as np, numbakit as nk
 where, nth = {where!r}, {nth}
 def hook(frame, event, arg):
     global nth
@@ -195,6 +200,7 @@ except KeyboardInterrupt:
 threading.setprofile(None), sys.setprofile(None)
 print(job())
 """
+)
 TRAINING = "nk.LSTM(32, 64, rng=0).vjp(np.ones((20, 16, 32)))[1](np.ones((20, 16, 64)))[0].sum()"
 
 
@@ -226,8 +232,9 @@ def test_a_first_call_inside_njit_survives_an_interrupt():
 @pytest.mark.slow
 @needs_linux
 def test_an_interrupt_does_not_wait_for_the_compiler():
-    code = """
-        import signal, threading
+    code = f"""
+        {HEED_CTRL_C}
+        import threading
         from numbakit.compiler.building import compiled_once
         answered, built = threading.Event(), []
         inner = compiled_once(lambda: built.append("inner"))
@@ -242,7 +249,7 @@ def test_an_interrupt_does_not_wait_for_the_compiler():
             outer()
         except KeyboardInterrupt:
             answered.set()
-        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        for thread in set(threading.enumerate()) - {{threading.main_thread()}}:
             thread.join()
         print(built)
         outer()

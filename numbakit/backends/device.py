@@ -8,7 +8,7 @@ import numpy as np
 from numbakit.backends.copying import apart_from, as_broadcast, copy_into
 from numbakit.backends.device_array import DeviceArray
 from numbakit.backends.interface import Backend
-from numbakit.core import host as host
+from numbakit.core import host
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, device_kind
 from numbakit.core.marks import planner

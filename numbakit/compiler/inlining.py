@@ -5,7 +5,7 @@ Branches that this or an argument of None decides are dropped. What remains may 
 
 - numbers, tuples and NamedTuples, whose `__call__` is their only method;
 - lists as `compiler.lists` has them, with displays and comprehensions. A `Shape` is one too, so a
-  list must not change once it has gone through `tuple`, as a new one must to enter a record;
+  list must not change once it has gone through `tuple`. A comprehension enters a record that way;
 - an array's `shape`, `strides`, `dtype` and `itemsize`;
 - `raise` with a class and its arguments, among which a list is written `tuple(ints)`.
 """

@@ -6,6 +6,7 @@ every kernel. A job that serves many calls is `kept`, and goes by its address.
 """
 
 import array
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,8 @@ def _words(values: Any, words: list[int]) -> list[int]:
         if isinstance(value, int):
             words.append(value)
         elif type(value) is np.ndarray:
-            words.append(value.ctypes.data)
+            # `value.ctypes.data` takes five times as long.
+            words.append(ctypes.c_int64.from_address(id(value) + _DATA_OFFSET).value)
         else:
             _words(value, words)
     return words

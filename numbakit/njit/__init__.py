@@ -31,8 +31,8 @@ OPERATIONS: tuple[Callable[..., Any], ...] = (
 
 
 @functools.cache
-def _load(name: str) -> Any:
-    return import_typed(f"{__name__}.{name}")
+def _load(name: str, package: str = __name__) -> Any:
+    return import_typed(f"{package}.{name}")
 
 
 def _register(operation: Callable[..., Any], module: str) -> None:
@@ -41,11 +41,14 @@ def _register(operation: Callable[..., Any], module: str) -> None:
     def overload() -> Any:
         return getattr(_load(module), operation.__name__)
 
+    def values() -> Any:
+        return _load("values", "numbakit.compiler")
+
     def signature_for(*args: Any, **kws: Any) -> Any:
-        return _load("operations").values.signature_of_call(operation, overload(), *args, **kws)
+        return values().signature_of_call(operation, overload(), *args, **kws)
 
     def emit(site: Site, *args: Any) -> Any:
-        return _load("operations").values.lower_call(overload(), site, *args)
+        return values().lower_call(overload(), site, *args)
 
     typed_late(operation, signature_for, emit)
 

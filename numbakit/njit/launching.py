@@ -61,7 +61,7 @@ class BadLookupError(IndexError):
 def _refuse_index(pairs: lookups.Pairing, indices: View, position: int) -> None:
     walked, bits = own_axes(indices.shape, indices.strides), stack(types.int64, 1)
     at = locate(pointer_to(types.int64, unboxing.kept(walked)), len(walked), position)[1]
-    index = pointer_to(types.uint8, indices.address + at)
+    index, bits[0] = pointer_to(types.uint8, indices.address + at), 0
     copy_items(pointer_to(types.uint8, bits), index, indices.itemsize)
     size, dtype = pairs.table_shape[pairs.axis], (indices.dtype.kind, indices.itemsize)
     raise BadLookupError(tuple(indices.shape), position, bits[0], dtype, size, pairs.mode)

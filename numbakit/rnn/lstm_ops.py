@@ -39,6 +39,7 @@ def _takes(*parameters: Parameter) -> Callable[[Callable[[Any], Outputs]], Calla
     def define(body: Callable[[Any], Outputs]) -> Callable[..., Outputs]:
         signature = Signature(parameters, return_annotation=body.__annotations__["return"])
         given = namedtuple(body.__name__, names, defaults=defaults)  # type: ignore[misc]
+        given.__new__.__qualname__ = body.__name__  # for its errors
 
         @functools.wraps(body)
         def op(*args: Any, **kwargs: Any) -> Outputs:
