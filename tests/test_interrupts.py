@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import threading
 
 import numpy as np
 import pytest
