@@ -259,6 +259,7 @@ def test_from_block_refuses(changes, message):
         nk.LSTM.from_block(**{"w": np.ones((7, 20)), "b": np.ones(20), **changes})
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize(
     ("count", "options", "message"),
     [

@@ -223,7 +223,7 @@ def test_a_first_call_survives_an_interrupt(where, nth):
 @needs_linux
 def test_a_first_call_inside_njit_survives_an_interrupt():
     prepare = "tile = numba.njit(lambda x: nk.tile(x, 3).sum()); numba.njit(lambda: 0)()"
-    options = {"where": "_raw_object_cache_notify", "nth": 2}
+    options = {"where": "_raw_object_cache_getbuffer", "nth": 2}  # for loaded code, and for new
     code = FIRST_CALL.format(job="tile(np.arange(4))", prepare=prepare, **options)
     assert run_python(code).split() == ["interrupted", "18"]
 
