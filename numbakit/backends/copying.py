@@ -1,7 +1,6 @@
 """Copying one array to another, which most strided operations come down to."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -72,6 +71,6 @@ def apart_from(backend: Backend, target: Array, source: Array) -> Array:
 
 
 @uninterrupted
-def run_both(first: Kernel, arrays: Sequence[Array], then: Kernel, others: Sequence[Array]) -> Any:
+def run_both(first: Kernel, arrays: Sequence[Array], then: Kernel, others: Sequence[Array]) -> None:
     first(arrays)
-    return then(others)
+    then(others)

@@ -12,7 +12,7 @@ from numbakit.core import host
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, device_kind
 from numbakit.core.marks import planner
-from numbakit.indexmath import ALL_GOOD, CLIP
+from numbakit.indexmath import CLIP
 from numbakit.plans import lookups
 from numbakit.plans.lookups import LookupPlan, Pairing, Strides
 
@@ -43,9 +43,8 @@ class DeviceBackend(Backend):
         self, action: str, pairs: Pairing, table: Array, indices: Array, rows: Array
     ) -> None:
         strides = table.strides, rows.strides, indices.strides
-        status = _lookup_kernel(self, action, pairs, strides, table.dtype)((table, indices, rows))
-        if status != ALL_GOOD:
-            lookups.refuse_index(pairs, indices, status)
+        kernel = _lookup_kernel(self, action, pairs, strides, table.dtype)
+        lookups.run_lookup(kernel, pairs, table, indices, rows)
 
     def check_indices(self, pairs: Pairing, indices: Array) -> None:
         if pairs.may_refuse:

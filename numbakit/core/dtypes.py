@@ -46,3 +46,8 @@ def computing_dtype(dtype: np.dtype) -> np.dtype:
 @python_only
 def is_swapped(dtype: np.dtype) -> bool:
     return not dtype.isnative
+
+
+@python_only
+def is_long_double(dtype: np.dtype) -> bool:
+    return dtype.type in (np.longdouble, np.clongdouble)

@@ -107,8 +107,8 @@ def tile(x: Value, multiples: Value, out: Value) -> Value:
 
 def tile_grad(grad: Value, multiples: Value, shape: Value, out: Value) -> Value:
     grad = as_array(grad)
-    (multiples, _) = checks.as_ints(multiples)
-    (shape, rank) = checks.as_ints(shape)
+    multiples, _ = checks.as_ints(multiples)
+    shape, rank = checks.as_ints(shape)
     check_summable(dtype_of(grad), "grad")
     return result_of(tiling.tile_grad, (view(grad), multiples, shape), out, element_of(grad), rank)
 

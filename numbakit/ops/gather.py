@@ -9,7 +9,7 @@ from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, mark_written
 from numbakit.core.marks import by_type
 from numbakit.core.scalars import Shape, as_int, as_shape
-from numbakit.indexmath import MODES
+from numbakit.indexmath import MODES, RAISE
 from numbakit.ops.arguments import as_cast, as_indices, as_result
 from numbakit.plans.axes import check_addressable
 from numbakit.plans.lookups import Pairing, mode_number, plan_pairing
@@ -182,4 +182,4 @@ def _pairing(table: Shape, indices: Shape, axis: Any, batch_dims: Any, mode: Any
 
 @by_type
 def _as_mode(value: Any) -> int:
-    return 0 if value is MODES[0] else mode_number(str(value))
+    return RAISE if value is MODES[RAISE] else mode_number(str(value))

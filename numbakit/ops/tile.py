@@ -46,12 +46,12 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     if out is not None:
         source = apart_from(backend, result, source)
         mark_written(out)
-    if needs_numpy(source.dtype):
-        result[...] = np.tile(source, counts) if result.size else result
-    else:
+    if not needs_numpy(source.dtype):
         size = source.itemsize
         copy = _tiler(backend, source.shape, source.strides, counts, result.strides, size)
         copy((result, source))
+    elif result.size:
+        result[...] = np.tile(source, counts)
     return backend.result(result) if out is None else out
 
 

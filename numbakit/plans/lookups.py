@@ -13,10 +13,10 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from numbakit.core.errors import BadValueError
-from numbakit.core.host import Array
+from numbakit.core.host import Array, Kernel
 from numbakit.core.marks import by_identity, planner, procedure
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import MODES, lowest_index, may_refuse, power_of_two_in
+from numbakit.indexmath import ALL_GOOD, MODES, lowest_index, may_refuse, power_of_two_in
 from numbakit.plans.axes import Axis, count_elements, merge_axes, merge_into_width, normalize_axis
 
 Strides = tuple[Shape, Shape, Shape]  # of the table, the rows and the indices
@@ -75,6 +75,13 @@ def plan_pairing(
     rows_shape = table_shape[:indexed] + index_shape[batch:] + table_shape[indexed + 1 :]
     refuses = may_refuse(table_shape[indexed], mode)
     return Pairing(table_shape, index_shape, rows_shape, indexed, batch, mode, refuses)
+
+
+def run_lookup(kernel: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
+    """Run a backend's kernel, and refuse the first bad index that it reports."""
+    status = kernel((table, indices, rows))
+    if status != ALL_GOOD:
+        refuse_index(pairs, indices, status)
 
 
 def refuse_index(pairs: Pairing, indices: Array, position: int) -> NoReturn:

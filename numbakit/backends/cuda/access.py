@@ -14,6 +14,7 @@ from numbakit import indexmath
 from numbakit.backends.cuda.kernels import builtin
 from numbakit.backends.device_array import DeviceArray
 from numbakit.compiler.building import once
+from numbakit.core.dtypes import computing_dtype
 
 WIDEST = 16  # bytes in one load
 _GLOBAL_SPACE = 1
@@ -49,8 +50,7 @@ class Access(NamedTuple):
     @property
     def wide(self) -> np.dtype:
         """What sums are kept in."""
-        is_short = self.is_float and self.dtype.itemsize == 2
-        return np.dtype(np.float32) if is_short else self.dtype.newbyteorder("=")
+        return computing_dtype(self.dtype)
 
     @property
     def lane_type(self) -> Any:

@@ -7,11 +7,11 @@ import numpy as np
 
 from numbakit.backends.cpu.lookup import binding
 from numbakit.compiler.frame import NULL
-from numbakit.core.dtypes import computing_dtype
+from numbakit.core.dtypes import computing_dtype, is_long_double
 from numbakit.core.host import Array
 from numbakit.core.marks import python_only
-from numbakit.indexmath import ALL_GOOD, FILL
-from numbakit.plans.lookups import Pairing, plan_pairing, refuse_index
+from numbakit.indexmath import FILL
+from numbakit.plans.lookups import Pairing, plan_pairing, run_lookup
 
 
 def copy_rows(pairs: Pairing, table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
@@ -35,7 +35,7 @@ def add_rows(
 ) -> None:
     """`add` does the same for the other dtypes."""
     sums, dtype = np.zeros(table.shape, table.dtype) if replaces else table, table.dtype
-    if dtype.type in (np.longdouble, np.clongdouble):
+    if is_long_double(dtype):
         by_row, by_lookup, found, key = _for_numpy(pairs, sums, indices, rows)
         np.add.at(by_row, key, by_lookup[found])
     else:
@@ -67,8 +67,7 @@ def _row_numbers(pairs: Pairing, indices: np.ndarray) -> np.ndarray:
     numbers = np.empty(indices.shape, np.int64)
     in_bytes = plan_pairing((pairs.table_shape[pairs.axis],), indices.shape, 0, 0, pairs.mode)
     write = binding.offset_writer(in_bytes, ((1,), numbers.strides, indices.strides), indices.dtype)
-    if (status := write((NULL, indices, numbers))) != ALL_GOOD:
-        refuse_index(pairs, indices, status)
+    run_lookup(write, pairs, NULL, indices, numbers)
     return numbers
 
 

@@ -10,21 +10,15 @@ from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, set_to_zero
 from numbakit.core.marks import deferred, procedure, uninterrupted
-from numbakit.indexmath import ALL_GOOD, RAISE, ceil_div
+from numbakit.indexmath import RAISE, ceil_div
 from numbakit.plans.axes import c_strides
-from numbakit.plans.lookups import Pairing, copies_for, plan_pairing, refuse_index
-
-
-def _run(kernel: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
-    status = kernel((table, indices, rows))
-    if status != ALL_GOOD:
-        refuse_index(pairs, indices, status)
+from numbakit.plans.lookups import Pairing, copies_for, plan_pairing, run_lookup
 
 
 def check_indices(pairs: Pairing, indices: Array) -> None:
     if pairs.may_refuse:
         check = binding.checker(pairs, indices.strides, indices.dtype)
-        _run(check, pairs, indices, indices, indices)  # the table and the rows go unused
+        run_lookup(check, pairs, indices, indices, indices)  # the table and the rows go unused
 
 
 @procedure
@@ -34,7 +28,7 @@ def copy_rows(pairs: Pairing, table: Array, indices: Array, rows: Array) -> None
         odd_dtypes.copy_rows(pairs, table, indices, rows)
     else:
         copy = binding.copier(pairs, strides, table.itemsize, indices.dtype)
-        _run(copy, pairs, table, indices, rows)
+        run_lookup(copy, pairs, table, indices, rows)
 
 
 @procedure
@@ -55,13 +49,13 @@ def add_rows(pairs: Pairing, table: Array, indices: Array, rows: Array, replaces
     if replaces:
         _overwrite(add, pairs, table, indices, rows)
     else:
-        _run(add, pairs, table, indices, rows)
+        run_lookup(add, pairs, table, indices, rows)
 
 
 @uninterrupted
 def _overwrite(add: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
     set_to_zero(table)
-    _run(add, pairs, table, indices, rows)
+    run_lookup(add, pairs, table, indices, rows)
 
 
 @deferred
@@ -72,5 +66,5 @@ def _sums_in_copies(pairs: Pairing, indices: Array, rows: Array, copies: int) ->
     sums = aligned_empty((copies, copy_bytes // size), rows.dtype)
     strides = tuple(c_strides(shape, size)), rows.strides, indices.strides
     add = binding.adder(pairs, strides, rows.dtype, indices.dtype, copies, copy_bytes)
-    _run(add, pairs, sums, indices, rows)
+    run_lookup(add, pairs, sums, indices, rows)
     return sums

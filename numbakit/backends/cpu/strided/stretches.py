@@ -12,7 +12,7 @@ from numbakit.backends.cpu.strided import summing
 from numbakit.backends.cpu.strided.conversion import Converter, converter
 from numbakit.backends.cpu.strided.segments import plan_order
 from numbakit.compiler.frame import NULL
-from numbakit.core.dtypes import addend_dtype, addend_size, computing_dtype
+from numbakit.core.dtypes import addend_dtype, addend_size, computing_dtype, is_long_double
 from numbakit.core.host import Array, Kernel
 from numbakit.core.marks import procedure, python_only, remembered
 from numbakit.plans.axes import Axis, merge_axes
@@ -38,7 +38,7 @@ class _Sum(NamedTuple):
 
 @procedure
 def strided_sum(plan: SumPlan, dtype: np.dtype) -> Any:
-    if _is_long(dtype):
+    if is_long_double(dtype):
         return _numpy_sum(plan)
     order = plan_order(plan, dtype.itemsize > addend_size(dtype))
     source, fetcher = _access(plan.source_axes, dtype, True)
@@ -88,11 +88,6 @@ def _converter(dtype: np.dtype, reads: bool) -> Converter:
 @python_only
 def _is_converted(dtype: np.dtype) -> bool:
     return computing_dtype(dtype) != dtype
-
-
-@python_only
-def _is_long(dtype: np.dtype) -> bool:
-    return dtype.type in (np.longdouble, np.clongdouble)
 
 
 def _numpy_sum(plan: SumPlan) -> Kernel:
