@@ -85,7 +85,7 @@ def test_each_worker_reports_the_time_of_its_own_work():
 @pytest.mark.skipif(sys.platform != "linux", reason="confines threads as Linux does")
 def test_threads_on_one_core_are_rested_and_tried_again():
     code = """
-        import os, numpy as np, numbakit as nk
+        import contextlib, os, numpy as np, numbakit as nk
         from numbakit.backends.cpu import threads
         stream, x = nk.LSTM(256, 512, rng=0).stream(), np.ones(256, "f4")
         layer, table, at = nk.GRU(256, 256, rng=0), np.ones((999, 128), "f4"), np.arange(999)
@@ -94,7 +94,8 @@ def test_threads_on_one_core_are_rested_and_tried_again():
         for call in calls:
             call()
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+            with contextlib.suppress(ProcessLookupError):  # a compiler's thread may be ending
+                os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
         for call in calls:
             for is_resting in (False, True, False):
                 while (threads.ledger.rest > 0) != is_resting:
@@ -108,14 +109,18 @@ def test_threads_on_one_core_are_rested_and_tried_again():
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads as Linux lists them")
 def test_a_quota_leaves_the_other_threads_asleep():
     code = """
-        import os, pathlib, numba
+        import os, pathlib, time, numba
         read = pathlib.Path.read_text
         files = {"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "250000 100000"}
         pathlib.Path.read_text = lambda path, *a, **k: files.get(str(path)) or read(path, *a, **k)
         from tests.workload import digest
         import scipy.linalg
-        before = len(os.listdir("/proc/self/task"))
+        count = lambda: len(os.listdir("/proc/self/task"))
+        before = count()
         digest()
-        print(len(os.listdir("/proc/self/task")) - before, numba.get_num_threads())
+        deadline = time.monotonic() + 10
+        while count() - before > 1 and time.monotonic() < deadline:
+            time.sleep(0.01)  # a compiler's thread may be ending
+        print(count() - before, numba.get_num_threads())
     """
     assert run_python(code, NUMBA_NUM_THREADS=8, NUMBA_THREADING_LAYER="omp") == "1 8"

@@ -57,7 +57,8 @@ CALLS: dict[str, Callable[[], Call]] = {
 def on_one_core() -> Iterator[None]:
     def confine(cores: set[int]) -> None:
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), cores)
+            with contextlib.suppress(ProcessLookupError):  # a compiler's thread may be ending
+                os.sched_setaffinity(int(thread), cores)
 
     cores = os.sched_getaffinity(0)
     confine({min(cores)})
