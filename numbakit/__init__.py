@@ -8,12 +8,15 @@ from numbakit.ops.keys import slice_key
 from numbakit.ops.slicing import strided_slice, strided_slice_assign, strided_slice_grad
 from numbakit.ops.split import concat, split
 from numbakit.ops.tile import tile, tile_grad
-from numbakit.rnn.lstm_gru import GRU, LSTM
+from numbakit.rnn.built_in import GRU, LSTM, RNN
+from numbakit.rnn.recurrent import Recurrent
 
 __version__ = "0.1.0"
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
+    "Recurrent",
     "concat",
     "gather",
     "gather_grad",

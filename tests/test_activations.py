@@ -1,59 +1,93 @@
-"""The vector `tanh` and `sigmoid`, against wider arithmetic."""
+"""The elementary functions as vector code, against wider arithmetic."""
 
-import functools
-
-import numba
 import numpy as np
 import pytest
+from scipy.special import expit
 
-import numbakit.backends.cpu.exponentials  # noqa: F401
-from numbakit.cells.activations import sigmoid, tanh
-from numbakit.compiler.pointer import pointer_to
-from numbakit.compiler.target import lanes
-from numbakit.compiler.vector import Vector, load, store
+import numbakit as nk
 
-EXACT = {tanh: np.tanh, sigmoid: lambda x: np.exp(-np.logaddexp(0, -x))}
-pytestmark = [
-    pytest.mark.parametrize("function", [tanh, sigmoid]),
-    pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str),
-]
+pytestmark = pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
 
-
-@functools.cache
-def vectorised(function, dtype):
-    element, width = numba.from_dtype(dtype), lanes(dtype)
-    vector = Vector(element, width)
-
-    @numba.njit
-    def in_place(x):
-        at = pointer_to(element, x.ctypes.data)
-        for n in range(0, len(x), width):
-            store(at + n, function(load(vector, at + n)))
-
-    def apply(x):
-        padded = np.append(x, np.zeros(-len(x) % width)).astype(dtype)
-        in_place(padded)
-        return padded[: len(x)]
-
-    return apply
+# With the error in units of the last place that docs/steps.md states.
+FUNCTIONS = {
+    np.sqrt: 0.5,
+    np.exp: 2,
+    np.log: 2,
+    np.log1p: 2,
+    np.expm1: 4,
+    np.tanh: 4,
+    expit: 4,
+    np.sin: 4,
+    np.cos: 4,
+}
+functions = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+WIDTH = 37  # whole vectors, and a part of one
 
 
-def test_within_four_ulp(function, dtype, rng):
+def compiled(function, x):
+    rows = np.resize(x, (-(-len(x) // WIDTH), WIDTH))
+    layer = nk.Recurrent(lambda x, state, w: (function(x), ()), {}, WIDTH, dtype=x.dtype)
+    return layer(rows)[0].ravel()[: len(x)]
+
+
+def samples(dtype, rng):
     info = np.finfo(dtype)
     if np.finfo(np.longdouble).eps > info.eps / 100:
         pytest.skip("this platform has no wider float to compare with")
-    magnitudes = np.exp(rng.uniform(np.log(info.tiny), 7, 100_000))
-    spans = [rng.uniform(-limit, limit, 100_000) for limit in (1, 20, info.maxexp)]
-    x = np.concatenate([magnitudes, -magnitudes, *spans]).astype(dtype)
-    exact = EXACT[function](x.astype(np.longdouble))
-    error = np.abs(vectorised(function, dtype)(x) - exact)
-    is_normal = np.abs(exact) >= info.tiny
-    assert (error / np.spacing(np.abs(exact).astype(dtype)))[is_normal].max() <= 4
-    assert error[~is_normal].max(initial=0) <= info.tiny
+    magnitudes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max), 50_000))
+    spans = [rng.uniform(-limit, limit, 50_000) for limit in (1, 2, 20, info.maxexp, 5000)]
+    quarter_turns = np.arange(1, 6000) * np.pi / 2
+    edge = np.log(info.max) - rng.uniform(-0.01, 1, 1000)
+    return np.concatenate([magnitudes, -magnitudes, *spans, quarter_turns, edge]).astype(dtype)
 
 
+def errors_in_ulp(function, x):
+    """Where the exact result is a normal number. Elsewhere it is checked here."""
+    info, ours = np.finfo(x.dtype), compiled(function, x)
+    with np.errstate(all="ignore"):
+        exact = function(x.astype(np.longdouble))
+        rounded, error = exact.astype(x.dtype), np.abs(ours - exact)
+        is_small, is_finite = np.abs(exact) < 4 * info.tiny, np.isfinite(rounded)
+        np.testing.assert_array_equal(ours[~is_finite], rounded[~is_finite])
+        assert error[is_small].max(initial=0) <= 4 * info.tiny
+        return np.where(is_finite & ~is_small, error / np.spacing(np.abs(rounded)), 0)
+
+
+@functions
+def test_accuracy(function, dtype, rng):
+    assert errors_in_ulp(function, samples(dtype, rng)).max() <= FUNCTIONS[function] + 1e-3
+
+
+@pytest.mark.parametrize("exponent", [1.7, -0.5, 1 / 3])
+def test_accuracy_of_powers(exponent, dtype, rng):
+    x, exponent = np.exp(rng.uniform(-30, 30, 50_000)).astype(dtype), float(dtype.type(exponent))
+    allowed = 2 + 3 * np.abs(exponent * np.log(x))
+    assert (errors_in_ulp(lambda x: x**exponent, x) <= allowed).all()
+
+
+def test_accuracy_of_softplus(dtype, rng):
+    assert errors_in_ulp(lambda x: np.logaddexp(x, 0), samples(dtype, rng)).max() <= 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *FUNCTIONS,
+        *(lambda x, n=n: x**n for n in (0, 1, 3, -2, 1.5, -0.25)),
+        *(lambda x, f=f: f(x, x) for f in (np.logaddexp, np.maximum, np.not_equal)),
+        *(lambda x, f=f: f(0.5, x) for f in (np.logaddexp, np.maximum, np.minimum, np.less_equal)),
+        lambda x: np.clip(x, -1, 1),
+        lambda x: np.where(x, 1, 2),
+    ],
+)
 def test_extremes(function, dtype):
-    largest, lowest = np.finfo(dtype).max, -1 if function is tanh else 0
-    y = vectorised(function, dtype)([np.inf, largest, -np.inf, -largest, np.nan, -np.nan, -0.0])
-    np.testing.assert_array_equal(y, [1, 1, lowest, lowest, np.nan, np.nan, function(0.0)])
-    assert np.signbit(y[-1]) == (function is tanh)
+    largest = np.finfo(dtype).max
+    x = np.array([np.inf, largest, -np.inf, -largest, np.nan, -np.nan, 0, -1, 1], dtype)
+    with np.errstate(all="ignore"):
+        expected = function(x).astype(dtype)
+    rounding = 200 * np.finfo(dtype).eps * np.log(largest) / 88  # a power's, at the largest number
+    np.testing.assert_allclose(compiled(function, x), expected, rtol=rounding)
+
+
+def test_tanh_keeps_the_sign_of_zero(dtype):
+    assert np.signbit(compiled(np.tanh, np.array([-0.0, 0.0], dtype))).tolist() == [True, False]

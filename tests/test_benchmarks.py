@@ -5,7 +5,7 @@ import pytest
 
 import numbakit as nk
 from asv_bench import peers, race
-from asv_bench.benchmarks import copies, features, layers, lookups
+from asv_bench.benchmarks import cells, copies, features, layers, lookups
 from numbakit import rnn
 from tests.conftest import peer
 
@@ -28,6 +28,11 @@ WORKLOADS = [
             layers.module_training(cell, (3, 2, 4, 5)),
             layers.one_step(cell, 4, 5),
         )
+    ),
+    *(
+        make(name, (3, 2, 4, 5))
+        for name in cells.cells(4, 5)
+        for make in (cells.cell_inference, cells.cell_training)
     ),
     layers.stack("LSTM", (3, 2, 4, 5)),
     layers.ragged("LSTM", (3, 2, 4, 5)),

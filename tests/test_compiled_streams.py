@@ -10,8 +10,10 @@ import pytest
 
 import numbakit as nk
 from tests.arrays import laid_out
+from tests.cells import cells, drawn
 from tests.compiled import assert_refused, assert_same_bits, jit
 from tests.processes import ROOT, run_python
+from tests.test_options import parts
 
 
 def _steps(stream, x):
@@ -133,3 +135,108 @@ def test_a_cached_function_steps_in_a_new_process(tmp_path):
         print(len(user.step.stats.cache_hits))
     """
     assert [run_python(code, cwd=tmp_path, PYTHONPATH=ROOT) for _ in range(2)] == ["0", "1"]
+
+
+def _chunk(stream, x):
+    return stream(x)
+
+
+def _get(stream):
+    return stream.state
+
+
+def _set(stream, state):
+    stream.state = state
+
+
+def _model(name, **options):
+    step, shapes, sizes = cells(3, 5)[name]
+    return nk.Recurrent(step, drawn(shapes, np.random.default_rng(0)), 3, sizes, **options)
+
+
+LAYERS = {
+    "lstm": lambda: nk.LSTM(3, 70, 2, proj_size=4, batch_first=True, rng=0),
+    "rnn": lambda: nk.RNN(3, 5, 2, dtype="f8", rng=0),
+    "denoiser": lambda: _model("denoiser"),
+    "dense": lambda: _model("dense"),
+}
+
+
+def test_a_state_is_handed_from_chunks_to_steps(rng):
+    @numba.njit
+    def hand_over(first, second, x, out):
+        first(x[:4], out=out[:4])
+        second.state = first.state
+        for t in range(4, len(x)):
+            second.step(x[t], out=out[t])
+
+    layer, x, y = (
+        _model("amp"),
+        rng.standard_normal((7, 2, 3), np.float32),
+        np.empty((7, 2, 3), "f4"),
+    )
+    hand_over(layer.stream(2), last := layer.stream(2), x, y)
+    assert_same_bits([y, last.state], layer(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_chunks_and_states_give_the_bits_of_python(rng, name):
+    @numba.njit
+    def into(stream, x, lengths, out):
+        return stream(x, lengths=lengths, out=out)
+
+    layer = LAYERS[name]()
+    ours, python = layer.stream(4), layer.stream(4)
+    x, lengths = laid_out(rng.standard_normal((4, 4, 3)), "stepped"), np.int32([2, 0, 4, 3])
+    assert_same_bits(jit(_chunk)(ours, x), python(x))
+    expected = python(x, lengths=lengths)
+    out = laid_out(np.ones_like(expected), "stepped")
+    assert into(ours, x, lengths, out) is out
+    assert_same_bits(np.ascontiguousarray(out), expected)
+    assert_same_bits(jit(_get)(ours), python.state)
+    rows = [part[..., ::-1, :].astype("f8", copy=False) for part in parts(python.state)]
+    python.state = state = tuple(rows) if name != "rnn" else rows[0]
+    jit(_set)(ours, state)
+    assert_same_bits(jit(_step)(ours, x[0]), python.step(x[0]))
+    jit(_set)(ours, None)
+    assert not any(part.any() for part in parts(ours.state))
+
+
+@pytest.mark.slow
+def test_one_sequence_of_any_length(rng):
+    layer = nk.GRU(3, 200, rng=0)
+    ours, python = layer.stream(), layer.stream()
+    for steps in (0, 1, 301):
+        x = rng.standard_normal((steps, 3), np.float32)
+        assert_same_bits(jit(_chunk)(ours, x), python(x))
+    jit(_set)(ours, np.ones((1, 200), "f4"))
+    assert (ours.state == 1).all()
+
+
+@pytest.mark.slow
+def test_bad_chunks_and_states_change_nothing():
+    def ragged(stream, x, lengths):
+        return stream(x, lengths=lengths)
+
+    def into(stream, x, out):
+        return stream(x, out=out)
+
+    stream, x = nk.LSTM(3, 5, rng=0).stream(2), np.ones((4, 2, 3), "f4")
+    stream(x)
+    before = h, c = stream.state
+    for error, message, function, *arguments in [
+        (ValueError, r"x must have shape \(T, B, 3\) or \(T, 3\)", _chunk, x[..., :2].copy()),
+        (ValueError, "a batch of 1, not the stream's 2", _chunk, x[:, :1].copy()),
+        (ValueError, r"lengths\[1\] = 5 is not in \[0, 4\]", ragged, x, (0, 5)),
+        (ValueError, r"lengths must have shape \(2,\), not \(1,\)", ragged, x, (1,)),
+        (TypeError, "lengths must be integers", ragged, x, (1.0, 2.0)),
+        (ValueError, r"out has shape \(4, 2, 3\)", into, x, x),
+        (TypeError, "out has dtype float64", into, x, np.ones((4, 2, 5))),
+    ]:
+        assert_refused(error, message, function, stream, *arguments)
+    with pytest.raises(ValueError, match=r"array 1 of the state must have shape \(1, 2, 5\)"):
+        jit(_set)(stream, (0 * h, c[:, :1].copy()))
+    with pytest.raises(TypeError, match="state must be a tuple of 2 arrays"):
+        jit(_set)(stream, h)
+    assert_same_bits(stream.state, before)

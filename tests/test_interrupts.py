@@ -122,7 +122,8 @@ def test_an_interrupt_leaves_the_pool_free():
 @pytest.fixture
 def cut_finely(monkeypatch):
     def cut(rows):
-        monkeypatch.setattr(packed, "_piece_rows", lambda *sizes: rows)
+        plan = packed.Bound.plan
+        monkeypatch.setattr(packed.Bound, "plan", lambda *a: plan(*a)._replace(piece_rows=rows))
         monkeypatch.setattr(linear_grad, "PIECE_NS", 1)
         monkeypatch.setattr(pieces, "_PIECE_PRODUCTS", 5000)
 

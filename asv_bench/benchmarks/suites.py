@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .cells import cell_inference, cell_training
 from .copies import gemm, slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
 from .layers import block_op, inference, module_training, one_step, ragged, stack, training
 from .lookups import gather_columns, gather_grad, gather_rows
@@ -24,6 +25,25 @@ _ODD_LAYERS = [
     (83, 13, 57, 91),
     (29, 50, 200, 410),
     (20, 301, 24, 50),
+]
+_STEPS = [
+    ("tanh RNN", (200, 1, 32, 128)),
+    ("tanh RNN", (100, 32, 128, 128)),
+    ("layer-norm LSTM", (100, 1, 128, 128)),
+    ("layer-norm LSTM", (100, 16, 128, 256)),
+    ("minGRU", (500, 8, 64, 128)),
+    ("hard GRU", (200, 1, 42, 96)),
+    ("hard GRU", (100, 32, 64, 128)),
+    ("amp", (2048, 1, 1, 20)),
+    ("amp", (1024, 16, 1, 40)),
+]
+_ODD_STEPS = [
+    ("tanh RNN", (333, 5, 19, 75)),
+    ("layer-norm LSTM", (150, 3, 11, 37)),
+    ("layer-norm LSTM", (41, 27, 100, 150)),
+    ("minGRU", (1001, 1, 90, 301)),
+    ("hard GRU", (120, 7, 13, 29)),
+    ("amp", (700, 2, 3, 57)),
 ]
 
 SUITES: dict[str, list[Workload]] = {
@@ -70,6 +90,15 @@ SUITES: dict[str, list[Workload]] = {
     "torch-gru": [module_training("GRU", sizes) for sizes in _LAYERS],
     "streaming": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((16, 32), (128, 128), (256, 256))
+    ],
+    "cells": [cell_inference(*row) for row in _STEPS],
+    "cells-training": [cell_training(*row) for row in _STEPS],
+    "small-layers": [
+        inference("LSTM", (2048, 1, 1, 20)),
+        inference("LSTM", (64, 1, 1, 40)),
+        inference("GRU", (2048, 1, 1, 8)),
+        inference("GRU", (100, 256, 8, 16)),
+        inference("LSTM", (128, 4, 9, 32)),
     ],
     "options": [
         stack("LSTM", (100, 1, 128, 128)),
@@ -121,6 +150,14 @@ SUITES: dict[str, list[Workload]] = {
     ],
     "layers-odd": [inference(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
     "training-odd": [training(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
+    "cells-odd": [make(*row) for make in (cell_inference, cell_training) for row in _ODD_STEPS],
+    "small-odd": [
+        inference("LSTM", (301, 1, 6, 13)),
+        inference("LSTM", (90, 19, 3, 27)),
+        inference("GRU", (50, 1, 40, 24)),
+        inference("GRU", (500, 3, 2, 45)),
+        inference("LSTM", (200, 1, 10, 50)),
+    ],
     "streaming-odd": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((13, 50), (80, 200), (333, 411))
     ],

@@ -30,6 +30,8 @@ _NEEDS = {
     "training": "GRU",
     "module_training": "torch.GRU",
     "one_step": "GRU.stream",
+    "cell": "Recurrent",
+    "cell_training": "Recurrent",
     "block_op": "rnn.block_lstm",
 }
 
@@ -111,14 +113,17 @@ class Ours:
 
     @staticmethod
     def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
-        layer = getattr(nk, cell).from_state_dict(weights)
+        return _training_step(getattr(nk, cell).from_state_dict(weights), weights, x, dy)
 
-        def step() -> Any:
-            layer.load_state_dict(weights)  # as after an optimiser's update: packing is timed too
-            _, pullback = layer.vjp(x)
-            return pullback(dy)[0]
+    @staticmethod
+    def cell(cell: Any, name: str, sizes: Shape, weights: Weights, x: np.ndarray) -> Call:
+        layer = nk.Recurrent(cell.step, weights, sizes[2], sizes[3:] * cell.states)
+        return lambda: layer(x)[0]
 
-        return step
+    @staticmethod
+    def cell_training(cell: Any, name: str, sizes: Shape, weights: Weights, *data: Any) -> Call:
+        layer = nk.Recurrent(cell.step, weights, sizes[2], sizes[3:] * cell.states)
+        return _training_step(layer, weights, *data)
 
     @staticmethod
     def module_training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
@@ -136,6 +141,15 @@ class Ours:
         functions = {"BlockLSTM": nk.rnn.block_lstm, "LSTMBlockCell": nk.rnn.lstm_block_cell}
         function = functions.get(op, nk.rnn.gru_block_cell)
         return lambda: function(**arguments).h
+
+
+def _training_step(layer: Any, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+    def step() -> Any:
+        layer.load_state_dict(weights)  # as after an optimiser's update: packing is timed too
+        _, pullback = layer.vjp(x)
+        return pullback(dy)[0]
+
+    return step
 
 
 def random_floats(*shape: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from asv_bench.benchmarks.cells import cells
 from asv_bench.benchmarks.copies import tiles_of
 from asv_bench.benchmarks.workloads import Call, Shape, Weights
 from asv_bench.peers import advance
@@ -91,4 +92,26 @@ def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
 def training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
     gradients = jax.jit(lambda w, x, dy: jax.vjp(functools.partial(_scan, cell), w, x)[1](dy))
     inputs = jax.tree.map(jnp.array, ([w.T for w in weights.values()], x, dy))
+    return lambda: jax.block_until_ready(gradients(*inputs))[1]
+
+
+def _hoisted_scan(name: str, sizes: Shape, weights: Any, x: jax.Array) -> jax.Array:
+    own = cells(*sizes[2:], jnp, jax.nn.sigmoid)[name]
+
+    def step(state: Any, from_x: Any) -> Any:
+        state = own.within(from_x, state, weights)
+        return state, state[0]
+
+    zeros = (jnp.zeros((sizes[1], sizes[3]), x.dtype),) * own.states
+    return own.after(jax.lax.scan(step, zeros, own.before(x, weights))[1], x, weights)
+
+
+def cell(_: Any, name: str, sizes: Shape, weights: Weights, x: np.ndarray) -> Call:
+    return _jitted(functools.partial(_hoisted_scan, name, sizes), weights, x)
+
+
+def cell_training(_: Any, name: str, sizes: Shape, *arrays: Any) -> Call:
+    scan = functools.partial(_hoisted_scan, name, sizes)
+    gradients = jax.jit(lambda w, x, dy: jax.vjp(scan, w, x)[1](dy))
+    inputs = jax.tree.map(jnp.array, arrays)
     return lambda: jax.block_until_ready(gradients(*inputs))[1]

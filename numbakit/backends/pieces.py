@@ -1,11 +1,10 @@
 """Cutting long work into pieces, between which Python answers Ctrl-C."""
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from numbakit.backends.engine import Counts, State
+from numbakit.backends.engine import Run, Scattered
 from numbakit.backends.interface import Backend
 from numbakit.core.host import Array
 
@@ -13,38 +12,50 @@ PIECE_NS = 40_000_000  # of a thread's work, by estimates that can be several ti
 _PIECE_PRODUCTS = 1 << 32  # multiplications, which BLAS takes about as long for
 
 
-class Piece(NamedTuple):
-    """Some whole steps of a sequence, or some rows of one step."""
+class _Stretch(NamedTuple):
+    """Some consecutive steps that have the same rows."""
 
-    steps: slice
-    rows: slice
-    packed: slice  # among the N rows of all steps
-    counts: Counts
-
-    def of(self, sequence: Array) -> Array:
-        return sequence[self.packed] if sequence.ndim == 2 else sequence[self.steps, self.rows]
-
-    def of_state(self, state: State) -> State:
-        return State(state.hidden[self.rows], state.memory[:, self.rows])
+    step: int
+    steps: int
+    rows: int
+    first: int  # among the N rows of all steps
 
 
-def pieces(steps: int, batch: int, counts: Counts, most_rows: int) -> Iterator[Piece]:
-    """In the order of the steps, and with no more than `most_rows` rows each."""
+def _stretches(run: Run) -> Iterator[_Stretch]:
+    if run.counts is None:
+        yield _Stretch(0, run.steps, len(run.state), 0)
+        return
     step = first = 0
-    while step < steps:
-        rows = batch if counts is None else int(counts[step])
-        times = slice(step, min(step + max(most_rows // rows, 1), steps))
-        if rows <= most_rows:
-            own = None if counts is None else counts[times]
-            total = rows * (times.stop - step) if own is None else int(own.sum())
-            yield Piece(times, slice(0, rows), slice(first, first + total), own)
-        else:
-            total = rows
-            for start in range(0, rows, most_rows):
-                stop = min(start + most_rows, rows)
-                own = None if counts is None else np.array([stop - start], np.int64)
-                yield Piece(times, slice(start, stop), slice(first + start, first + stop), own)
-        step, first = times.stop, first + total
+    for rows, alike in itertools.groupby(run.counts.tolist()):
+        yield _Stretch(step, steps := len(list(alike)), rows, first)
+        step, first = step + steps, first + steps * rows
+
+
+def _part_of(sequence: Any, stretch: _Stretch, times: slice, rows: slice) -> Any:
+    if type(sequence) is Scattered:
+        return Scattered(sequence.batch[stretch.step :][times], sequence.starts[rows])
+    if sequence.ndim == 3:
+        return sequence[times, rows]
+    packed = sequence[stretch.first : stretch.first + stretch.steps * stretch.rows]
+    return packed.reshape(stretch.steps, stretch.rows, packed.shape[1])[times, rows]
+
+
+def pieces(run: Run, most_rows: int, splits_steps: bool = True) -> Iterator[Run]:
+    """Runs that do the same in turn. Each goes forwards, and has the same rows at every step."""
+    order = -1 if run.backwards else 1
+    for stretch in list(_stretches(run))[::order]:
+        most_steps = max(most_rows // stretch.rows, 1)
+        at_once = min(most_rows, stretch.rows) if splits_steps else stretch.rows
+        for start in range(0, stretch.steps, most_steps):
+            steps = range(stretch.steps)[::order][start : start + most_steps]
+            for row in range(0, stretch.rows, at_once):
+                times, rows = as_slice(steps), slice(row, min(row + at_once, stretch.rows))
+                sequences = [_part_of(each, stretch, times, rows) for each in run.sequences]
+                yield Run(sequences, run.state[rows], len(steps))
+
+
+def as_slice(steps: range) -> slice:
+    return slice(steps.start, steps.stop if steps.stop >= 0 else None, steps.step)
 
 
 def multiply_in_pieces(backend: Backend, a: Array, b: Array, out: Array, beta: float = 0.0) -> None:

@@ -5,14 +5,16 @@ from typing import Protocol
 
 import numpy as np
 
-from numbakit.backends.engine import Counts, State
-from numbakit.backends.interface import Backend
+from numbakit.backends.engine import Counts, Scattered
+from numbakit.backends.pieces import as_slice
 from numbakit.core.host import Array
 from numbakit.core.lazy import lazy
 
 
 class Schedule(Protocol):
     """Some consecutive steps of a direction. A sequence is as `engine` describes it."""
+
+    steps: int
 
     @property
     def counts(self) -> Counts: ...
@@ -29,9 +31,6 @@ class Schedule(Protocol):
 
     def write(self, batch: Array, sequence: Array) -> None: ...
 
-    def previous(self, history: Array) -> Array:
-        """For each of the N rows the one a step earlier, from B initial rows and then those N."""
-
 
 class Even:
     """Every row has every step."""
@@ -39,8 +38,8 @@ class Even:
     counts = None
 
     def __init__(self, times: range, batch: int) -> None:
-        self._times, self.shape = times, (len(times), batch)
-        self._key = slice(times.start, times.stop if times.stop >= 0 else None, times.step)
+        self._times, self.steps, self.shape = times, len(times), (len(times), batch)
+        self._key = as_slice(times)
 
     def cut(self, length: int) -> Iterator[Schedule]:
         for start in range(0, self.shape[0], length):
@@ -52,9 +51,6 @@ class Even:
     def write(self, batch: Array, sequence: Array) -> None:
         batch[self._key] = sequence
 
-    def previous(self, history: Array) -> Array:
-        return history[: -self.shape[1]]
-
 
 class Lengths:
     """Rows of unequal lengths, which the engines take longest first."""
@@ -63,20 +59,13 @@ class Lengths:
         self.order = np.argsort(-lengths, kind="stable")
         self.sorted = lengths[self.order]
 
-    def sort(self, backend: Backend, state: State) -> State:
-        hidden, memory = (backend.aligned_empty(part.shape, part.dtype) for part in state)
-        hidden[...], memory[...] = state.hidden[self.order], state.memory[:, self.order]
-        return State(hidden, memory)
-
-    def unsort(self, ordered: State, state: State) -> None:
-        state.hidden[self.order], state.memory[:, self.order] = ordered
-
 
 class Ragged:
     """Each row has its own length, and a reversed one begins at its own end."""
 
     def __init__(self, lengths: Lengths, steps: range, reverse: bool) -> None:
         self._lengths, self._steps, self._reverse = lengths, steps, reverse
+        self.steps = len(steps)
 
     @lazy
     def counts(self) -> np.ndarray:
@@ -105,26 +94,18 @@ class Ragged:
         for start in range(0, len(self._steps), length):
             yield Ragged(self._lengths, self._steps[start : start + length], self._reverse)
 
-    def oriented(self, batch: np.ndarray) -> np.ndarray:
-        """A view whose first axis runs the way that the steps do."""
-        return batch[::-1] if self._reverse else batch
-
-    def starts(self, oriented: np.ndarray) -> np.ndarray:
-        """Where each row's first step lies in such a view, in elements, longest row first."""
-        skipped = len(oriented) - self._lengths.sorted if self._reverse else 0
-        step, row = (stride // oriented.itemsize for stride in oriented.strides[:2])
-        return (skipped + self._steps.start) * step + self._lengths.order * row
+    def scattered(self, batch: np.ndarray) -> Scattered:
+        """These steps where they lie."""
+        skipped = len(batch) - self._lengths.sorted if self._reverse else 0
+        oriented = batch[::-1] if self._reverse else batch
+        step, row = oriented.strides[:2]
+        return Scattered(oriented, (skipped + self._steps.start) * step + self._lengths.order * row)
 
     def read(self, batch: Array) -> Array:
         return batch[self._key]
 
     def write(self, batch: Array, sequence: Array) -> None:
         batch[self._key] = sequence
-
-    def previous(self, history: Array) -> Array:
-        steps, ranks = self._places
-        firsts = np.cumsum(np.concatenate([[0, len(self._lengths.order)], self.counts]))
-        return history[firsts[steps] + ranks]
 
 
 def schedule_for(steps: int, batch: int, lengths: Lengths | None, reverse: bool) -> Schedule:

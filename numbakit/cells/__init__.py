@@ -1,1 +1,1 @@
-"""The equations of the recurrent cells, which know no backend."""
+"""Step functions: their graph, its gradient and its division into stages. It knows no backend."""

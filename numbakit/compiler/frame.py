@@ -157,6 +157,12 @@ def frame_of(site: Site, record: Any) -> Any:
     return site.builder.bitcast(room, WORD.as_pointer())
 
 
+@primitive(lambda first, _: first(first, types.int64))
+def member_of(site: Site, first: Any, number: Any) -> Any:
+    """One of several frames of a kind that follow each other."""
+    return site.builder.gep(first, [site.builder.mul(number, WORD(site.result.words))])
+
+
 def symbol_table(symbols: list[str], kind: Any) -> Any:
     """A function for compiled code from n to `symbols[n]` as a `kind`, safe to cache."""
 

@@ -1,12 +1,23 @@
 """A Python object in compiled code, as a frame that it provides and keeps alive."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, ir
 from numba.core.imputils import lower_constant
-from numba.extending import NativeValue, box, make_attribute_wrapper, models, register_model, unbox
+from numba.core.rewrites import Rewrite, register_rewrite
+from numba.extending import (
+    NativeValue,
+    box,
+    lower_builtin,
+    lower_setattr,
+    make_attribute_wrapper,
+    models,
+    register_model,
+    unbox,
+)
 
 from numbakit.compiler.frame import numba_type
 
@@ -47,6 +58,13 @@ def _box(kind: Framed, value: Any, boxer: Any) -> Any:
     return given
 
 
+def _call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Numba types a call of the object by its `__call__` method, but does not lower it so."""
+    method = context.typing_context.resolve_getattr(signature.args[0], "__call__")
+    plain = signature.replace(args=signature.args[1:], recvr=signature.args[0])
+    return context.get_function(method, plain)(builder, args)
+
+
 def _refuse_global(noun: str, *_: Any) -> NoReturn:
     raise TypeError(f"a {noun} must be an argument of a compiled function, not a global")
 
@@ -56,6 +74,32 @@ def register(kind: type[Framed]) -> type[Framed]:
     register_model(kind)(_Model)
     make_attribute_wrapper(kind, "frame", "_frame")
     lower_constant(kind)(functools.partial(_refuse_global, kind.noun))
+    lower_builtin(kind, kind, types.VarArg(types.Any))(_call)
     unbox(kind)(_unbox)
     box(kind)(_box)
     return kind
+
+
+def setter(kind: type[Framed], attribute: str) -> Callable[[Any], Any]:
+    """Have compiled code assign to the attribute by calling `assign(owner, value)`."""
+
+    def define(assign: Callable[[Any, Any], None]) -> Any:
+        @lower_setattr(kind, attribute)
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            context.compile_internal(builder, assign, signature, args)
+
+        return assign
+
+    return define
+
+
+@register_rewrite("after-inference")
+class _AssignAsGiven(Rewrite):
+    """Numba would first cast the value to the attribute's own type, which fails for a view."""
+
+    def match(self, function: Any, block: Any, kinds: Any, calls: Any) -> bool:
+        for each in block.find_insts(ir.SetAttr):
+            if isinstance(owner := kinds[each.target.name], Framed):
+                del calls[each]
+                calls[each] = types.void(owner, kinds[each.value.name])
+        return False

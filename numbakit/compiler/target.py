@@ -1,7 +1,7 @@
 """The vector registers of the CPU that Numba compiles for."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding
@@ -61,17 +61,20 @@ def _is_arm() -> bool:
     return binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 
-@once
-def _probe_assembly() -> str:
-    """Ask LLVM what it would use, since a CPU's name implies features that no list shows."""
+def target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = config.CPU_FEATURES
     if features is None:
         features = "" if config.CPU_NAME else get_host_cpu_features()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(cpu_name(), features)
-    return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))
+    return target.create_target_machine(cpu_name(), features, jit=True)
+
+
+@once
+def _probe_assembly() -> str:
+    """Ask LLVM what it would use, since a CPU's name implies features that no list shows."""
+    return str(target_machine().emit_assembly(binding.parse_assembly(_PROBE)))
 
 
 @functools.cache

@@ -5,7 +5,6 @@ A *kind* is a Numba type: a `Vector`, or a tuple of them, whose members lie a st
 memory.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -87,28 +86,6 @@ def _lanewise(function: Any, emit: Any) -> None:
 
 _lanewise(operator.add, lambda site, a, b: _add(site, a, b, _FUSE))
 _lanewise(operator.sub, lambda site, a, b: site.builder.fsub(a, b, flags=_FUSE))
-_lanewise(operator.mul, lambda site, a, b: site.builder.fmul(a, b, flags=_FUSE))
-_lanewise(operator.truediv, lambda site, a, b: site.builder.fdiv(a, b))
-_lanewise(math.copysign, lambda site, a, b: _call(site, "copysign", a, b))
-# As in Python, min and max keep a NaN in their first argument.
-_lanewise(min, lambda site, a, b: site.builder.select(site.builder.fcmp_ordered("<", b, a), b, a))
-_lanewise(max, lambda site, a, b: site.builder.select(site.builder.fcmp_ordered(">", b, a), b, a))
-
-
-@primitive(lambda *kinds: next(k for k in kinds if isinstance(k, Vector))(*kinds))
-def select_greater(site: Site, *values: Any) -> Any:
-    """`c if a > b else d`, lane by lane."""
-    a, b, c, d = (_as_vector(site, *each) for each in zip(site.kinds, values, strict=True))
-    return site.builder.select(site.builder.fcmp_ordered(">", a, b), c, d)
-
-
-@primitive(_like_first)
-def bits_shifted_left(site: Site, value: Any, places: Any) -> Any:
-    """The floats whose bit patterns are those of `value`, shifted."""
-    builder, word = site.builder, ir.IntType(site.result.dtype.bitwidth)
-    bits = builder.bitcast(value, ir.VectorType(word, site.result.lanes))
-    by = _broadcast(builder, builder.trunc(places, word), site.result.lanes)
-    return builder.bitcast(builder.shl(bits, by), value.type)
 
 
 @primitive(_of_given_kind)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from numbakit.rnn.lstm_gru import GRU, LSTM
+from numbakit.rnn.built_in import GRU, LSTM, RNN
 
-Loaded = LSTM | GRU
+Loaded = LSTM | GRU | RNN
 Build = Callable[[], Loaded]
 Found = list[tuple[str, Build]]  # a file's layers by name, which can be built while it is open
 
-LAYERS: dict[str, type[Loaded]] = {"LSTM": LSTM, "GRU": GRU}
+LAYERS: dict[str, type[Loaded]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 OUR_GATES = {"LSTM": "ifco", "GRU": "rzn"}
 
 

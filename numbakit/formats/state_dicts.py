@@ -48,7 +48,7 @@ def layers_among(keys: Collection[str], read: Read, **options: Any) -> Found:
     found: Found = [
         (prefix.removesuffix("."), functools.partial(_build, prefix, modules, keys, read, options))
         for prefix, names in modules.items()
-        if not _is_plain_rnn(names, read)
+        if "activation" in options or not _is_plain_rnn(names, read)  # which its keys do not tell
     ]
     if modules and not found:
         raise ValueError(f"it has no LSTM or GRU, only plain RNNs under {list(modules)}")
@@ -132,7 +132,7 @@ def _build(
         raise ValueError(f"it lacks {missing}")
     shape = arrays[f"weight_hh{end}"].shape
     cells = arrays.get(f"weight_hr{end}", arrays[f"weight_hh{end}"]).shape[1:]
-    for kind, gates in OUR_GATES.items():
-        if len(cells) == 1 and shape[:1] == (len(gates) * cells[0],):
-            return LAYERS[kind].from_state_dict(arrays, **options)
+    for kind in LAYERS.values() if "activation" in options else map(LAYERS.get, OUR_GATES):
+        if len(cells) == 1 and shape[:1] == (kind._options_type.gates * cells[0],):
+            return kind.from_state_dict(arrays, **options)
     raise ValueError(f"weight_hh{end} has shape {shape}, which fits neither an LSTM nor a GRU")

@@ -55,8 +55,14 @@ def _register(operation: Callable[..., Any], module: str) -> None:
 
 for _operation in OPERATIONS:
     _register(_operation, "operations")
-_register(Stream.step, "stepping")
-_register(Stream.reset, "stepping")
+for _operation in (
+    Stream.step,
+    Stream.__call__,
+    Stream.reset,
+    Stream._get_state,
+    Stream._set_state,
+):
+    _register(_operation, "stepping")
 
 
 @typeof_impl.register(type(np.s_))
@@ -70,7 +76,7 @@ def _numba_type_(stream: Stream) -> Any:
 
 
 def _framed(stream: Stream) -> Any:
-    return _load("stepping").framed(stream)
+    return _load("streaming").framed(stream)
 
 
 # Numba reads these at every call, so each stream keeps its own.

@@ -1,15 +1,61 @@
-"""What the block ops share: their checks, and the single step of a cell op."""
+"""What the block ops share: their checks, and the tracing of their equations."""
 
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from numbakit.backends.engine import ForwardStage, StageWeights
 from numbakit.backends.interface import Backend
-from numbakit.cells.equations import Stage
+from numbakit.cells.gradients import gradients
+from numbakit.cells.graph import replaced
+from numbakit.cells.program import LOOP, Form, Kernel
+from numbakit.cells.recurrence import SEQUENCES, Recurrence, Write, reads
+from numbakit.cells.scheduling import program_of
+from numbakit.cells.standins import Trace, Value
 from numbakit.core.host import Array
 from numbakit.plans.matrices import check_real
+from numbakit.rnn.direction import with_contiguous_rows
 from numbakit.rnn.inputs import as_reals
+
+Pointwise = Callable[..., Sequence[Value]]
+
+
+def sequences_of(trace: Trace, widths: Sequence[int]) -> list[Value]:
+    """Stand-ins for the first arrays of a run."""
+    return [Value(trace, *reads(SEQUENCES + n, [width])) for n, width in enumerate(widths)]
+
+
+def written_after(count: int, results: Sequence[Value]) -> Recurrence:
+    """Each result goes to an array of its own, after the `count` that are read."""
+    return tuple(Write(SEQUENCES + n, 0, each.node) for n, each in enumerate(results, count))
+
+
+def unknown_like(value: Value, gates: int) -> Value:
+    """What went into some gates. A gradient op is not given it, and does not need it."""
+    return Value(value.trace, *reads(-1, [gates * value.node.width]))
+
+
+def pulled_back(
+    seeds: Iterable[tuple[Value, Value]],
+    wanted: Sequence[Value],
+    known: Iterable[tuple[Value, Value]],
+) -> list[Value]:
+    """Gradients, which use the values that the forward op returned for those in `known`."""
+    found = gradients([(a.node, b.node) for a, b in seeds], [each.node for each in wanted])
+    nodes = replaced(found, {value.node: given.node for value, given in known})
+    return [Value(wanted[0].trace, node) for node in nodes]
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel_of(
+    function: Pointwise, settings: Any, widths: tuple[int, ...], dtype: np.dtype
+) -> tuple[Kernel, list[int]]:
+    results = function(settings, *sequences_of(Trace(dtype), widths))
+    program = program_of(written_after(len(widths), results), Form(is_one_step=True))
+    ((_, kernel),) = program.phases[LOOP]
+    assert kernel
+    return kernel, [each.node.width for each in results]
 
 
 class Block:
@@ -37,25 +83,29 @@ class Block:
         shape = self.inputs + self.hidden, gates * self.hidden
         return as_reals(self.backend, value, name, shape).astype(self.dtype, "K", copy=False)
 
-    def halves(self, matrix: Array) -> tuple[Array, Array]:
-        """Its `weight_ih` and `weight_hh`."""
-        return matrix[: self.inputs].T, matrix[self.inputs :].T
+    def vector(self, value: Any, name: str, gates: int = 1) -> Array:
+        return as_reals(self.backend, value, name, (gates * self.hidden,))
 
-    def bias(self, value: Any, name: str, gates: int) -> Array:
-        bias = as_reals(self.backend, value, name, (gates * self.hidden,))
-        return bias.astype(self.dtype, "C", copy=False).reshape(gates, self.hidden)
+    def after_x(self, h: Array) -> Array:
+        """`[x, h]`, for a cell op."""
+        both = self.backend.empty((self.batch, self.inputs + self.hidden), self.dtype)
+        both[:, : self.inputs], both[:, self.inputs :] = self.x, h
+        return both
 
-    def one_step(
-        self, stage: Stage, w: Array, constants: Array, operand: Array, planes: Array
-    ) -> None:
-        """Run a stage on `[x, operand] @ w`. `planes` holds what it saves, output, and memory."""
-        backend, batch, saved = self.backend, self.batch, stage.saved
-        products = backend.zeros((2 * batch, w.shape[1]), self.dtype)  # the input's half stays zero
-        backend.gemm(np.concatenate((self.x, operand), 1), w, 1.0, 0.0, products[:batch])
-        weights, tape = StageWeights(stage, None, w, constants), planes[:saved].swapaxes(0, 1)
-        out, memory = planes[saved], planes[saved + 1 :]
-        apply = self.kernels.bind_forward(ForwardStage(weights, memory, out, tape, products, None))
-        apply(0, 0, batch, batch)
+    def product(self, a: Array, b: Array) -> Array:
+        out = self.backend.empty((len(a), b.shape[1]), self.dtype)
+        self.backend.gemm(a, b, 1.0, 0.0, out)
+        return out
+
+    def pointwise(self, function: Pointwise, settings: Any, *given: Array) -> list[Array]:
+        """The (B, n) results of `function(settings, *given)`, whose arrays are (B, n) or (n,)."""
+        arrays = [with_contiguous_rows(array, self.dtype) for array in given]
+        sizes = tuple([array.shape[-1] for array in arrays])
+        kernel, widths = _kernel_of(function, settings, sizes, self.dtype)
+        results = [self.backend.empty((self.batch, width), self.dtype) for width in widths]
+        places = [*[results[0]] * SEQUENCES, *arrays, *results]  # it uses none of the first
+        self.kernels.bind_kernel(kernel, places, self.batch)(0, 1)
+        return results
 
     def per_step(self, value: Any, name: str) -> Array:
         """An array with a value for each unit, laid out like `x`."""
@@ -70,8 +120,3 @@ class Block:
     def results(self, kind: Any, *arrays: Array) -> Any:
         """A named tuple of arrays for the user."""
         return kind._make(map(self.backend.result, arrays))
-
-
-def as_tape(planes: Array) -> Array:
-    """The (N, saved, H) view that engines take of a (saved, ..., H) array."""
-    return planes.reshape(len(planes), -1, planes.shape[-1]).swapaxes(0, 1)

@@ -2,15 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from numbakit.backends.choice import backend_of
-from numbakit.backends.engine import Retreat, StageWeights, State
-from numbakit.cells import equations
-from numbakit.core.host import Array
-from numbakit.rnn.blas_engine import BlasEngine
-from numbakit.rnn.blocks import Block, as_tape
+import numpy as np
 
-# A stage's planes are the three values that it saves, its output, and its memory: h and u.
-_OUTPUT, _MEMORY, _PLANES = 3, 4, 6
+from numbakit.backends.choice import backend_of
+from numbakit.cells.equations import gru_update, sigmoid
+from numbakit.core.host import Array
+from numbakit.rnn.blocks import Block, pulled_back, unknown_like
 
 
 class GRUCellOutputs(NamedTuple):
@@ -27,12 +24,31 @@ class GRUCellGradients(NamedTuple):
     d_r_bar_u_bar: Array
 
 
-def _stage_arrays(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> list[tuple[Array, Array]]:
-    """Each stage's matrix and bias."""
-    return [
-        (block.w, block.bias(b_ru, "b_ru", 2)),
-        (block.matrix(w_c, "w_c", 1), block.bias(b_c, "b_c", 1)),
-    ]
+def _gates(_: None, product: Any, bias: Any, h: Any) -> list[Any]:
+    r, u = map(sigmoid, np.split(product + bias, 2, axis=-1))
+    return [r, u, r * h]
+
+
+def _update(_: None, product: Any, bias: Any, u: Any, h: Any) -> list[Any]:
+    c = np.tanh(product + bias)
+    return [c, gru_update(c, u, h)]
+
+
+def _update_gradients(_: None, c: Any, u: Any, h: Any, d_h: Any) -> list[Any]:
+    product = unknown_like(h, 1)
+    own_c, own_h = _update(None, product, 0, u, h)
+    return pulled_back([(own_h, d_h)], [product, u, h], [(own_c, c)])
+
+
+def _gate_gradients(_: None, r: Any, u: Any, h: Any, d_u: Any, d_reset: Any) -> list[Any]:
+    product = unknown_like(h, 2)
+    own_r, own_u, reset = _gates(None, product, 0, h)
+    return pulled_back([(own_u, d_u), (reset, d_reset)], [product, h], [(own_r, r), (own_u, u)])
+
+
+def _others(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> tuple[Array, Array, Array]:
+    b_ru = block.vector(b_ru, "b_ru", 2)
+    return block.matrix(w_c, "w_c", 1), b_ru, block.vector(b_c, "b_c")
 
 
 def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any) -> GRUCellOutputs:
@@ -58,14 +74,12 @@ def gru_block_cell(x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any
         The reset and update gates, the candidate, and ``u * h_prev + (1 - u) * c``.
     """
     block = Block(backend_of(x, h_prev, w_ru, w_c, b_ru, b_c), x, 2, h_prev, w_ru, "w_ru", 2)
-    (w_ru, b_ru), (w_c, b_c) = _stage_arrays(block, w_c, b_ru, b_c)
-    reset, update = block.backend.empty((2, _PLANES, block.batch, block.hidden), block.dtype)
-    if reset.size:
-        reset[_MEMORY:] = block.h_prev
-        block.one_step(equations.RESET, w_ru, b_ru, reset[_MEMORY], reset)
-        update[_MEMORY:] = reset[_MEMORY:]
-        block.one_step(equations.UPDATE, w_c, b_c, reset[_OUTPUT], update)
-    r, u, c, h = reset[0], reset[1], update[0], update[_OUTPUT]
+    (w_c, b_ru, b_c), h_prev = _others(block, w_c, b_ru, b_c), block.h_prev
+    if not h_prev.size:
+        return block.results(GRUCellOutputs, *block.zeros(4, *h_prev.shape))
+    product = block.product(block.after_x(h_prev), block.w)
+    r, u, reset = block.pointwise(_gates, None, product, b_ru, h_prev)
+    c, h = block.pointwise(_update, None, block.product(block.after_x(reset), w_c), b_c, u, h_prev)
     return block.results(GRUCellOutputs, r, u, c, h)
 
 
@@ -92,21 +106,15 @@ def gru_block_cell_grad(
     """
     backend = backend_of(x, h_prev, w_ru, w_c, b_ru, b_c, r, u, c, d_h)
     block = Block(backend, x, 2, h_prev, w_ru, "w_ru", 2)
-    stages = zip(
-        (equations.RESET, equations.UPDATE), _stage_arrays(block, w_c, b_ru, b_c), strict=True
-    )
-    weights = [StageWeights(stage, *block.halves(w), b) for stage, (w, b) in stages]
-    engine, shape = BlasEngine(backend, weights), block.h_prev.shape
+    (w_c, _, _), h_prev, shape = _others(block, w_c, b_ru, b_c), block.h_prev, block.h_prev.shape
     r, u, c, d_h = map(block.per_row, (r, u, c, d_h), ("r", "u", "c", "d_h"))
     if not d_h.size:
         shapes = block.x.shape, shape, shape, (block.batch, 2 * block.hidden)
         return block.results(GRUCellGradients, *(block.zeros(*each) for each in shapes))
-    planes = backend.aligned_empty((7, *shape), block.dtype)
-    for n, plane in enumerate((r, u, block.h_prev, c, u, block.h_prev, d_h)):
-        planes[n] = plane
-    d_state = State(block.zeros(*shape), block.zeros(2, *shape))
-    saved = [as_tape(planes[:3]), as_tape(planes[3:6])]
-    run = Retreat(planes[6:], None, d_state, saved)
-    (d_ru,), (d_c,) = engine.backward(run, backend.aligned_empty)
-    d_x = engine.input_gradient(0, d_ru) + engine.input_gradient(1, d_c)
-    return block.results(GRUCellGradients, d_x, d_state.hidden + d_state.memory[0], d_c, d_ru)
+    of_x, of_h = np.s_[:, : block.inputs], np.s_[:, block.inputs :]
+    d_c, d_u, kept = block.pointwise(_update_gradients, None, c, u, h_prev, d_h)
+    through_c = block.product(d_c, w_c.T)
+    d_ru, reset = block.pointwise(_gate_gradients, None, r, u, h_prev, d_u, through_c[of_h])
+    through_ru = block.product(d_ru, block.w.T)
+    d_x, d_h_prev = through_c[of_x] + through_ru[of_x], kept + reset + through_ru[of_h]
+    return block.results(GRUCellGradients, d_x, d_h_prev, d_c, d_ru)

@@ -52,11 +52,25 @@ def seeds_after(generator: np.random.Generator) -> Iterator[tuple[int, ...]]:
 
 
 def as_input(backend: Backend, options: Options, value: Any) -> Array:
-    x, size = as_reals(backend, value, "x"), options.input_size
-    if x.ndim not in (2, 3) or x.shape[-1] != size:
-        batched = f"(B, T, {size})" if options.batch_first else f"(T, B, {size})"
-        raise ValueError(f"x must have shape {batched} or (T, {size}), not {x.shape}")
+    x = as_reals(backend, value, "x")
+    check_input(x.shape, options.input_size, options.batch_first)
     return x
+
+
+def check_input(shape: Shape, size: int, batch_first: bool) -> None:
+    if not 2 <= len(shape) <= 3 or shape[-1] != size:
+        if batch_first:
+            message = "x must have shape (B, T, {0}) or (T, {0}), not {1}"
+            raise BadValueError(message, size, tuple(shape))
+        raise BadValueError(
+            "x must have shape (T, B, {0}) or (T, {0}), not {1}", size, tuple(shape)
+        )
+
+
+def check_batch(shape: Shape, batch: int, wanted: int) -> None:
+    if batch != wanted:
+        message = "x of shape {} has a batch of {}, not the stream's {}"
+        raise BadValueError(message, tuple(shape), batch, wanted)
 
 
 def time_major(options: Options, array: Array) -> Array:

@@ -1,27 +1,16 @@
-"""All that the LSTM and the GRU share."""
+"""All that the layers share."""
 
 import itertools
-import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from numbakit.backends import cpu
-from numbakit.backends.choice import backend_named, backend_of
+from numbakit.backends.choice import backend_named
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
-from numbakit.rnn import saving
-from numbakit.rnn import weights as keyed
-from numbakit.rnn.inputs import (
-    as_generator,
-    as_input,
-    as_lengths,
-    as_reals,
-    seeds_after,
-    time_major,
-)
+from numbakit.rnn.inputs import as_generator, as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.options import Options, as_size
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in
@@ -38,15 +27,15 @@ def option(name: str) -> Any:
 
 
 class Layer:
-    _options_type: ClassVar[type[Options]]
-    _gates: ClassVar[int]
     _dropout_seeds: Iterator[Any] = itertools.repeat(None)  # one for each call; None is a fresh one
 
-    input_size, hidden_size, num_layers = map(option, ("input_size", "hidden_size", "num_layers"))
-    bias, batch_first, dropout = map(option, ("bias", "batch_first", "dropout"))
-    bidirectional, reverse, dtype, engine = map(
-        option, ("bidirectional", "reverse", "dtype", "engine")
-    )
+    input_size, batch_first, reverse = map(option, ("input_size", "batch_first", "reverse"))
+    dtype, engine = map(option, ("dtype", "engine"))
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        """The widths of the arrays in the state of `step`."""
+        return self._stack.options.state_sizes * len(self._stack.directions)
 
     @property
     def device(self) -> str:
@@ -58,53 +47,56 @@ class Layer:
         self._spares: deque[Any] = deque(maxlen=_SPARE_BLOCKS * len(options.shapes))
         return self
 
-    def _beside(self, array: Any) -> Self:
-        """Move this new layer to the array's device."""
-        if (backend := backend_of(array)).device == self.device:
+    def _move(self, backend: Backend) -> Self:
+        """For a layer that is new."""
+        if backend.device == self.device:
             return self
         return self._set_up(backend, self._stack.options, self.state_dict())
 
-    def _initialise(self, options: Options, rng: Any) -> None:
-        generator = as_generator(rng)
-        self._set_up(cpu, options, options.initial_weights(generator))
-        if options.dropout:
-            self._dropout_seeds = seeds_after(generator)
+    def _check_forwards(self, action: str) -> None:
+        for name in ("bidirectional", "reverse"):
+            if getattr(self._stack.options, name):
+                raise ValueError(
+                    f"a layer with {name}=True cannot {action}: its outputs depend on future steps"
+                )
 
-    @classmethod
-    def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        return keyed.implied_options(arrays, cls._gates)
+    def step(
+        self, x: Any, state: Sequence[Any], w: Mapping[str, Any]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """One step in plain NumPy, without dropout, for use in the step of a `Recurrent`.
 
-    @classmethod
-    def from_state_dict(
-        cls, weights: Mapping[str, Any], *, prefix: str = "", **options: Any
-    ) -> Self:
-        """Make a layer from weights under PyTorch's keys.
-
-        >>> import numbakit as nk
-        >>> model = {f"encoder.{key}": w for key, w in nk.LSTM(3, 5, 2).state_dict().items()}
-        >>> nk.LSTM.from_state_dict(model, prefix="encoder.", batch_first=True)
-        LSTM(3, 5, num_layers=2, batch_first=True)
+        >>> import numbakit as nk, numpy as np
+        >>> lstm = nk.LSTM(1, 8)
+        >>> def step(x, state, w):
+        ...     h, state = lstm.step(x, state, w["lstm"])
+        ...     return h @ w["head"] + x, state
+        >>> weights = {"lstm": lstm.state_dict(), "head": np.ones((8, 1))}
+        >>> nk.Recurrent(step, weights, 1, lstm.state_sizes)(np.ones((5, 1)))[0].shape
+        (5, 1)
 
         Parameters
         ----------
-        weights : mapping
-            The keys of `state_dict`, or those of a cell module, which lack ``_l0``. They give the
-            sizes, the layers, the directions, the device and the dtype: float64 if any array is.
-        prefix : str
-            What the layer's keys begin with, dot included. Other keys are ignored.
-        **options
-            Those of the constructor that the weights do not reveal.
+        x : array, (B, I)
+        state : tuple of arrays
+            One (B, n) for each of `state_sizes`: for an LSTM, ``(h0, c0, h1, c1, ...)``.
+        w : mapping
+            The weights to use, under the keys of `state_dict`.
+
+        Returns
+        -------
+        output, state
         """
-        given = keyed.select_layer(weights, prefix)
-        arrays = {key: backend_of(value).as_array(value, key) for key, value in given.items()}
-        known = [field.name for field in fields(cls._options_type)]
-        if unknown := [name for name in options if name not in known]:
-            raise TypeError(f"{cls.__name__} has no option {unknown[0]!r} for given weights")
-        checked = cls._options_type(**cls._implied_options(arrays) | options)
-        return cls.__new__(cls)._set_up(backend_of(*given.values()), checked, given)
+        self._check_forwards("take one step")
+        if not isinstance(state, tuple | list) or len(state) != len(self.state_sizes):
+            wanted = f"a tuple of arrays with the widths {self.state_sizes}"
+            raise TypeError(f"state must be {wanted}, not {state!r:.200}")
+        return self._step(x, tuple(state), w)
+
+    def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights, with PyTorch's keys and layout, on the layer's device.
+        """Copies of the weights, on the layer's device. A built-in layer's are PyTorch's.
 
         >>> import numbakit as nk
         >>> {key: w.shape for key, w in nk.GRU(3, 5, bias=False).state_dict().items()}
@@ -129,13 +121,6 @@ class Layer:
             With exactly the keys and shapes of `state_dict`.
         """
         self._stack = Stack(self._stack.backend, self._stack.options, weights)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights and options to a .safetensors file: whole, or not at all.
-
-        `numbakit.load` reads it back, as a layer on the CPU.
-        """
-        saving.save(self.__getstate__(), path)
 
     def to(self, device: Any) -> Self:
         """A new layer with the same weights and options, on `device`.
@@ -170,8 +155,8 @@ class Layer:
             (T, B, I), or (B, T, I) with `batch_first`, or (T, I) for one sequence. Real numbers,
             which are cast to the layer's dtype.
         state : optional
-            The initial state, each array (L * D, B, H), or (L * D, H) for one sequence. None stands
-            for zeros.
+            The initial state, each array (L * D, B, H), or (L * D, H) for one sequence. Those of a
+            `Recurrent` lack the first axis. None stands for zeros.
         lengths : array_like of int, (B,), optional
             How many steps each row has, in any order. Later steps are never read, and give zeros.
 
@@ -185,7 +170,8 @@ class Layer:
         stack = self._stack
         with stack.backend.serving(x, *arrays_in(state)) as backend:
             x, states, lengths = _checked(backend, stack.options, x, state, lengths)
-            return backend.result(stack.infer(x, states, lengths)), states.for_user(backend)
+            y = stack.infer(x, states, lengths)
+            return backend.result(y), states.for_user(backend, states.rows)
 
     def vjp(
         self, x: Any, state: UserState = None, *, lengths: Any = None, rng: Any = None
@@ -225,17 +211,17 @@ class Layer:
             recording = Recording(stack, lengths, self._spares)
             y = recording.forward(x, states, generator)
             shape, rows = y.shape, states.rows
-            results = forward.result(y), states.for_user(forward)
+            results = forward.result(y), states.for_user(forward, rows)
 
         def pullback(dy: Any, dstate: UserState = None) -> Gradients:
             with forward.serving(dy, *arrays_in(dstate)) as backend:
                 if dy is None:
                     dy = backend.aligned_zeros(shape, options.dtype)
                 dy = as_reals(backend, dy, "dy", shape)
-                d_states = States(backend, options, dstate, rows, is_gradient=True)
+                d_states = States(backend, options, dstate, rows, "dstate")
                 dx, grads = recording.backward(dy, d_states)
                 grads = {key: backend.result(grad) for key, grad in grads.items()}
-                return backend.result(dx), d_states.for_user(backend), grads
+                return backend.result(dx), d_states.for_user(backend, rows), grads
 
         return results, pullback
 
@@ -252,17 +238,13 @@ class Layer:
         batch_size : int
             How many sequences advance together.
         state : optional
-            The initial state, each array (L, batch_size, H). None stands for zeros.
+            The initial state, as for calling the layer.
 
         Returns
         -------
         numbakit.rnn.Stream
         """
-        for name in ("bidirectional", "reverse"):
-            if getattr(self, name):
-                raise ValueError(
-                    f"a layer with {name}=True cannot stream: its outputs depend on future steps"
-                )
+        self._check_forwards("stream")
         kind = DeviceStream if self._stack.backend.is_asynchronous else Stream
         return kind(self, as_size(batch_size, "batch_size", least=0), state)
 
@@ -278,17 +260,19 @@ class Layer:
         weights = {key: stack.backend.to_host(array) for key, array in stack.state_dict().items()}
         return {"options": options, "weights": weights, "device": self.device}
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        backend = backend_named(pickled.get("device", "cpu"))
-        self._set_up(backend, self._options_type(**pickled["options"]), pickled["weights"])
+    def _changed_options(self, first: int) -> list[str]:
+        """Those from the `first` on that are not at their defaults."""
+        options: Any = self._stack.options
+        changed = [f.name for f in fields(options)[first:] if getattr(options, f.name) != f.default]
+        values = options.values() | {"dtype": self.dtype.name}
+        return [f"{name}={values[name]!r}" for name in changed]
+
+    def _arguments(self) -> list[str]:
+        raise NotImplementedError
 
     def __repr__(self) -> str:
-        shown = [str(self.input_size), str(self.hidden_size)]
-        for field in fields(self._stack.options)[2:]:
-            if (value := getattr(self, field.name)) != field.default:
-                shown.append(f"{field.name}={value.name if field.name == 'dtype' else value!r}")
         moved = "" if self.device == "cpu" else f".to({self.device!r})"
-        return f"{type(self).__name__}({', '.join(shown)}){moved}"
+        return f"{type(self).__name__}({', '.join(self._arguments())}){moved}"
 
 
 def _checked(

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from numbakit.cells import equations
-from numbakit.cells.equations import Cell
+from numbakit.cells.equations import ACTIVATIONS
+from numbakit.cells.recurrence import Step, offsets_of
+from numbakit.cells.tracing import trace_step
 from numbakit.core.lazy import lazy
 from numbakit.core.scalars import as_flag, as_int, as_real
 
@@ -36,10 +38,16 @@ def _as_dtype(value: Any, name: str) -> np.dtype:
     raise TypeError(f"{name} must be float32 or float64, not {value!r}")
 
 
-def _as_engine(value: Any, name: str) -> str:
-    if not isinstance(value, str) or value not in ENGINES:
-        raise ValueError(f"{name} = {value!r} is not one of {ENGINES}")
-    return value
+def _one_of(choices: tuple[str, ...], value: Any, name: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} = {value!r} is not one of {choices}")
+    return str(value)
+
+
+def _as_sizes(value: Any, name: str) -> tuple[int, ...]:
+    if not np.iterable(value):
+        raise TypeError(f"{name} must be a tuple of integers, not {value!r}")
+    return tuple(as_size(size, f"{name}[{n}]") for n, size in enumerate(value))
 
 
 def _as_probability(value: Any, name: str) -> float:
@@ -61,13 +69,74 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "dropout": _as_probability,
     "cell_clip": _as_limit,
     "dtype": _as_dtype,
-    "engine": _as_engine,
+    "engine": functools.partial(_one_of, ENGINES),
+    "state_sizes": _as_sizes,
+    **dict.fromkeys(["activation", "gate_activation"], functools.partial(_one_of, (*ACTIVATIONS,))),
 }
 
 
-@dataclass(frozen=True)
 class Options:
-    """What every layer has. A subclass adds its own, and names its cell."""
+    """What every layer has. A subclass is a frozen dataclass, whose fields are checked by name."""
+
+    input_size: int
+    num_layers: int
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    reverse: bool
+    dtype: Any
+    engine: str
+    # These are for one direction of one layer.
+    output_size: Any
+    state_sizes: Any
+    state_names: tuple[str, ...]  # none if the user's state has no axis for layers
+    # These have an entry for each direction of each layer.
+    shapes: Any  # by what its keys end with, its weights' shapes by name
+    steps: Any
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            if check := as_flag if field.type is bool else _CHECKS.get(field.name):
+                object.__setattr__(self, field.name, check(getattr(self, field.name), field.name))
+        if self.bidirectional and self.reverse:
+            raise ValueError("reverse = True is for one direction, but bidirectional = True")
+
+    def values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    @lazy
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @lazy
+    def has_tuple_state(self) -> bool:
+        return len(self.state_names) != 1
+
+    @lazy
+    def state_columns(self) -> list[slice]:
+        pairs = zip(offsets_of(self.state_sizes), self.state_sizes, strict=False)
+        return [slice(offset, offset + size) for offset, size in pairs]
+
+    @lazy
+    def state_width(self) -> int:
+        return offsets_of(self.state_sizes)[-1]
+
+    @lazy
+    def keyed_shapes(self) -> Shapes:
+        return {
+            name + end: shape for end, named in self.shapes.items() for name, shape in named.items()
+        }
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(options: "CellOptions", inputs: int) -> Step:
+    shapes = options.direction_shapes(inputs)
+    return trace_step(options.cell, shapes, inputs, options.state_sizes, options.dtype)
+
+
+@dataclass(frozen=True)
+class CellOptions(Options):
+    """Those of the built-in layers. A subclass adds its own, and gives its cell."""
 
     input_size: int
     hidden_size: int
@@ -79,44 +148,31 @@ class Options:
     reverse: bool = False
     dtype: Any = np.float32
     engine: str = "auto"
+    activation: str = "tanh"
 
-    def __post_init__(self) -> None:
-        for name, value in self.values().items():
-            object.__setattr__(self, name, _CHECKS.get(name, as_flag)(value, name))
-        if self.bidirectional and self.reverse:
-            raise ValueError("reverse = True is for one direction, but bidirectional = True")
+    gates, state_names = 1, ("h",)
 
-    def values(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def cell(self, x: Any, state: tuple[Any, ...], w: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The step function of one direction."""
+        return equations.rnn(x, state, w, squash=ACTIVATIONS[self.activation])
 
-    @property
-    def cell(self) -> Cell:
-        raise NotImplementedError
-
-    @property
+    @lazy
     def output_size(self) -> int:
-        """That of one direction."""
         return self.hidden_size
 
-    @property
-    def limit(self) -> float | None:
-        """What the memory is clipped to."""
-        return None
+    @lazy
+    def state_sizes(self) -> tuple[int, ...]:
+        return (self.output_size, self.hidden_size)[: len(self.state_names)]
 
-    @property
-    def directions(self) -> int:
-        return 2 if self.bidirectional else 1
-
-    def _shapes(self, inputs: int) -> Shapes:
-        rows = self.hidden_size * sum(s.gates for s in self.cell.stages if s.takes_input)
+    def direction_shapes(self, inputs: int) -> Shapes:
+        rows = self.gates * self.hidden_size
         biases = {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         return {"weight_ih": (rows, inputs), "weight_hh": (rows, self.output_size), **biases}
 
     @lazy
     def shapes(self) -> dict[str, Shapes]:
-        """For each direction of each layer, what its keys end with, and its weights by name."""
         return {
-            f"_l{layer}{suffix}": self._shapes(
+            f"_l{layer}{suffix}": self.direction_shapes(
                 self.directions * self.output_size if layer else self.input_size
             )
             for layer in range(self.num_layers)
@@ -124,10 +180,8 @@ class Options:
         }
 
     @lazy
-    def keyed_shapes(self) -> Shapes:
-        return {
-            name + end: shape for end, named in self.shapes.items() for name, shape in named.items()
-        }
+    def steps(self) -> list[Step]:
+        return [_traced(self, named["weight_ih"][1]) for named in self.shapes.values()]
 
     def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         self._check_memory()
@@ -151,10 +205,13 @@ class Options:
 
 
 @dataclass(frozen=True)
-class LSTMOptions(Options):
+class LSTMOptions(CellOptions):
+    gate_activation: str = "sigmoid"
     proj_size: int = 0
     peepholes: bool = False
     cell_clip: float | None = None
+
+    gates, state_names = 4, ("h", "c")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,31 +220,27 @@ class LSTMOptions(Options):
                 f"proj_size = {self.proj_size} must be less than hidden_size = {self.hidden_size}"
             )
 
-    @lazy
-    def cell(self) -> Cell:
-        first = equations.PEEPHOLE if self.peepholes or self.cell_clip else equations.LSTM
-        return Cell((first, equations.PROJECTION) if self.proj_size else (first,), ("h", "c"))
+    def cell(self, x: Any, state: tuple[Any, ...], w: Any) -> tuple[Any, tuple[Any, ...]]:
+        squash, gate = ACTIVATIONS[self.activation], ACTIVATIONS[self.gate_activation]
+        return equations.lstm(x, state, w, squash=squash, gate=gate, limit=self.cell_clip)
 
-    @property
+    @lazy
     def output_size(self) -> int:
         return self.proj_size or self.hidden_size
 
-    @property
-    def limit(self) -> float | None:
-        return self.cell_clip
-
-    def _shapes(self, inputs: int) -> Shapes:
+    def direction_shapes(self, inputs: int) -> Shapes:
         projection = {"weight_hr": (self.proj_size, self.hidden_size)} if self.proj_size else {}
         peepholes = {"weight_ch": (3, self.hidden_size)} if self.peepholes else {}
-        return {**super()._shapes(inputs), **projection, **peepholes}
+        return {**super().direction_shapes(inputs), **projection, **peepholes}
 
 
 @dataclass(frozen=True)
-class GRUOptions(Options):
+class GRUOptions(CellOptions):
+    gate_activation: str = "sigmoid"
     reset_after: bool = True
 
-    @lazy
-    def cell(self) -> Cell:
-        return Cell(
-            (equations.GRU,) if self.reset_after else (equations.RESET, equations.UPDATE), ("h",)
-        )
+    gates = 3
+
+    def cell(self, x: Any, state: tuple[Any, ...], w: Any) -> tuple[Any, tuple[Any, ...]]:
+        squash, gate = ACTIVATIONS[self.activation], ACTIVATIONS[self.gate_activation]
+        return equations.gru(x, state, w, squash=squash, gate=gate, resets_after=self.reset_after)

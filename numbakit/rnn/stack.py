@@ -1,24 +1,16 @@
-"""All the layers and directions of an LSTM or a GRU."""
+"""All the layers and directions of a layer object."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from numbakit.backends.engine import State
 from numbakit.backends.interface import Backend
-from numbakit.backends.schedules import Lengths, Schedule, schedule_for
+from numbakit.backends.schedules import Lengths, schedule_for
 from numbakit.core.host import Array
-from numbakit.rnn.direction import Arrays, Direction
+from numbakit.rnn.direction import Arrays, Direction, Pass
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.options import Options
 from numbakit.rnn.states import States
-from numbakit.rnn.weights import check_keys, checked_weights
-
-
-class Pass(NamedTuple):
-    direction: int
-    schedule: Schedule
-    state: State  # in the schedule's order of rows
-    y: Array  # (T, B, P): this direction's part
+from numbakit.rnn.weights import check_keys, own_weights
 
 
 class Stack:
@@ -27,47 +19,49 @@ class Stack:
     def __init__(self, place: Backend, options: Options, weights: Mapping[str, Any]) -> None:
         check_keys(options, weights)
         with place.serving(*weights.values()) as backend:
-            arrays = checked_weights(backend, options, weights)
             self.backend, self.options = backend, options
+            self.arrays = own_weights(backend, options, weights)
             self.directions = [
-                Direction(backend, options, {name: arrays[name + end] for name in names})
-                for end, names in options.shapes.items()
+                Direction(backend, step, {name: self.arrays[name + end] for name in names}, options)
+                for step, (end, names) in zip(options.steps, options.shapes.items(), strict=True)
             ]
 
     def state_dict(self) -> Arrays:
-        return self.keyed([direction.arrays() for direction in self.directions])
+        return {key: array.copy() for key, array in self.arrays.items()}
 
-    def keyed(self, named: list[Arrays]) -> Arrays:
-        pairs = zip(self.options.shapes, named, strict=True)
-        return {name + end: array for end, arrays in pairs for name, array in arrays.items()}
+    def new_batch(self, like: Array, width: int, lengths: Lengths | None) -> Array:
+        new = self.backend.aligned_zeros if lengths else self.backend.aligned_empty
+        return new((*like.shape[:-1], width), self.options.dtype)
 
     def new_output(self, x: Array, lengths: Lengths | None) -> Array:
-        shape = *x.shape[:-1], self.options.directions * self.options.output_size
-        new = self.backend.aligned_zeros if lengths else self.backend.aligned_empty
-        return new(shape, self.options.dtype)
+        return self.new_batch(x, self.options.directions * self.options.output_size, lengths)
 
     def passes(
-        self, layer: int, y: Array, states: States, lengths: Lengths | None
-    ) -> Iterator[Pass]:
-        """One for each direction of a layer whose output, or its gradient, is `y`."""
-        options, y = self.options, time_major(self.options, y)
+        self, layer: int, x: Array, y: Array, states: States, lengths: Lengths | None
+    ) -> Iterator[tuple[int, Pass]]:
+        """For each direction of a layer, its number and its pass from `x` to its part of `y`."""
+        options = self.options
+        x, y = time_major(options, x), time_major(options, y)
         for side in range(options.directions):
             n, start = layer * options.directions + side, side * options.output_size
             schedule = schedule_for(len(y), y.shape[1], lengths, options.reverse or side == 1)
-            state = lengths.sort(self.backend, states[n]) if lengths else states[n]
-            yield Pass(n, schedule, state, y[..., start : start + options.output_size])
-            if lengths:
-                lengths.unsort(state, states[n])
+            part = y[..., start : start + options.output_size] if options.bidirectional else y
+            state = states.items[n]
+            is_sorted = lengths is None or not state.size
+            ordered = state if is_sorted else state[lengths.order]
+            yield n, Pass(x, part, schedule, ordered)
+            if not is_sorted:
+                state[lengths.order] = ordered
 
     def infer(self, x: Array, states: States, lengths: Lengths | None) -> Array:
         """Advance `states` over `x`, and return the outputs."""
         if has_no_steps(x, lengths):
             return self.new_output(x, lengths)
         for layer in range(self.options.num_layers):
-            inputs = time_major(self.options, x)  # lets go of the last layer's, before allocating
-            x = self.new_output(x, lengths)
-            for n, schedule, state, y in self.passes(layer, x, states, lengths):
-                self.directions[n].infer(inputs, schedule, state, y)
+            y = self.new_output(x, lengths)
+            for n, run in self.passes(layer, x, y, states, lengths):
+                self.directions[n].infer(run)
+            x, run = y, None  # lets go of the last layer's, before allocating
         return x
 
 

@@ -2,28 +2,25 @@
 
 from typing import Any
 
-from numbakit.backends.engine import State
 from numbakit.backends.interface import Backend
-from numbakit.indexmath import ceil_div
 from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
-UserState = Any  # (h, c) for an LSTM, h for a GRU
-
-_ALIGNMENT = 16  # items: at least a cache line
+UserState = Any  # h for an RNN or a GRU; otherwise a tuple
 
 
 def parts_of(options: Options, state: UserState, name: str) -> tuple[Any, ...]:
-    letters = options.cell.states
+    count = len(options.state_sizes)
     if state is None:
-        return (None,) * len(letters)
-    if len(letters) == 1:
+        return (None,) * count
+    if not options.has_tuple_state:
         return (state,)
-    if not isinstance(state, tuple | list) or len(state) != len(letters):
+    if not isinstance(state, tuple | list) or len(state) != count:
         given = type(state).__name__ + (
             f" of {len(state)}" if isinstance(state, tuple | list) else ""
         )
-        raise TypeError(f"{name} must be a tuple ({', '.join(letters)}) or None, not {given}")
+        wanted = f"({', '.join(options.state_names)})" if options.state_names else f"of {count}"
+        raise TypeError(f"{name} must be a tuple {wanted} or None, not {given}")
     return tuple(state)
 
 
@@ -44,40 +41,30 @@ class States:
         options: Options,
         given: UserState,
         rows: tuple[int, ...],
-        is_gradient: bool = False,
+        name: str = "state",
     ) -> None:
-        cell, count, batch = options.cell, len(options.shapes), rows[0] if rows else 1
-        planes = cell.stages[0].memory + is_gradient * cell.stages[0].d_extras
-        self.rows, self._is_gradient, self._has_cell = rows, is_gradient, len(cell.states) > 1
-        hidden_size = count * batch * options.output_size
-        memory_at = ceil_div(hidden_size, _ALIGNMENT) * _ALIGNMENT
-        size = memory_at + count * planes * batch * options.hidden_size
+        self.rows, self._options = rows, options
+        shape = len(options.shapes), rows[0] if rows else 1, options.state_width
         # One array, so that one assignment, which no interrupt divides, replaces the whole state.
-        self.items = backend.aligned_zeros((size,), options.dtype)
-        self.hidden = self.items[:hidden_size].reshape(count, batch, options.output_size)
-        self.memory = self.items[memory_at:].reshape(count, planes, batch, options.hidden_size)
+        self.items = backend.zeros(shape, options.dtype)
         if given is None:
             return
-        name = "dstate" if is_gradient else "state"
-        arrays = self.hidden, self.memory[:, 0]
-        for n, part in enumerate(parts_of(options, given, name)):
+        pairs = zip(self._parts(rows), parts_of(options, given, name), strict=True)
+        for n, (own, part) in enumerate(pairs):
             if part is not None:
-                label = f"{name}'s {cell.states[n]}" if self._has_cell else name
-                checked = as_reals(backend, part, label, (count, *rows, arrays[n].shape[2]))
-                arrays[n][...] = checked.reshape(arrays[n].shape)
-        if not (self._has_cell or is_gradient):
-            self.memory[:, 0] = self.hidden
+                own[...] = as_reals(backend, part, self._label(name, n), own.shape)
 
-    def __getitem__(self, direction: int) -> State:
-        return State(self.hidden[direction], self.memory[direction])
+    def _label(self, name: str, n: int) -> str:
+        if not self._options.has_tuple_state:
+            return name
+        names = self._options.state_names
+        return f"{name}'s {names[n]}" if names else f"{name}[{n}]"
 
-    def for_user(self, backend: Backend) -> UserState:
-        """Contiguous arrays, which may be this object's own."""
-        parts = [self.hidden]
-        if self._has_cell:
-            parts.append(self.memory[:, 0].astype(self.memory.dtype, "C", copy=False))
-        elif self._is_gradient:  # the hidden state was the memory as well
-            parts = [self.hidden + self.memory[:, 0]]
-        if not self.rows:
-            parts = [part[:, 0] for part in parts]
-        return tuple(map(backend.result, parts)) if self._has_cell else backend.result(parts[0])
+    def _parts(self, rows: tuple[int, ...]) -> list[Any]:
+        """Views, with the shapes that the user knows."""
+        layers, batch = slice(None) if self._options.state_names else 0, slice(None) if rows else 0
+        return [self.items[layers, batch, columns] for columns in self._options.state_columns]
+
+    def for_user(self, backend: Backend, rows: tuple[int, ...]) -> UserState:
+        parts = [backend.result(part.copy()) for part in self._parts(rows)]
+        return tuple(parts) if self._options.has_tuple_state else parts[0]

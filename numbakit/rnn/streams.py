@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from numbakit.backends.choice import on_host
+from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
 from numbakit.core.host import Array
+from numbakit.ops.arguments import as_result
 from numbakit.rnn.inputs import (
     as_input,
     as_lengths,
     as_reals,
+    check_batch,
     check_mask,
     check_row_dtype,
     check_step,
@@ -33,7 +36,7 @@ class Stream:
     True
 
     It has the weights that the layer had then, and belongs to one thread at a time. A copy or a
-    pickle of it goes on from the same state. It can be passed to an `@njit` function and stepped
+    pickle of it goes on from the same state. It can be passed to an `@njit` function and used
     there. A call that fails or is interrupted leaves the state as it was.
     """
 
@@ -47,46 +50,36 @@ class Stream:
         options, self._backend = self._stack.options, backend
         is_unbatched = batch == 1 and self._batch_of(state) == ()
         states = States(backend, options, state, () if is_unbatched else (batch,))
-        x = backend.aligned_zeros((batch, options.input_size), options.dtype)
-        layers = zip(self._stack.directions, [x, *states.hidden], strict=False)
-        steps = [
-            layer.engine.stepper(inputs, states[n])
-            for n, (layer, inputs) in enumerate(layers)
-            if batch
-        ]
-        y, before = states.hidden[-1], states.items.copy()
+        widths = options.input_size, *[options.output_size] * options.num_layers
+        values = [backend.aligned_zeros((1, batch, width), options.dtype) for width in widths]
+        runs = [Run(values[n : n + 2], states.items[n], 1) for n in range(options.num_layers)]
+        pairs = zip(self._stack.directions, runs, strict=True) if batch else ()
+        steps = [layer.engine.stepper(layer.step.recurrence, run) for layer, run in pairs]
+        x, y, before = values[0][0], values[-1][0], states.items.copy()
         # By the shape of a step's input: where it goes, and where its output then lies.
         ends: Any = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
-        self._has_cell = len(options.cell.states) > 1
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
         self._states, self._before = states, before
-        self._x, self._steps, self._ends = x, steps, ends
+        self._runs, self._steps, self._ends = runs, steps, ends
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
-        """What lies between a state's first axis and its last."""
-        given = [part for part in parts_of(self._stack.options, state, "state") if part is not None]
-        return as_reals(self._backend, given[0], "state").shape[1:-1] if given else None
+        """What lies between a state's axis for layers and its last."""
+        options = self._stack.options
+        given = [part for part in parts_of(options, state, "state") if part is not None]
+        first = 1 if options.state_names else 0
+        return as_reals(self._backend, given[0], "state").shape[first:-1] if given else None
 
     @property
     def batch_size(self) -> int:
         """B, the number of sequences that advance together."""
-        return self._states.hidden.shape[1]
+        return self._states.items.shape[1]
 
-    @property
-    def state(self) -> UserState:
-        """A copy of the state, each array (L, B, H), so ``stream.state[:] = 1`` changes nothing.
-
-        Assign to it, as in ``stream.state = h``. That copies a state in, and may change B.
-        """
+    def _get_state(self) -> UserState:
         with self._backend.serving() as backend:
-            hidden = backend.result(self._states.hidden.copy())
-            if self._has_cell:
-                return hidden, backend.result(self._states.memory[:, 0].copy())
-            return hidden
+            return self._states.for_user(backend, (self.batch_size,))
 
-    @state.setter
-    def state(self, state: UserState) -> None:
+    def _set_state(self, state: UserState) -> None:
         rows = self._batch_of(state)
         batch = self.batch_size if rows is None else (*rows, 1)[0]
         with self._backend.serving(*arrays_in(state)) as backend:
@@ -96,10 +89,18 @@ class Stream:
             else:
                 self._start(backend, batch, state)
 
+    state = property(
+        _get_state,
+        _set_state,
+        doc="""A copy of the state, with an axis for B, so ``stream.state[:] = 1`` changes nothing.
+
+        Assign to it, as in ``stream.state = h``. That copies a state in, and may change B.
+        """,
+    )
+
     def reset(self, rows: Any = None) -> None:
         """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
-        chosen = slice(None) if rows is None else self._as_rows(rows)
-        self._states.hidden[:, chosen] = self._states.memory[:, :, chosen] = 0
+        self._states.items[:, slice(None) if rows is None else self._as_rows(rows)] = 0
 
     def _as_rows(self, value: Any) -> np.ndarray:
         rows, batch = on_host(value, "rows"), self.batch_size
@@ -112,29 +113,37 @@ class Stream:
             refuse_row(int(bad[0]), batch)
         return rows.astype(np.intp).ravel() % (batch or 1)
 
-    def step(self, x_t: Any) -> Array:
-        """Advance by one step: from (B, I) to a new (B, H), or from (I,) to (H,) if B is 1."""
+    def step(self, x_t: Any, *, out: Any = None) -> Array:
+        """Advance by one step: from (B, I) to (B, H), or from (I,) to (H,) if B is 1.
+
+        The result is a new array, or `out`, which must have its shape and dtype.
+        """
         if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
             x_t = as_reals(self._backend, x_t, "x_t")
         if (ends := self._ends.get(x_t.shape)) is None:
-            check_step(x_t.shape, *self._x.shape)
+            check_step(x_t.shape, self.batch_size, self._stack.options.input_size)
         x, y = ends
         x[...] = x_t
         self._before[...] = self._states.items
         try:
             for step in self._steps:
                 step()
-            return y.copy()
+            return y.copy() if out is None else self._written(y, out)
         except BaseException:
             self._states.items[...] = self._before
             raise
 
-    def __call__(self, x: Any, *, lengths: Any = None) -> Array:
+    def _written(self, y: Array, out: Any) -> Any:
+        as_result(self._backend, out, y.shape, y.dtype)[...] = y
+        return out
+
+    def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
         """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
         self._before[...] = self._states.items
         try:
-            with self._backend.serving(x) as backend:
-                return backend.result(self._infer(backend, x, lengths))
+            with self._backend.serving(x, out) as backend:
+                y = self._infer(backend, x, lengths)
+                return backend.result(y) if out is None else self._written(y, out)
         except BaseException:
             self._states.items[...] = self._before
             raise
@@ -143,10 +152,7 @@ class Stream:
         options = self._stack.options
         x, self._backend = as_input(backend, options, value), backend
         steps, batch, _ = time_major(options, x).shape
-        if batch != self.batch_size:
-            raise ValueError(
-                f"x of shape {x.shape} has a batch of {batch}, not the stream's {self.batch_size}"
-            )
+        check_batch(x.shape, batch, self.batch_size)
         return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -160,10 +166,11 @@ class Stream:
 class DeviceStream(Stream):
     """The stream of a layer on a GPU. Its state is in the array library of its last input."""
 
-    def step(self, x_t: Any) -> Array:
-        with self._backend.serving(x_t) as backend:
+    def step(self, x_t: Any, *, out: Any = None) -> Array:
+        with self._backend.serving(x_t, out) as backend:
             self._backend = backend
-            return backend.result(super().step(as_reals(backend, x_t, "x_t")))
+            y = super().step(as_reals(backend, x_t, "x_t"), out=out)
+            return backend.result(y) if out is None else out
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [on_host(part, "state") for part in arrays_in(self.state)]  # Numba's do not pickle
@@ -171,4 +178,4 @@ class DeviceStream(Stream):
 
     def __setstate__(self, parts: list[np.ndarray]) -> None:
         state = tuple(map(self._backend.from_host, parts))
-        self.state = state if self._has_cell else state[0]
+        self.state = state if self._stack.options.has_tuple_state else state[0]

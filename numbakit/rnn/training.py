@@ -5,9 +5,9 @@ from collections import deque
 
 import numpy as np
 
-from numbakit.backends.schedules import Even, Lengths, Schedule
+from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
-from numbakit.rnn.direction import Arrays, Tape
+from numbakit.rnn.direction import Arrays
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.stack import Stack, has_no_steps
 from numbakit.rnn.states import States
@@ -21,7 +21,7 @@ class Recording:
         self._backend = stack.backend
         self._allocator = functools.partial(self._backend.steps().allocator, spares)
         self._allocate = self._allocator()
-        self._tapes: list[Tape] = []
+        self._tapes: list[Array] = []
         self._masks: dict[int, Array] = {}  # by the layer whose input they multiply
 
     def forward(self, x: Array, states: States, rng: np.random.Generator | None) -> Array:
@@ -35,39 +35,31 @@ class Recording:
                 draw = self._backend.steps().dropout_mask
                 self._masks[layer] = draw(rng, options.dropout, scale, x)
                 x *= self._masks[layer]
-            inputs, x = time_major(options, x), stack.new_output(x, lengths)
-            for n, schedule, state, y in stack.passes(layer, x, states, lengths):
-                tape = stack.directions[n].record(inputs, schedule, state, y, self._allocate)
-                self._tapes.append(tape)
+            y = stack.new_output(x, lengths)
+            for n, run in stack.passes(layer, x, y, states, lengths):
+                self._tapes.append(stack.directions[n].record(run, self._allocate))
+            x = y
         return x
 
     def backward(self, dy: Array, d_states: States) -> tuple[Array, Arrays]:
         """Take `d_states` back to the start, and return the gradients of x and of the weights."""
-        stack, options, rows = self._stack, self._options, dy.shape[:-1]
+        stack, options, lengths = self._stack, self._options, self._lengths
         if not self._tapes:
             zeros, dtype = self._backend.aligned_zeros, options.dtype
             grads = {key: zeros(shape, dtype) for key, shape in options.keyed_shapes.items()}
-            return zeros((*rows, options.input_size), dtype), grads
-        gradients: list[Arrays] = [{}] * len(self._tapes)
+            return zeros((*dy.shape[:-1], options.input_size), dtype), grads
+        named: list[Arrays] = [{}] * len(self._tapes)
         for layer in reversed(range(options.num_layers)):
             halves = []
-            for n, _, d_state, part in stack.passes(layer, dy, d_states, self._lengths):
-                tape, allocate = self._tapes[n], self._allocator()
-                dx, gradients[n] = stack.directions[n].pull_back(tape, part, d_state, allocate)
-                halves.append(self._as_batch(dx, tape.schedule, rows))
+            for n, run in stack.passes(layer, dy, dy, d_states, lengths):
+                direction = stack.directions[n]
+                halves.append(stack.new_batch(dy, direction.step.x.width, lengths))
+                back = run._replace(source=run.target, target=time_major(options, halves[-1]))
+                named[n] = direction.pull_back(back, self._tapes[n], self._allocator())
             dy = halves.pop()
             if halves:
                 dy += halves.pop()
             if layer in self._masks:
                 dy *= self._masks[layer]
-        return dy, stack.keyed(gradients)
-
-    def _as_batch(self, sequence: Array, schedule: Schedule, rows: tuple[int, ...]) -> Array:
-        """A contiguous array in the user's layout, which may take over the sequence's memory."""
-        shape = *rows, sequence.shape[-1]
-        if isinstance(schedule, Even):  # reading it undoes itself, as does `time_major`
-            batch = time_major(self._options, schedule.read(sequence))
-            return batch.astype(batch.dtype, "C", copy=False).reshape(shape)
-        batch = self._backend.aligned_zeros(shape, sequence.dtype)
-        schedule.write(time_major(self._options, batch), sequence)
-        return batch
+        pairs = zip(options.shapes, named, strict=True)
+        return dy, {name + end: grad for end, grads in pairs for name, grad in grads.items()}

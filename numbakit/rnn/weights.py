@@ -14,13 +14,13 @@ from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
 
-def _check_mapping(weights: Any) -> None:
+def check_mapping(weights: Any) -> None:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map names to arrays, not be {type(weights).__name__}")
 
 
 def check_keys(options: Options, weights: Mapping[str, Any]) -> None:
-    _check_mapping(weights)
+    check_mapping(weights)
     shapes = options.keyed_shapes
     if weights.keys() != shapes.keys():
         faults = {"lacks": [key for key in shapes if key not in weights]}
@@ -29,24 +29,22 @@ def check_keys(options: Options, weights: Mapping[str, Any]) -> None:
         raise ValueError(f"weights {' and '.join(found)}")
 
 
-def checked_weights(
-    backend: Backend, options: Options, weights: Mapping[str, Any]
-) -> dict[str, Array]:
-    """Contiguous arrays of the layer's dtype, from any device. They may be the caller's own."""
+def own_weights(backend: Backend, options: Options, weights: Mapping[str, Any]) -> dict[str, Array]:
+    """Contiguous copies of the layer's dtype, from any device."""
     arrays = {}
     for key, shape in options.keyed_shapes.items():
         if (owner := backend_of(weights[key])).device == backend.device:
             array = as_reals(backend, weights[key], key, shape)
-            arrays[key] = array.astype(options.dtype, "C", copy=False)
+            arrays[key] = array.astype(options.dtype, "C")
         else:
             host = owner.to_host(as_reals(owner, weights[key], key, shape))
-            arrays[key] = backend.from_host(np.asarray(host, options.dtype))
+            arrays[key] = backend.from_host(host.astype(options.dtype, "C"))
     return arrays
 
 
 def select_layer(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The arrays under `prefix`, by our keys. A cell module's keys, which lack `_l0`, will do."""
-    _check_mapping(weights)
+    check_mapping(weights)
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {prefix!r}")
     inside = {str(key)[len(prefix) :]: key for key in weights if str(key).startswith(prefix)}

@@ -9,6 +9,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import numbakit as nk
+from numbakit.cells.gradients import training_of
+from numbakit.cells.program import Form
+from numbakit.cells.scheduling import program_of
+from tests.cells import cells, drawn
 from tests.conftest import peer
 from tests.devices import IS_SIMULATED
 
@@ -17,27 +22,44 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(IS_SIMULATED, reason="nothing
 F4, F8 = np.dtype("f4"), np.dtype("f8")
 
 
+def _every_function(x, state, w):
+    unary = np.sqrt, np.exp, np.expm1, np.log, np.log1p, np.abs, lambda x: x**1.5
+    total = sum(function(x) for function in unary) + np.logaddexp(x, w["b"])
+    return np.where(x == 1, np.minimum(total, x.max(axis=1, keepdims=True)), x <= 2), ()
+
+
+def sweep_sources():
+    """Those of some layers, forwards and backwards."""
+    from numbakit.backends.cuda.sweeps import written_out
+
+    step, shapes, sizes = cells(3, 4)["normed_lstm"]
+    layers = [
+        nk.LSTM(3, 4, peepholes=True, cell_clip=1, proj_size=2, dtype=F8),
+        nk.GRU(3, 4, reset_after=False),
+        nk.Recurrent(step, drawn(shapes, np.random.default_rng(0)), 3, sizes),
+        nk.Recurrent(_every_function, {"b": np.ones(3)}, 3),
+    ]
+    return {
+        written_out(sweep, layer.dtype)[0]
+        for layer in layers
+        for recurrence in training_of(layer._stack.directions[0].step)[:2]
+        for stages in program_of(recurrence, Form()).phases
+        for stage in stages
+        for sweep in (stage.kernel.work if stage.kernel else ())
+    }
+
+
 @pytest.fixture(scope="module")
 def variants():
     """By a kernel's name, its arguments for each way through its code."""
     peer("numba_cuda")
     from numbakit.backends.cuda.access import Access
     from numbakit.backends.cuda.walks import Walk
-    from numbakit.cells import equations
 
     def of(dtype, *more):
         return Access.of(np.dtype(dtype), *more)
 
     flat, deep, wide = Walk(True, 1, 1), Walk(True, 0, 1), Walk(False, 0, 1)
-    stages = [
-        equations.LSTM,
-        equations.PEEPHOLE,
-        equations.PROJECTION,
-        equations.GRU,
-        equations.RESET,
-        equations.UPDATE,
-    ]
-    forward, backward = zip(*equations.BLOCK_STAGES.values(), strict=True)
     return {
         "copy": [
             (Walk(True, 4, 16),),
@@ -75,11 +97,7 @@ def variants():
             ("multiply", of("f4"), of("f4"), flat),
         ],
         "draw_mask": [(of("f4"),)],
-        "stage_forward": [(F8, equations.PEEPHOLE), *((F4, each) for each in (*stages, *forward))],
-        "stage_backward": [
-            (F8, equations.PEEPHOLE),
-            *((F4, each) for each in (*stages, *backward)),
-        ],
+        "sweep_kernel": [(source,) for source in sweep_sources()],
     }
 
 
@@ -126,3 +144,15 @@ def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
     assert kernel.cached((9, 0)) != (entry, cubin)
     monkeypatch.setattr(kernel, "compile", None)
     assert kernel.cached((8, 0)) == (entry, cubin)
+
+
+def test_a_sweep_with_waves(kernels, monkeypatch):
+    """Apart, since NVIDIA's sine keeps a stack frame for very large arguments."""
+    from numbakit.backends.cuda.sweeps import written_out
+
+    gpu = SimpleNamespace(compute_capability=(8, 0))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
+    layer = nk.Recurrent(lambda x, state, w: (np.sin(x) + np.cos(x), ()), {}, 3)
+    ((stage,), _, _) = program_of(layer._stack.directions[0].step.recurrence, Form()).phases
+    source = written_out(stage.kernel.work[0], F4)[0]
+    assert "0 bytes spill stores" in kernels["sweep_kernel"](source).compile((8, 0)).log

@@ -22,10 +22,12 @@ from tests.processes import run_python
 
 VERSION_1 = Path(__file__).parent.parent / "data" / "version_1.safetensors"
 SHARED = {"num_layers": 2, "bias": False, "batch_first": True, "dropout": 0.1, "reverse": True}
-SHARED |= {"bidirectional": True, "dtype": np.float64, "engine": "blas"}
+SHARED |= {"bidirectional": True, "dtype": np.float64, "engine": "blas", "activation": "relu"}
 OPTIONS = {
-    nk.LSTM: SHARED | {"proj_size": 2, "peepholes": True, "cell_clip": 1 / 3},
-    nk.GRU: SHARED | {"reset_after": False},
+    nk.LSTM: SHARED
+    | {"proj_size": 2, "peepholes": True, "cell_clip": 1 / 3, "gate_activation": "tanh"},
+    nk.GRU: SHARED | {"reset_after": False, "gate_activation": "hard_sigmoid"},
+    nk.RNN: SHARED,
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backends.cuda import copies, cublas, elementwise, gates, gathering, scatter, sums
+from numbakit.backends.cuda import copies, cublas, elementwise, gathering, scatter, sums, sweeps
 from numbakit.backends.cuda.gpu import Gpu, default_library, library_of, queue_type
 from numbakit.backends.cuda.kernels import IS_SIMULATED
 from numbakit.backends.cuda.libraries import Origin, WithCurrentStream
@@ -53,11 +53,11 @@ class CudaBackend(Gpu):
             packed_engine=None,
             allocator=lambda spares: self.aligned_empty,
             piece_items=_WORKSPACE_ITEMS,
-            chunk_rows=lambda columns: _WORKSPACE_ITEMS // columns,
+            padded_row=lambda width, dtype: max(width, 1),
+            chunk_rows=lambda width: _WORKSPACE_ITEMS // width,
             bind_gemm=functools.partial(cublas.bind_gemm, self),
-            bind_forward=functools.partial(gates.bind_forward, self),
-            bind_backward=functools.partial(gates.bind_backward, self),
-            replay=functools.partial(self.queue.graphs.replay, self),
+            bind_kernel=functools.partial(sweeps.bind_kernel, self),
+            replayable=functools.partial(functools.partial, self.queue.graphs.replay, self),
             dropout_mask=functools.partial(elementwise.dropout_mask, self),
         )
 

@@ -30,28 +30,28 @@ class Graphs:
         self._lock, self._cost = threading.Lock(), 0
         self._recorder: CudaBackend | None = None
 
-    def replay(self, backend: "CudaBackend", run: Callable[..., None], *arguments: Any) -> None:
-        key, cost = (run, *map(_fingerprint, arguments)), max(*map(len, arguments), _LEAST_COST)
+    def replay(self, backend: "CudaBackend", bind: Callable[..., Any], *arguments: Any) -> None:
+        key, cost = (bind, *map(_fingerprint, arguments)), max(*map(len, arguments), _LEAST_COST)
         with self._lock:
             if key in self._known:
-                graph = self._known.pop(key)[0] or self._record(backend, run, arguments)
+                graph = self._known.pop(key)[0] or self._record(backend, bind, arguments)
             else:
                 graph, self._cost = None, self._cost + cost
             self._known[key] = graph, cost
             while self._cost > _MOST_STEPS and self._known:
                 self._cost -= self._known.popitem(last=False)[1][1]
         if graph is None:
-            run(backend.steps(), *arguments)
+            bind(backend.steps(), *arguments)()
         else:
             with backend:
                 graph(backend.queue.stream)
 
     def _record(
-        self, backend: "CudaBackend", run: Callable[..., None], arguments: tuple[Any, ...]
+        self, backend: "CudaBackend", bind: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Callable[[int], None]:
         # The default stream cannot be recorded, and any other may be in use by another thread.
         with backend.queue:
             if self._recorder is None:
                 self._recorder = backend.recorder()
             recorder = self._recorder
-            return recorder.queue.record(lambda: run(recorder.steps(), *arguments))
+            return recorder.queue.record(lambda: bind(recorder.steps(), *arguments)())

@@ -1,4 +1,4 @@
-"""The gradients of `inputs @ weight.T + bias`, over all steps at once, on the packed product."""
+"""The gradients of `weight` and `bias` in `inputs @ weight.T + bias`, over all steps at once."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,20 +10,12 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn.packing import pack
 from numbakit.backends.cpu.rnn.product import DEPTH_BLOCK, product, product_work
 from numbakit.backends.pieces import PIECE_NS
-from numbakit.compiler.frame import numba_type
+from numbakit.compiler.frame import Kept, member_of
 from numbakit.compiler.jit import routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
-from numbakit.compiler.pointer import (
-    CACHE_LINE,
-    Items,
-    address_of,
-    found_at,
-    keep_rolled,
-    pointer_to,
-    prefetch,
-    stack,
-)
+from numbakit.compiler.pointer import CACHE_LINE, Items, keep_rolled, pointer_to, prefetch, stack
 from numbakit.compiler.target import lanes
+from numbakit.compiler.unboxing import kept
 from numbakit.compiler.vector import Vector, add_each, load_each, store_each, transpose, zeros
 from numbakit.core.host import Allocate
 from numbakit.indexmath import ALL_GOOD, ceil_div
@@ -32,7 +24,7 @@ _BAND = 48  # rows of a result that make one part: whole tiles, and whole vector
 
 
 class _Product(NamedTuple):
-    packed: Items  # the weight, or the inputs
+    packed: Items  # the inputs
     result: Items
     columns: int
 
@@ -44,8 +36,8 @@ class _Job(NamedTuple):
     d_out_row: int
     d_bias: Items
     adds: bool  # to results that earlier rows have begun
-    products: int
-    first: _Product  # any second one follows
+    products: Kept[_Product]  # the first of them
+    product_count: int
 
 
 def _pieces(rows: int, weights: int, bands: int, dtype: np.dtype) -> Iterator[tuple[slice, int]]:
@@ -61,17 +53,6 @@ def _pieces(rows: int, weights: int, bands: int, dtype: np.dtype) -> Iterator[tu
         start = stop
 
 
-def input_gradient(d_out: np.ndarray, packed_weight: np.ndarray, inputs: int) -> np.ndarray:
-    """`d_out @ weight`."""
-    (rows, outputs), dtype, stride = d_out.shape, d_out.dtype, d_out.strides[0] // d_out.itemsize
-    result = np.empty((rows, inputs), dtype)
-    for piece, workers in _pieces(rows, outputs * inputs, ceil_div(rows, _BAND), dtype):
-        count, product = piece.stop - piece.start, _Product(packed_weight, result[piece], inputs)
-        job = _Job(count, outputs, d_out[piece], stride, 0, False, 1, product)
-        threads.run(input_gradient_kernel(dtype), job, workers, ceil_div(count, _BAND))
-    return result
-
-
 def weight_gradients(
     d_out: np.ndarray, inputs: Sequence[np.ndarray], allocate: Allocate
 ) -> list[np.ndarray]:
@@ -80,34 +61,21 @@ def weight_gradients(
     d_bias, widths = np.zeros(outputs, dtype), [each.shape[1] for each in inputs]
     d_weights = [np.empty((outputs, width), dtype) for width in widths]
     bands = ceil_div(outputs, _BAND)
-    for piece, workers in _pieces(rows, outputs * sum(widths), bands, dtype):
-        packed = [pack(each[piece], allocate) for each in inputs]
-        (first, *second), count = map(_Product, packed, d_weights, widths), piece.stop - piece.start
+    for piece, workers in _pieces(rows, outputs * (sum(widths) + 1), bands, dtype):
+        packed = [pack(each[piece], 1, allocate) for each in inputs]
+        products = list(map(_Product, packed, d_weights, widths))
         job = _Job(
-            count, outputs, d_out[piece], stride, d_bias, piece.start > 0, len(inputs), first
+            rows=piece.stop - piece.start,
+            outputs=outputs,
+            d_out=d_out[piece],
+            d_out_row=stride,
+            d_bias=d_bias,
+            adds=piece.start > 0,
+            products=kept(products),
+            product_count=len(products),
         )
-        threads.run(weight_gradient_kernel(dtype), (*job, *second), workers, bands)
+        threads.run(weight_gradient_kernel(dtype), job, workers, bands)
     return [d_bias, *d_weights]
-
-
-@routine
-def input_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
-    multiply, element = product(dtype), numba.from_dtype(dtype)
-
-    def run(job: _Job, band: int, bands: int) -> int:
-        row, mode = band * _BAND, flush_subnormals()
-        multiply(
-            min(_BAND, job.rows - row), job.first.columns, job.outputs,
-            job.d_out + row * job.d_out_row, job.d_out_row,
-            job.first.packed, job.outputs,
-            pointer_to(element, 0), 0,
-            job.first.result + row * job.first.columns, job.first.columns,
-            False,
-        )  # fmt: skip
-        restore_mode(mode)
-        return ALL_GOOD
-
-    return run
 
 
 @routine
@@ -117,7 +85,6 @@ def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
     line = CACHE_LINE // dtype.itemsize
     turned_row = DEPTH_BLOCK + line
     turned_size = _BAND * turned_row
-    product_type, product_bytes = numba_type(_Product, dtype), 8 * len(_Product._fields)
 
     def run(job: _Job, band: int, bands: int) -> int:
         first, stride, mode = band * _BAND, job.d_out_row, flush_subnormals()
@@ -133,6 +100,8 @@ def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
                         prefetch(source + (k + DEPTH_BLOCK) * stride)
                 bias, count = job.d_bias + (first + output), outputs - output
                 store_each(bias, 0, add_each(total, load_each(one, bias, 0, count)), count)
+                if not job.product_count:
+                    continue
                 for k in range(0, depth - side + 1, side):
                     values = transpose(load_each(square, source + k * stride, stride, side))
                     store_each(target + k, turned_row, values, side)
@@ -140,9 +109,9 @@ def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
                     for lane in range(side):
                         keep_rolled()
                         target[lane * turned_row + k] = source[k * stride + lane]
-            for n in range(job.products):
+            for n in range(job.product_count):
                 keep_rolled()
-                each = found_at(product_type, address_of(job.first) + n * product_bytes)
+                each = member_of(job.products, n)
                 out = each.result + first * each.columns
                 multiply(
                     outputs, each.columns, depth,

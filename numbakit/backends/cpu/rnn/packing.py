@@ -1,4 +1,4 @@
-"""Laying weights out as the panels of `product`."""
+"""Laying matrices out as the panels of `product`."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ import numpy as np
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import aligned_empty
 from numbakit.backends.cpu.rnn.product import panel_width
-from numbakit.compiler.jit import routine
+from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import Items, keep_rolled
 from numbakit.compiler.target import lanes
-from numbakit.compiler.vector import Vector, load_each, store_each, transpose
+from numbakit.compiler.vector import Vector, load_each, store_each, transpose, zeros
 from numbakit.core.host import Allocate
 from numbakit.indexmath import ALL_GOOD, ceil_div, share
 
@@ -21,83 +21,95 @@ _ROWS_AT_ONCE = 16  # few enough for the hardware's prefetcher to follow each
 
 class _Job(NamedTuple):
     source: Items
+    stride: int  # along the axis that is not contiguous
     packed: Items
     depth: int
-    columns: int
+    units: int
     gates: int
 
 
-def pack(matrix: np.ndarray, allocate: Allocate = aligned_empty) -> np.ndarray:
-    """A contiguous (depth, columns) matrix, packed."""
-    (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
-    packed = allocate((ceil_div(columns, width), depth, width), matrix.dtype)
-    job = _Job(matrix, packed, depth, columns, 1)
-    threads.run(plain_packer(matrix.dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
+def pack(matrix: np.ndarray, gates: int = 1, allocate: Allocate = aligned_empty) -> np.ndarray:
+    """A (depth, gates * units) matrix, packed, with its gates interleaved as in a `Slot`."""
+    (depth, columns), dtype, width = matrix.shape, matrix.dtype, panel_width(matrix.dtype)
+    packed = allocate((ceil_div(columns, width), depth, width), dtype)
+    if dtype.itemsize not in matrix.strides or not matrix.flags.aligned:
+        matrix = matrix.copy()
+    is_turned = matrix.strides[1] != dtype.itemsize
+    stride = matrix.strides[is_turned] // dtype.itemsize
+    job = _Job(matrix, stride, packed, depth, columns // gates, gates)
+    packer = turning_packer if is_turned else plain_packer
+    threads.run(packer(dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
     return packed
 
 
-def unpack(packed: np.ndarray, columns: int) -> np.ndarray:
-    """The matrix that `pack` was given."""
-    return packed.swapaxes(0, 1).reshape(packed.shape[1], -1)[:, :columns]
+@helper
+def _run_at(job: _Job, column: int, side: int) -> tuple[int, int]:
+    """Which of the source's columns a packed one is, and how many follow it within its vector."""
+    unit, within = divmod(column, side * job.gates)
+    group = min(side, job.units - unit * side)
+    gate, lane = divmod(within, group)
+    return gate * job.units + unit * side + lane, min(group - lane, side - column % side)
 
 
-def pack_gates(weight: np.ndarray, depth: int, gates: int) -> np.ndarray:
-    """The transpose of a (gates * H, depth) matrix, which `pack` has laid out already, packed.
-
-    The columns are reordered: a panel for each gate of the first units, then of the next, and so
-    on. A range of units is then a range of panels.
-    """
-    hidden, width = weight.shape[1] // gates, panel_width(weight.dtype)
-    packed = aligned_empty((ceil_div(hidden, width) * gates, depth, width), weight.dtype)
-    job = _Job(weight, packed, depth, hidden, gates)
-    threads.run(gate_packer(weight.dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
-    return packed
+@helper
+def _packed_at(job: _Job, column: int, width: int) -> Items:
+    return job.packed + (column // width * job.depth * width + column % width)
 
 
 @routine
 def plain_packer(dtype: np.dtype) -> threads.KernelRoutine:
-    width = panel_width(dtype)
-    panel_row = Vector(numba.from_dtype(dtype), width).times(1)
+    """From contiguous rows."""
+    side, width = lanes(dtype), panel_width(dtype)
+    one = Vector(numba.from_dtype(dtype), side).times(1)
 
     def pack_part(job: _Job, part: int, parts: int) -> int:
-        start, stop = share(job.depth, _ROWS_AT_ONCE, part, parts)
+        columns, (start, stop) = job.units * job.gates, share(job.depth, _ROWS_AT_ONCE, part, parts)
         for first in range(start, stop, _ROWS_AT_ONCE):
-            for column in range(0, job.columns, width):
-                source, packed = job.source + column, job.packed + column * job.depth
+            column = 0
+            while column % width or column < columns:
+                source, count, room = 0, 0, side - column % side
+                if column < columns:
+                    source, count = _run_at(job, column, side)
+                packed = _packed_at(job, column, width)
                 for k in range(first, min(first + _ROWS_AT_ONCE, stop)):
                     keep_rolled()
-                    values = load_each(panel_row, source + k * job.columns, 0, job.columns - column)
-                    store_each(packed + k * width, 0, values, width)
+                    values = load_each(one, job.source + (k * job.stride + source), 0, count)
+                    store_each(packed + k * width, 0, values, room)
+                column += count or room
         return ALL_GOOD
 
     return pack_part
 
 
 @routine
-def gate_packer(dtype: np.dtype) -> threads.KernelRoutine:
+def turning_packer(dtype: np.dtype) -> threads.KernelRoutine:
+    """From contiguous columns."""
     side, width = lanes(dtype), panel_width(dtype)
-    square = Vector(numba.from_dtype(dtype), side).times(side)
+    vector = Vector(numba.from_dtype(dtype), side)
+    square, one = vector.times(side), vector.times(1)
 
     def pack_part(job: _Job, part: int, parts: int) -> int:
-        hidden, depth = job.columns, job.depth
-        first, last = share(ceil_div(hidden, width) * job.gates * 2, 2, part, parts)
-        for half in range(first, last):
-            panel, column = half // 2, half % 2 * side
-            unit = panel // job.gates * width + column
-            source = job.source + (panel % job.gates * hidden + unit) * width
-            packed = job.packed + (panel * depth * width + column)
-            k = 0
-            while k < depth:
-                rows = source + (k // width * job.gates * hidden * width + k % width)
-                if k + side <= depth and unit + side <= hidden:
-                    turned = transpose(load_each(square, rows, width, side))
+        columns, depth = job.units * job.gates, job.depth
+        column, stop = share(ceil_div(columns, width) * width, width, part, parts)
+        while column < stop:
+            packed, k = _packed_at(job, column, width), 0
+            if column >= columns:
+                count = side - column % side
+                for k in range(depth):
+                    keep_rolled()
+                    store_each(packed + k * width, 0, zeros(one), count)
+            else:
+                first, count = _run_at(job, column, side)
+                source = job.source + first * job.stride
+                while count == side and k + side <= depth:
+                    turned = transpose(load_each(square, source + k, job.stride, side))
                     store_each(packed + k * width, width, turned, side)
                     k += side
-                else:
-                    for lane in range(side):
+                for rest in range(k, depth):
+                    for lane in range(count):
                         keep_rolled()
-                        packed[k * width + lane] = rows[lane * width] if unit + lane < hidden else 0
-                    k += 1
+                        packed[rest * width + lane] = source[lane * job.stride + rest]
+            column += count
         return ALL_GOOD
 
     return pack_part

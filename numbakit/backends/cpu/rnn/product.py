@@ -25,6 +25,8 @@ DEPTH_BLOCK = 256  # this much of a panel stays in L1 for all rows, and float32 
 _A_BLOCK_BYTES = 192 << 10  # this much of `a` stays in L2 for all panels
 _UNROLL = 4
 
+Multiply = Callable[[int, int, int, Items, int, Items, int, Items, int, Items, int, bool], None]
+
 
 def panel_width(dtype: np.dtype) -> int:
     return 2 * lanes(dtype)
@@ -87,7 +89,7 @@ def tile(dtype: np.dtype, rows: int, span: int) -> Callable[..., None]:
 
 
 @routine
-def product(dtype: np.dtype) -> Callable[..., None]:
+def product(dtype: np.dtype) -> Multiply:
     """`out[r, c] = start[r, c] + sum(a[r * a_row + k] * b[k, c] for k in range(depth))`.
 
     `b` was packed with `b_depth` rows. `start` may be null for zeros, or `out` itself. With

@@ -1,14 +1,19 @@
-"""The packed engine's loops over time, forward and backward, for any cell."""
+"""The packed engine's loop over time. It runs any program, forwards or backwards.
+
+A team takes a *group* of rows through all the steps, a *chunk* at a time: some steps that have the
+same rows. It sets out the chunk's places, and then goes through the phases.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numba
 import numpy as np
+from numba import types
 
 from numbakit.backends.cpu import threads
-from numbakit.backends.cpu.rnn.pointwise import Block, StageData, row_of
-from numbakit.backends.cpu.rnn.product import panel_width, product
+from numbakit.backends.cpu.rnn.kernels import Code, Place
+from numbakit.backends.cpu.rnn.product import Multiply, panel_width
 from numbakit.backends.cpu.rnn.teams import (
     NO_SHARE,
     Teams,
@@ -17,262 +22,282 @@ from numbakit.backends.cpu.rnn.teams import (
     rows_of_team,
     status_of,
 )
-from numbakit.compiler.frame import frame_of, numba_type
+from numbakit.cells.recurrence import CHUNK, NEXT_STATE, SEQUENCES, STATE, STEP, VECTORS
+from numbakit.compiler.frame import Kept, frame_of, member_of
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
 from numbakit.compiler.pointer import (
     CACHE_LINE,
+    Bytes,
     Ints,
-    Items,
     address_of,
     copy_items,
-    found_at,
     keep_rolled,
     pointer_to,
+    stack,
 )
 from numbakit.indexmath import ceil_div, share
 
-_STAGE_BYTES = 8 * len(StageData._fields)
+MOST_PLACES = 24
+_PLACE_WORDS = len(Place._fields)
+_TABLE_WORDS = MOST_PLACES * _PLACE_WORDS
 
 
-class Workspace(NamedTuple):
-    """A chunk of inputs for each worker; then each share's recurrent and input products."""
-
-    chunk_rows: int  # of several steps, whose input product is taken at once to reuse the weights
-    input_row: int
-    share_size: int
-
-
-class Scattered(NamedTuple):
-    """Ragged rows that stay where they are in (T, B, width) arrays, if `x_starts` is not null."""
-
-    x_starts: Ints = 0  # where each row's first step lies
-    y_starts: Ints = 0
-    y: Items = 0  # gets a copy of the last stage's output
-    y_step: int = 0
+class Product(NamedTuple):
+    operand_place: int
+    operand_offset: int  # in bytes
+    result_place: int
+    result_offset: int
+    matrix: int
+    depth: int
+    units: int
+    gates: int
 
 
-class Forward(NamedTuple):
+class Stage(NamedTuple):
+    products: Kept[Product]  # the first of them
+    product_count: int
+    code: Code  # may be null
+    by_units: bool
+
+
+class Phase(NamedTuple):
+    stages: Kept[Stage]
+    stage_count: int
+    is_stepwise: bool  # if not, each stage takes the whole chunk
+
+
+class Plan(NamedTuple):
+    """What a program and a run's sizes decide. Strides and sizes count bytes."""
+
+    phases: Kept[Phase]
+    phase_count: int
+    multiply: Multiply  # null if no stage has products
     teams: Teams
-    space: Workspace
+    chunk_rows: int
+    state_row: int
+    step_row: int
+    chunk_row: int
+    state_room: int  # for a group's next state
+    team_room: int  # for that, then for the working memory of a step and of a chunk
+
+
+class Sequence(NamedTuple):
+    address: int
+    step: int  # in bytes
+    row: int
+    starts: Ints  # if not null, where each row's first step lies
+    is_packed: bool
+
+
+class Job(NamedTuple):
+    plan: Kept[Plan]
+    weights: Ints  # the addresses of the vectors, and then of each matrix
+    scratch: int  # with a cache line to spare
     board: Ints
-    scratch: Items  # with a cache line to spare
     turn: int  # 1 to begin with the last weights, which the last call left in the cache
+    state: int
+    batch: int
     steps: int
     counts: Ints  # may be null
-    inputs: int
-    x: Items  # a sequence, as in `StageData`
-    x_step: int
-    x_steps: int
-    x_packed: int
-    x_row: int
-    scattered: Scattered
-    hidden: Items  # (B, P)
-    stages: int
-    first_stage: StageData  # any second one follows
-
-
-class Backward(NamedTuple):
-    teams: Teams
-    board: Ints
-    steps: int
-    counts: Ints
     total: int  # rows in all steps
-    stages: int
-    first_stage: StageData
+    backwards: bool
+    sequence_count: int
+    x: Sequence
+    y: Sequence  # any others follow
+
+
+class _Chunk(NamedTuple):
+    places: Ints
+    steps: int
+    rows: int  # of the team's
+    row: int  # the first of those
+    count: int  # of the whole batch's rows
+    done: int  # steps before the chunk
+    rows_done: int
 
 
 @helper
-def _rows_at(job: Forward, step: int, row: int, rows: int) -> tuple[int, int]:
-    """How many rows a step has, and how many of them are among these `rows` of a team."""
-    count = 0
-    if step < job.steps:
-        count = job.counts[step] if job.counts else job.teams.batch
-    return count, active_rows(job.teams, count, row, rows)
+def _count_at(job: Job, done: int) -> int:
+    """How many rows take the step that comes after `done` others."""
+    if not job.counts:
+        return job.batch
+    return job.counts[job.steps - 1 - done if job.backwards else done]
 
 
 @helper
-def _units_of(stage: StageData, width: int, mine: int, shares: int) -> tuple[int, int]:
-    return (0, stage.units) if shares == 1 else share(stage.units, width, mine, shares)
+def _steps_alike(job: Job, done: int, most: int) -> int:
+    """How many steps from there on have the same rows, up to `most`."""
+    steps = min(most, job.steps - done)
+    if job.counts:
+        for n in range(1, steps):
+            keep_rolled()
+            if _count_at(job, done + n) != _count_at(job, done):
+                return n
+    return steps
 
 
 @routine
-def forward_kernel(dtype: np.dtype) -> threads.KernelRoutine:
-    multiply, multiply_inputs, claim = product(dtype), input_chunk(dtype), next_share()
-    element, width, scatter = numba.from_dtype(dtype), panel_width(dtype), output_scatter(dtype)
-    stage_type = numba_type(StageData, dtype)
+def run_kernel(dtype: np.dtype) -> threads.KernelRoutine:
+    set_out, run_chunk = place_setter(dtype), chunk_runner(dtype)
 
-    def run(job: Forward, worker: int, workers: int) -> int:
-        teams, space, spread, mode = job.teams, job.space, job.teams.spread, flush_subnormals()
-        team, shares = worker // teams.members, teams.members * teams.shares_each
-        scratch = pointer_to(element, (address_of(job.scratch) + CACHE_LINE - 1) & -CACHE_LINE)
-        inputs = scratch + worker * space.chunk_rows * space.input_row
-        products, copied = scratch + workers * space.chunk_rows * space.input_row, -1
-        stages, meeting = address_of(job.first_stage), 0
-        outputs = found_at(stage_type, stages + (job.stages - 1) * _STAGE_BYTES).units
-        row, rows_left = rows_of_team(teams, team)
+    def run(job: Job, worker: int, workers: int) -> int:
+        teams, mode = job.plan.teams, flush_subnormals()
+        places = stack(types.int64, _TABLE_WORDS)
+        team, meeting = worker // teams.members, 0
+        row, rows_left = rows_of_team(teams, job.batch, team)
         while rows_left > 0:
-            group = teams.group_rows if teams.group_rows < rows_left else rows_left
-            operand, operand_row, depth = job.hidden + row * outputs, outputs * spread, outputs
-            step = first = chunk_end = in_chunk = n = 0
-            count, rows = _rows_at(job, 0, row, group)
-            while rows:
-                stage = found_at(stage_type, stages + n * _STAGE_BYTES)
-                backwards = step + job.turn
-                if step == chunk_end:
-                    chunk_end, in_chunk = step + space.chunk_rows // rows, 0
-                mine = claim(teams, job.board, worker, meeting, backwards & 1, NO_SHARE)
-                while mine != NO_SHARE:
-                    unit, last_unit = _units_of(stage, width, mine, shares)
-                    column = unit * stage.gates
-                    columns = ceil_div(last_unit - unit, width) * width * stage.gates
-                    from_hidden = products + (team * shares + mine) * space.share_size
-                    from_input = from_hidden + (group + n * space.chunk_rows) * stage.gates_row
-                    if columns and in_chunk == 0 and address_of(stage.weight_ih):
-                        multiply_inputs(
-                            job, step, chunk_end, first, row, group,
-                            inputs, copied == meeting - n,
-                            columns, stage.weight_ih + column * job.inputs, from_input,
-                        )  # fmt: skip
-                        copied = meeting - n
-                    if columns:
-                        multiply(
-                            rows, columns, depth,
-                            operand, operand_row,
-                            stage.weight_hh + column * depth, depth,
-                            pointer_to(element, 0), 0,
-                            from_hidden, stage.gates_row,
-                            backwards & 1,
-                        )  # fmt: skip
-                    from_input += in_chunk * stage.gates_row
-                    block = Block(
-                        step, first, row, rows, spread, unit, last_unit, from_input, from_hidden
-                    )
-                    stage.apply(stage, frame_of(block))
-                    if address_of(job.scattered.y) and n + 1 == job.stages:
-                        scatter(job, stage, step, row, rows, unit, last_unit)
-                    mine = claim(teams, job.board, worker, meeting, backwards & 1, mine)
-                operand, operand_row = row_of(stage, step, first, row), stage.out_row * spread
-                depth, n, meeting = stage.units, n + 1, meeting + 1
-                if n == job.stages:
-                    step, first, in_chunk, n = step + 1, first + count, in_chunk + rows, 0
-                    ended = rows if worker == team * teams.members else 0
-                    count, rows = _rows_at(job, step, row, group)
-                    while ended > rows:  # these rows have taken their last step
-                        keep_rolled()
-                        ended -= 1
-                        final = job.hidden + (row + ended * spread) * outputs
-                        copy_items(final, operand + ended * operand_row, outputs)
-            row, rows_left = row + group * spread, rows_left - group
+            group = min(teams.group_rows, rows_left)
+            done = rows_done = 0
+            while done < job.steps:
+                count = _count_at(job, done)
+                rows = active_rows(teams, count, row, group)
+                steps = _steps_alike(job, done, job.plan.chunk_rows // max(rows, 1))
+                if rows:
+                    chunk = frame_of(_Chunk(places, steps, rows, row, count, done, rows_done))
+                    set_out(job, chunk, team)
+                    is_last = done + steps == job.steps and rows_left == group
+                    meeting = run_chunk(job, chunk, worker, meeting, is_last)
+                done += steps
+                rows_done += steps * count
+            row += group * teams.spread
+            rows_left -= group
         restore_mode(mode)
         return status_of(teams, job.board, worker)
 
     return run
 
 
+@helper
+def _set_place(places: Ints, number: int, address: int, step: int, row: int, starts: int) -> None:
+    words = places + number * _PLACE_WORDS
+    words[0], words[1], words[2], words[3] = address, step, row, starts
+
+
 @routine
-def output_scatter(dtype: np.dtype) -> Callable[..., None]:
-    def scatter(
-        job: Forward, stage: StageData, step: int, row: int, rows: int, unit: int, last_unit: int
-    ) -> None:
-        y = job.scattered.y + (step * job.scattered.y_step + unit)
-        while rows:
+def place_setter(dtype: np.dtype) -> Callable[..., None]:
+    def set_out(job: Job, chunk: _Chunk, team: int) -> None:
+        plan, places, spread = job.plan, chunk.places, job.plan.teams.spread
+        state = job.state + chunk.row * plan.state_row
+        next_state = ceil_div(job.scratch, CACHE_LINE) * CACHE_LINE + team * plan.team_room
+        for_step = next_state + plan.state_room
+        for_chunk = for_step + plan.teams.group_rows * plan.step_row
+        _set_place(places, STATE, state, 0, plan.state_row * spread, 0)
+        _set_place(places, NEXT_STATE, next_state, 0, plan.state_row, 0)
+        _set_place(places, STEP, for_step, 0, plan.step_row, 0)
+        _set_place(places, CHUNK, for_chunk, chunk.rows * plan.chunk_row, plan.chunk_row, 0)
+        _set_place(places, VECTORS, job.weights[0], 0, 0, 0)
+        time, first, direction = chunk.done, chunk.rows_done, 1
+        if job.backwards:
+            time, first, direction = job.steps - 1 - time, job.total - first - chunk.count, -1
+        for n in range(job.sequence_count):
             keep_rolled()
-            output = row_of(stage, step, 0, row) + unit
-            copy_items(y + job.scattered.y_starts[row], output, last_unit - unit)
-            row, rows = row + job.teams.spread, rows - 1
+            sequence = member_of(job.x, n)
+            address, step = sequence.address + time * sequence.step, sequence.step
+            if sequence.is_packed:
+                address, step = sequence.address + first * sequence.row, chunk.count * sequence.row
+            if sequence.starts:
+                starts, row = address_of(sequence.starts + chunk.row), 8 * spread
+            else:
+                starts, row = 0, sequence.row * spread
+                address += chunk.row * sequence.row
+            _set_place(places, SEQUENCES + n, address, step * direction, row, starts)
 
-    return scatter
+    return set_out
+
+
+@helper
+def _row_at(places: Ints, number: int, step: int) -> tuple[int, int]:
+    """The address of a step's first row, and the stride of its rows."""
+    words = places + (step & 1 if number == STATE else number) * _PLACE_WORDS
+    return words[0] + step * words[1], words[2]
+
+
+@helper
+def _keep_state(chunk: _Chunk, mine: int, shares: int) -> None:
+    """After an odd number of steps, the state lies in working memory."""
+    (state, row), (latest, size) = _row_at(chunk.places, STATE, 0), _row_at(chunk.places, STATE, 1)
+    for n in range(mine, chunk.rows, shares):
+        keep_rolled()
+        target: Bytes = pointer_to(types.uint8, state + n * row)
+        copy_items(target, pointer_to(types.uint8, latest + n * size), size)
 
 
 @routine
-def input_chunk(dtype: np.dtype) -> Callable[..., None]:
-    """The input product of a team's rows, for the steps from `step` to `last_step`.
+def chunk_runner(dtype: np.dtype) -> Callable[..., int]:
+    """It returns how many meetings the team has then had."""
+    claim, run_share = next_share(), share_runner(dtype)
 
-    Rows that are not evenly spaced are first copied to `inputs`, unless they are there already.
-    """
-    multiply, element = product(dtype), numba.from_dtype(dtype)
+    def run(job: Job, chunk: _Chunk, worker: int, meeting: int, is_last: bool) -> int:
+        teams = job.plan.teams
+        shares = teams.members * teams.shares_each
+        for number in range(job.plan.phase_count):
+            phase = member_of(job.plan.phases, number)
+            steps, step = 1 if phase.is_stepwise else chunk.steps, 0
+            while step < chunk.steps:
+                turn = (job.turn + chunk.done + step) & 1
+                for n in range(phase.stage_count):
+                    keep_rolled()
+                    stage = member_of(phase.stages, n)
+                    mine = claim(teams, job.board, worker, meeting, turn, NO_SHARE)
+                    while mine != NO_SHARE:
+                        run_share(job, chunk, stage, step, steps, mine, shares, turn)
+                        mine = claim(teams, job.board, worker, meeting, turn, mine)
+                    meeting += 1
+                step += steps
+        if not (chunk.steps & 1 and job.plan.state_row):
+            return meeting
+        if is_last:  # nobody is left to wait for it
+            _keep_state(chunk, worker % teams.members, teams.members)
+            return meeting
+        mine = claim(teams, job.board, worker, meeting, 0, NO_SHARE)
+        while mine != NO_SHARE:
+            _keep_state(chunk, mine, shares)
+            mine = claim(teams, job.board, worker, meeting, 0, mine)
+        return meeting + 1
 
-    def take(
-        job: Forward,
+    return run
+
+
+@routine
+def share_runner(dtype: np.dtype) -> Callable[..., None]:
+    """One share of a stage, for some steps."""
+    element, width, size = numba.from_dtype(dtype), panel_width(dtype), dtype.itemsize
+
+    def run(
+        job: Job,
+        chunk: _Chunk,
+        stage: Stage,
         step: int,
-        last_step: int,
-        first: int,
-        row: int,
-        group: int,
-        inputs: Items,
-        is_copied: bool,
-        columns: int,
-        weight: Items,
-        out: Items,
+        steps: int,
+        mine: int,
+        shares: int,
+        turn: int,
     ) -> None:
-        x_row, total = job.x_row * job.teams.spread, 0
-        x = job.x + (step * job.x_step + (first * job.x_packed + row) * job.x_row)
-        is_even = job.x_step == group * x_row and not job.x_packed
-        starts = job.scattered.x_starts
-        copies = address_of(starts) or (not is_even and job.steps > step + 1 < last_step)
-        while step < last_step and step < job.steps:
+        matrices = job.weights + 1
+        for n in range(stage.product_count):
             keep_rolled()
-            count, rows = _rows_at(job, step, row, group)
-            source = job.x + (step * job.x_step + first * job.x_packed * job.x_row)
-            for n in range(rows if copies and not is_copied else 0):
-                keep_rolled()
-                mine = row + n * job.teams.spread
-                start = starts[mine] if starts else mine * job.x_row
-                copy_items(inputs + (total + n) * job.space.input_row, source + start, job.inputs)
-            step, first, total = step + 1, first + count, total + rows
-        multiply(
-            total, columns, job.inputs,
-            inputs if copies else x, job.space.input_row if copies else x_row,
-            weight, job.inputs,
-            pointer_to(element, 0), 0,
-            out, job.first_stage.gates_row,
-            job.turn,
-        )  # fmt: skip
-
-    return take
-
-
-@routine
-def backward_kernel(dtype: np.dtype) -> threads.KernelRoutine:
-    multiply, claim, element = product(dtype), next_share(), numba.from_dtype(dtype)
-    width, stage_type = panel_width(dtype), numba_type(StageData, dtype)
-
-    def run(job: Backward, worker: int, workers: int) -> int:
-        teams, mode = job.teams, flush_subnormals()
-        team, shares = worker // teams.members, teams.members * teams.shares_each
-        row, group = rows_of_team(teams, team)
-        step, first, n, meeting, rows = job.steps, job.total, 0, 0, 0
-        stage, null = job.first_stage, pointer_to(element, 0)
-        # Between meetings: end the later stage with the product that needs all its units, and
-        # begin the one before it.
-        while step >= 0:
-            later, later_rows, later_first, n = stage, rows, first, n - 1
-            if n < 0:
-                n, step, rows = job.stages - 1, step - 1, 0
-                if step >= 0:
-                    count = job.counts[step] if job.counts else teams.batch
-                    first, rows = first - count, active_rows(teams, count, row, group)
-            stage = found_at(stage_type, address_of(job.first_stage) + n * _STAGE_BYTES)
-            mine = claim(teams, job.board, worker, meeting, step & 1, NO_SHARE)
-            while mine != NO_SHARE:
-                unit, last_unit = _units_of(stage, width, mine, shares)
-                depth = later.gates * later.units
-                if later_rows and unit < last_unit:
-                    multiply(
-                        later_rows, last_unit - unit, depth,
-                        later.d_from_hidden + (later_first + row) * later.gates_row,
-                        later.gates_row * teams.spread,
-                        later.weight_hh + unit * depth, depth,
-                        null, 0,
-                        stage.d_out + (row * stage.units + unit), stage.units * teams.spread,
-                        step & 1,
-                    )  # fmt: skip
-                block = Block(step, first, row, rows, teams.spread, unit, last_unit, null, null)
-                stage.apply(stage, frame_of(block))
-                mine = claim(teams, job.board, worker, meeting, step & 1, mine)
-            meeting += 1
-        restore_mode(mode)
-        return status_of(teams, job.board, worker)
+            product = member_of(stage.products, n)
+            unit, last_unit = 0, product.units
+            if shares > 1:
+                unit, last_unit = share(product.units, width, mine, shares)
+            if unit < last_unit:
+                column, depth = unit * product.gates, product.depth
+                columns = ceil_div((last_unit - unit) * product.gates, width) * width
+                operand, operand_row = _row_at(chunk.places, product.operand_place, step)
+                result, result_row = _row_at(chunk.places, product.result_place, step)
+                job.plan.multiply(
+                    steps * chunk.rows, columns, depth,
+                    pointer_to(element, operand + product.operand_offset), operand_row // size,
+                    pointer_to(element, matrices[product.matrix]) + column * depth, depth,
+                    pointer_to(element, 0), 0,
+                    pointer_to(element, result + product.result_offset) + column, result_row // size,
+                    turn,
+                )  # fmt: skip
+        if stage.code:
+            row, last_row = 0, chunk.rows
+            if shares > 1 and not stage.by_units:
+                row, last_row = share(chunk.rows, 1, mine, shares)
+            stage.code(chunk.places, matrices, step, step + steps, row, last_row, mine, shares)
 
     return run

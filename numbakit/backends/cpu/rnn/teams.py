@@ -37,7 +37,6 @@ class Teams(NamedTuple):
     teams: int
     members: int
     shares_each: int
-    batch: int
     group_rows: int  # of a team's, that go forward through the steps together
     spread: int = 1  # between a team's rows: rows sorted by length are dealt out in turn
 
@@ -63,7 +62,7 @@ def form_teams(
         worthwhile = int(work / (teams * members) / _SHARE_NS)
         shares_each = max(min(worthwhile, panels // members, _MOST_SHARES), 1)
     rows = ceil_div(batch, teams)
-    return Teams(teams, members, shares_each, batch, ceil_div(rows, ceil_div(rows, MOST_ROWS)))
+    return Teams(teams, members, shares_each, ceil_div(rows, ceil_div(rows, MOST_ROWS)))
 
 
 def new_board(teams: Teams) -> Any:
@@ -72,11 +71,11 @@ def new_board(teams: Teams) -> Any:
 
 
 @helper
-def rows_of_team(teams: Teams, team: int) -> tuple[int, int]:
+def rows_of_team(teams: Teams, batch: int, team: int) -> tuple[int, int]:
     """Its first row, and how many it has."""
     if teams.spread > 1:
-        return team, ceil_div(teams.batch - team, teams.spread)
-    first, last = share(teams.batch, 1, team, teams.teams)
+        return team, ceil_div(batch - team, teams.spread)
+    first, last = share(batch, 1, team, teams.teams)
     return first, last - first
 
 

@@ -1,19 +1,104 @@
-"""The LSTM and the GRU."""
+"""The LSTM, the GRU and the plain RNN."""
 
+import os
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from numbakit.backends import cpu
+from numbakit.backends.choice import backend_named, backend_of
 from numbakit.core.host import Array
 from numbakit.core.scalars import as_real
-from numbakit.rnn import weights
+from numbakit.rnn import saving
+from numbakit.rnn.inputs import as_generator, seeds_after
 from numbakit.rnn.layer import Layer, option
-from numbakit.rnn.options import GRUOptions, LSTMOptions
+from numbakit.rnn.options import CellOptions, GRUOptions, LSTMOptions
+from numbakit.rnn.weights import (
+    check_keys,
+    from_gru_block,
+    from_lstm_block,
+    implied_options,
+    select_layer,
+)
 
 
-class LSTM(Layer):
+class BuiltIn(Layer):
+    _options_type: ClassVar[type[CellOptions]]
+
+    hidden_size, num_layers, bias = map(option, ("hidden_size", "num_layers", "bias"))
+    dropout, bidirectional, activation = map(option, ("dropout", "bidirectional", "activation"))
+
+    def _initialise(self, arguments: Mapping[str, Any]) -> None:
+        """From the constructor's arguments, by name."""
+        names = (field.name for field in fields(self._options_type))
+        options = self._options_type(**{name: arguments[name] for name in names})
+        generator = as_generator(arguments["rng"])
+        self._set_up(cpu, options, options.initial_weights(generator))
+        if options.dropout:
+            self._dropout_seeds = seeds_after(generator)
+
+    @classmethod
+    def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        return implied_options(arrays, cls._options_type.gates)
+
+    @classmethod
+    def from_state_dict(
+        cls, weights: Mapping[str, Any], *, prefix: str = "", **options: Any
+    ) -> Self:
+        """Make a layer from weights under PyTorch's keys.
+
+        >>> import numbakit as nk
+        >>> model = {f"encoder.{key}": w for key, w in nk.LSTM(3, 5, 2).state_dict().items()}
+        >>> nk.LSTM.from_state_dict(model, prefix="encoder.", batch_first=True)
+        LSTM(3, 5, num_layers=2, batch_first=True)
+
+        Parameters
+        ----------
+        weights : mapping
+            The keys of `state_dict`, or those of a cell module, which lack ``_l0``. They give the
+            sizes, the layers, the directions, the device and the dtype: float64 if any array is.
+        prefix : str
+            What the layer's keys begin with, dot included. Other keys are ignored.
+        **options
+            Those of the constructor that the weights do not reveal.
+        """
+        given = select_layer(weights, prefix)
+        arrays = {key: backend_of(value).as_array(value, key) for key, value in given.items()}
+        known = [field.name for field in fields(cls._options_type)]
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"{cls.__name__} has no option {unknown[0]!r} for given weights")
+        checked = cls._options_type(**cls._implied_options(arrays) | options)
+        return cls.__new__(cls)._set_up(backend_of(*given.values()), checked, given)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights and options to a .safetensors file: whole, or not at all.
+
+        `numbakit.load` reads it back, as a layer on the CPU.
+        """
+        saving.save(self.__getstate__(), path)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        backend = backend_named(pickled.get("device", "cpu"))
+        self._set_up(backend, self._options_type(**pickled["options"]), pickled["weights"])
+
+    def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
+        options: Any = self._stack.options
+        check_keys(options, w)
+        count, after = len(options.state_names), ()
+        for layer, (end, names) in enumerate(options.shapes.items()):
+            own = state[layer * count : (layer + 1) * count]
+            x, own = options.cell(x, own, {name: w[name + end] for name in names})
+            after += own
+        return x, after
+
+    def _arguments(self) -> list[str]:
+        return [str(self.input_size), str(self.hidden_size), *self._changed_options(first=2)]
+
+
+class LSTM(BuiltIn):
     """A long short-term memory network, with PyTorch's equations, weights and initialisation.
 
     >>> import numbakit as nk, numpy as np
@@ -45,11 +130,15 @@ class LSTM(Layer):
         Whether the gates i, f and o see the cell, through the rows of ``weight_ch_l{k}``, (3, H).
     cell_clip : float, optional
         Keeps the cell within plus or minus this.
+    activation, gate_activation : str
+        What squashes the candidate and the cell, and what squashes the gates: "tanh", "sigmoid",
+        "relu", "linear", "softsign", "hard_sigmoid" (slope 1/6, as in Keras 3 and PyTorch) or
+        "legacy_hard_sigmoid" (slope 0.2, as in Keras 2 and ONNX).
     dtype : {float32, float64}
         That of the weights, the arithmetic and the results.
     engine : {"auto", "blas"}
         "auto" runs compiled loops over weights that are packed once, and gives the same bits for
-        any number of threads. "blas" runs each step as a BLAS product and a gate kernel, as a GPU
+        any number of threads. "blas" runs each step as BLAS products and pointwise kernels, as a GPU
         does under either name.
     rng : optional
         Draws the initial weights, and the dropout masks of a `vjp` that is given no `rng`: anything
@@ -61,7 +150,7 @@ class LSTM(Layer):
     """
 
     __module__ = "numbakit"  # pickles name the public class, which outlives any move of this file
-    _options_type, _gates = LSTMOptions, 4
+    _options_type, gate_activation = LSTMOptions, option("gate_activation")
     proj_size, peepholes, cell_clip = map(option, ("proj_size", "peepholes", "cell_clip"))
 
     def __init__(
@@ -78,14 +167,13 @@ class LSTM(Layer):
         proj_size: int = 0,
         peepholes: bool = False,
         cell_clip: float | None = None,
+        activation: str = "tanh",
+        gate_activation: str = "sigmoid",
         dtype: DTypeLike = np.float32,
         engine: str = "auto",
         rng: Any = None,
     ) -> None:
-        sizes, own = (input_size, hidden_size, num_layers), (proj_size, peepholes, cell_clip)
-        shared = bias, batch_first, dropout, bidirectional, reverse, dtype, engine
-        given: tuple[Any, ...] = sizes + shared + own
-        self._initialise(LSTMOptions(*given), rng)
+        self._initialise(locals())
 
     @classmethod
     def _implied_options(cls, arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -130,15 +218,13 @@ class LSTM(Layer):
             As for `from_state_dict`.
         """
         peepholes = {"wci": wci, "wcf": wcf, "wco": wco}
-        arrays = weights.from_lstm_block(
-            w, b, peepholes, gate_order, as_real(forget_bias, "forget_bias")
-        )
+        arrays = from_lstm_block(w, b, peepholes, gate_order, as_real(forget_bias, "forget_bias"))
         is_off = cell_clip is None or as_real(cell_clip, "cell_clip") <= 0
         layer = cls.from_state_dict(arrays, cell_clip=None if is_off else cell_clip, **options)
-        return layer._beside(w)
+        return layer._move(backend_of(w))
 
 
-class GRU(Layer):
+class GRU(BuiltIn):
     """A gated recurrent unit network, with PyTorch's equations, weights and initialisation.
 
     >>> import numbakit as nk, numpy as np
@@ -154,7 +240,7 @@ class GRU(Layer):
     reset_after : bool
         Whether the reset gate acts after the recurrent product, as in PyTorch and Keras, or before
         it, as in TensorFlow's block op and by default in ONNX. Weights fit only their own form.
-    dtype, engine, rng
+    activation, gate_activation, dtype, engine, rng
         As for `LSTM`.
 
     Notes
@@ -163,7 +249,7 @@ class GRU(Layer):
     """
 
     __module__ = "numbakit"
-    _options_type, _gates = GRUOptions, 3
+    _options_type, gate_activation = GRUOptions, option("gate_activation")
     reset_after = option("reset_after")
 
     def __init__(
@@ -178,12 +264,13 @@ class GRU(Layer):
         bidirectional: bool = False,
         reverse: bool = False,
         reset_after: bool = True,
+        activation: str = "tanh",
+        gate_activation: str = "sigmoid",
         dtype: DTypeLike = np.float32,
         engine: str = "auto",
         rng: Any = None,
     ) -> None:
-        shared = bias, batch_first, dropout, bidirectional, reverse, dtype, engine
-        self._initialise(GRUOptions(input_size, hidden_size, num_layers, *shared, reset_after), rng)
+        self._initialise(locals())
 
     @classmethod
     def from_block(cls, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any, **options: Any) -> Self:
@@ -204,5 +291,47 @@ class GRU(Layer):
         """
         if options.pop("reset_after", False):
             raise ValueError("reset_after = True does not fit the weights of a block op")
-        arrays = weights.from_gru_block(w_ru, w_c, b_ru, b_c)
-        return cls.from_state_dict(arrays, reset_after=False, **options)._beside(w_ru)
+        arrays = from_gru_block(w_ru, w_c, b_ru, b_c)
+        return cls.from_state_dict(arrays, reset_after=False, **options)._move(backend_of(w_ru))
+
+
+class RNN(BuiltIn):
+    """An Elman network, with the equations, weights and initialisation of `torch.nn.RNN`.
+
+    >>> import numbakit as nk, numpy as np
+    >>> y, h = nk.RNN(3, 5, activation="relu", rng=0)(np.ones((7, 2, 3)))
+    >>> y.shape, h.shape
+    ((7, 2, 5), (1, 2, 5))
+
+    Parameters
+    ----------
+    input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, reverse
+        As for `LSTM`.
+    activation, dtype, engine, rng
+        As for `LSTM`.
+
+    Notes
+    -----
+    The state is ``h``. A layer can be pickled, and called from many threads at once.
+    """
+
+    __module__ = "numbakit"
+    _options_type = CellOptions
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        activation: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        dtype: DTypeLike = np.float32,
+        engine: str = "auto",
+        rng: Any = None,
+    ) -> None:
+        self._initialise(locals())

@@ -1,0 +1,163 @@
+"""The elementary functions as vector code. docs/steps.md states their accuracy."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from numbakit.compiler.emitting import Lanes, loop
+
+_LN2 = math.log(2)
+# ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_TANH_IS_ONE = 20.0
+
+# Each series: its nth term's coefficient, the range of its variable, and how many terms float32
+# and float64 need.
+Series = tuple[Callable[[int], float], tuple[float, float], tuple[int, int]]
+_EXP: Series = lambda n: 1 / math.factorial(n + 2), (-_LN2 / 2, _LN2 / 2), (5, 11)
+_ATANH: Series = lambda n: 2 / (2 * n + 3), (0, 0.03), (3, 7)
+_SIN: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 3), (0, 0.62), (3, 6)
+_COS: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 2), (0, 0.62), (4, 7)
+
+
+@functools.cache
+def _coefficients(series: Series, dtype: np.dtype) -> Sequence[float]:
+    """Nearly minimax, from the highest power down."""
+    coefficient, domain, terms = series
+    taylor = Polynomial(list(map(coefficient, range(18))))
+    best = taylor.convert(kind=Chebyshev, domain=domain).truncate(terms[dtype == np.float64])
+    return tuple(map(float, best.convert(kind=Polynomial).coef[::-1]))
+
+
+def _sum_of(series: Series, x: Lanes) -> Lanes:
+    highest, *lower = _coefficients(series, x.dtype)
+    total = x.filled(highest)
+    for coefficient in lower:
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _within(x: Lanes, low: float, high: float) -> Lanes:
+    """NaN is kept."""
+    return _at_most((x < low).select(low, x), high)
+
+
+def _at_most(x: Lanes, high: float) -> Lanes:
+    return (x > high).select(high, x)
+
+
+def _rounder(x: Lanes) -> float:
+    """Adding this rounds to an integer, and leaves that in the low bits."""
+    return 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+
+
+def _split_exp(x: Lanes, halvings: Lanes | int = 0) -> tuple[Lanes, Lanes]:
+    """A power of two and a small number, with exp(x) = power * (1 + small) * 2**halvings.
+
+    The power may be one step too small or too large for the dtype, and is then 0 or infinite.
+    """
+    info = np.finfo(x.dtype)
+    rounder = _rounder(x) + (info.maxexp - 1) - halvings
+    biased = x.times_plus(1 / _LN2, rounder)
+    exponent = biased - rounder
+    r = exponent.times_plus(-_LN2_LOW, exponent.times_plus(-_LN2_HIGH, x))
+    return (biased.bits() << info.nmant).from_bits(), (r * r).times_plus(_sum_of(_EXP, r), r)
+
+
+def _exp_minus(x: Lanes, offset: int) -> Lanes:
+    """A large result is doubled last, since its power of two alone might overflow."""
+    info, is_large = np.finfo(x.dtype), x > 1
+    x = _within(x, (info.minexp - 1) * _LN2, (info.maxexp + 0.25) * _LN2)
+    power, small = _split_exp(x, is_large.select(1, 0))
+    start = power - is_large.select(offset / 2, offset) if offset else power
+    return power.times_plus(small, start) * is_large.select(2, 1)
+
+
+def exp(x: Lanes) -> Lanes:
+    return _exp_minus(x, 0)
+
+
+def expm1(x: Lanes) -> Lanes:
+    return _exp_minus(x, 1)
+
+
+def sigmoid(x: Lanes) -> Lanes:
+    info = np.finfo(x.dtype)
+    power, small = _split_exp(_within(x, -info.maxexp * _LN2, -info.minexp * _LN2) * -1)
+    return 1 / power.times_plus(small + 1, 1)
+
+
+def tanh(x: Lanes) -> Lanes:
+    power, small = _split_exp(_at_most(abs(x + x), 2 * _TANH_IS_ONE))
+    less_one = power.times_plus(small, power - 1)  # keeps its relative accuracy near 0
+    return (less_one / (less_one + 2)).intrinsic("copysign", x)
+
+
+def log(x: Lanes) -> Lanes:
+    """With x = 2**n * (1 + f), by log(1 + f) = 2 * atanh(f / (2 + f))."""
+    info = np.finfo(x.dtype)
+    is_subnormal, root_half = x < float(info.tiny), x.filled(math.sqrt(0.5)).bits()
+    shifted = is_subnormal.select(x * 2.0**info.nmant, x).bits() - root_half
+    n = (shifted >> info.nmant).as_floats() - is_subnormal.select(info.nmant, 0)
+    f = ((shifted & (1 << info.nmant) - 1) + root_half).from_bits() - 1
+    s = f / (f + 2)
+    of_mantissa = s.times_plus((s * s).times_plus(_sum_of(_ATANH, s * s), f * -1), f)
+    finite = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, of_mantissa))
+    return (x > 0).select((x < math.inf).select(finite, x), x.equals(0).select(-math.inf, math.nan))
+
+
+def log1p(x: Lanes) -> Lanes:
+    rounded = x + 1
+    correction = (x - (rounded - 1)) / rounded
+    return log(rounded) + correction.is_nan().select(0, correction)
+
+
+def power(x: Lanes, exponent: Lanes) -> Lanes:
+    """For an exponent that is not whole."""
+    return exp(exponent * log(x.equals(-math.inf).select(math.inf, x)))
+
+
+def sqrt(x: Lanes) -> Lanes:
+    return x.intrinsic("sqrt")
+
+
+def _half_pi_in_parts(bits: int) -> list[float]:
+    """The first three have so few bits that their products with a count of turns are exact."""
+    parts, rest = [], _HALF_PI
+    for _ in range(3):
+        scale = Fraction(2) ** (bits - math.frexp(rest)[1])
+        parts.append(round(rest * scale) / scale)
+        rest -= parts[-1]
+    return [*map(float, parts), float(rest)]
+
+
+def _wave(x: Lanes, name: str, quarter_turns: int) -> Lanes:
+    info = np.finfo(x.dtype)
+    half_bits = (info.nmant + 1) // 2
+    biased = x.times_plus(2 / math.pi, _rounder(x))
+    turns, quadrant, r = biased - _rounder(x), biased.bits() + quarter_turns, x
+    for part in _half_pi_in_parts(half_bits):
+        r = turns.times_plus(-part, r)
+    square = r * r
+    sine = (r * square).times_plus(_sum_of(_SIN, square), r)
+    cosine = square.times_plus(_sum_of(_COS, square), 1)
+    is_even = (quadrant & 1).as_floats().equals(0)
+    sign = (quadrant >> 1) << info.bits - 1
+    result = [(is_even.select(sine, cosine).bits() ^ sign).from_bits()]
+    is_far = abs(x) > 2.0**half_bits
+    for _ in loop(0, is_far.any().select(1, 0), carried=result):  # C's own, a lane at a time
+        result[0] = is_far.select(x.intrinsic(name), result[0])
+    return result[0]
+
+
+def sin(x: Lanes) -> Lanes:
+    return _wave(x, "sin", 0)
+
+
+def cos(x: Lanes) -> Lanes:
+    return _wave(x, "cos", 1)

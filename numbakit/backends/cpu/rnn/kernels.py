@@ -1,0 +1,217 @@
+"""A stage's kernel as machine code, with its sizes as constants. Both engines use these."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numbakit.backends.cpu.rnn import elementary
+from numbakit.backends.cpu.rnn.product import panel_width
+from numbakit.cells.graph import Node, ordered
+from numbakit.cells.primitives import PRIMITIVES
+from numbakit.cells.program import NEUTRAL, Kernel, Product, Slot, Sweep
+from numbakit.cells.recurrence import NEXT_STATE, SEQUENCES, STATE
+from numbakit.compiler.building import compiled_once
+from numbakit.compiler.emitting import Function, Lanes, Word, compiled_function, loop
+from numbakit.compiler.pointer import CACHE_LINE, Ints
+from numbakit.compiler.target import lanes, vector_unit
+from numbakit.indexmath import ceil_div
+
+_CHAINS = 8  # of multiply-adds at once, which hide each other's latency
+
+
+class Place(NamedTuple):
+    """Where some steps' rows lie. Strides count bytes. The two of the state swap at each step."""
+
+    address: int
+    step: int
+    row: int
+    starts: int = 0  # if not null, a row's offset is the word at `starts + row`
+
+
+class Block(NamedTuple):
+    """The arguments of a kernel's code."""
+
+    places: Ints
+    matrices: Ints  # their addresses
+    step: int
+    last_step: int
+    row: int
+    last_row: int
+    share: int  # of the units, if the kernel goes by units
+    shares: int
+
+
+Code = Callable[[Ints, Ints, int, int, int, int, int, int], None]
+
+
+@compiled_once
+def code_of(kernel: Kernel, dtype: np.dtype) -> int:
+    name = "step_" + hashlib.sha256(repr((kernel, dtype)).encode()).hexdigest()[:32]
+    return compiled_function(name, lambda: _Writer(name, kernel, dtype).function)
+
+
+def _places_in(kernel: Kernel) -> list[int]:
+    slots = []
+    for each in kernel.work:
+        if isinstance(each, Product):
+            slots += [each.operand, each.result]
+        else:
+            nodes = ordered(store.node for store in each.stores)
+            slots += [node.settings[0] for node in nodes if node.op in ("load", "splat")]
+            slots += [store.slot for store in each.stores]
+    return sorted({slot.place for slot in slots})
+
+
+class _Writer:
+    def __init__(self, name: str, kernel: Kernel, dtype: np.dtype) -> None:
+        self.function = Function(name, len(Block._fields), dtype)
+        self._block, self._by_units = Block(*self.function.arguments), kernel.by_units
+        self._lanes, self._panel, self._size = lanes(dtype), panel_width(dtype), dtype.itemsize
+        self._prefetches = not any(isinstance(each, Product) for each in kernel.work)
+        self._write(kernel)
+
+    def _write(self, kernel: Kernel) -> None:
+        block = self._block
+        for step in loop(block.step, block.last_step):
+            self._places = {number: self._place(number, step) for number in _places_in(kernel)}
+            for row in loop(block.row, block.last_row):
+                self._rows = {number: self._row(number, step, row) for number in self._places}
+                for each in kernel.work:
+                    self._product(each) if isinstance(each, Product) else self._sweep(each)
+
+    def _place(self, number: int, step: Word) -> Place:
+        is_state = number in (STATE, NEXT_STATE)
+        first = ((step + number) & 1 if is_state else number) * len(Place._fields)
+        return Place(*(self._block.places[first + n] for n in range(len(Place._fields))))
+
+    def _row(self, number: int, step: Word, row: Word) -> Word:
+        place = self._places[number]
+        offset = row * place.row
+        if number >= SEQUENCES:
+            listed = place.starts.select(place.starts + offset, self._block.places)[0]
+            offset = place.starts.select(listed, offset)
+        return place.address + step * place.step + offset
+
+    def _widths(self, count: int) -> list[int]:
+        """Those of the vectors for `count` items."""
+        return [min(self._lanes, count - start) for start in range(0, count, self._lanes)]
+
+    def _addresses(self, slot: Slot, unit: Word | int, widths: Sequence[int]) -> list[Word]:
+        first = self._rows[slot.place] + unit * (slot.gates * self._size)
+        columns = (n * self._lanes * slot.gates + slot.gate * w for n, w in enumerate(widths))
+        return [first + (slot.offset + column) * self._size for column in columns]
+
+    def _sweep(self, sweep: Sweep) -> None:
+        """Whole panels go through a loop. The rest, or all of a short row, follows it."""
+        is_short = sweep.width <= 2 * self._panel and not self._by_units
+        looped = 0 if is_short else sweep.width // self._panel * self._panel
+        start, stop = 0, self.function.word(looped)
+        if self._by_units:
+            start, stop = (self._first_unit(sweep.width, self._block.share + n) for n in (0, 1))
+        folds = [store for store in sweep.stores if store.fold]
+        terms: list[list[Lanes]] = [[] for _ in folds]
+        if looped:
+            widths = self._widths(self._panel)
+            totals = [self.function.number(NEUTRAL[store.fold], widths) for store in folds]
+            last = stop.equals(looped + self._panel).select(looped, stop)
+            for unit in loop(start, last, self._panel, totals):
+                for n, value in enumerate(self._units(sweep, unit, widths)):
+                    totals[n] = _computed(folds[n].fold, totals[n], value)
+            terms = [total.apart() for total in totals]
+        if sweep.width > looped:
+            is_last = (self._block.share + 1).equals(self._block.shares)
+            with self.function.only_if(is_last) if self._by_units else contextlib.nullcontext():
+                rest = self._units(sweep, looped, self._widths(sweep.width - looped))
+            terms = [own + value.apart() for own, value in zip(terms, rest, strict=True)]
+        for store, own in zip(folds, terms, strict=True):
+            _folded(store.fold, own).store(self._addresses(store.slot, 0, [1]))
+
+    def _first_unit(self, width: int, share: Word) -> Word:
+        """As `indexmath.share` has it, but in whole panels. The last share gets the last panel."""
+        return share * ceil_div(width, self._panel) // self._block.shares * self._panel
+
+    def _units(self, sweep: Sweep, unit: Word | int, widths: list[int]) -> list[Lanes]:
+        """Compute and store some units, and return the values that remain to be folded."""
+        values: dict[Node, Lanes] = {}
+        for store in sweep.stores:
+            for node in ordered([store.node], values.__contains__):
+                if node not in values:
+                    values[node] = self._value(node, [values[a] for a in node.args], unit, widths)
+            if not store.fold:
+                values[store.node].store(self._touch(store.slot, unit, widths))
+        return [values[store.node] for store in sweep.stores if store.fold]
+
+    def _value(self, node: Node, args: list[Lanes], unit: Word | int, widths: list[int]) -> Lanes:
+        if node.op == "number":
+            return self.function.number(node.settings[0], widths)
+        if node.op == "splat":
+            return self.function.splat(*self._addresses(node.settings[0], 0, [1]), widths)
+        if node.op == "load":
+            return self.function.load(self._touch(node.settings[0], unit, widths), widths)
+        return _computed(node.op, *args)
+
+    def _touch(self, slot: Slot, unit: Word | int, widths: list[int]) -> list[Word]:
+        """The addresses. A sequence outgrows the caches, so its next step is asked for now."""
+        addresses = self._addresses(slot, unit, widths)
+        if slot.place >= SEQUENCES and self._prefetches:
+            for address in addresses[:: CACHE_LINE // (self._lanes * self._size)]:
+                (address + self._places[slot.place].step).prefetch()
+        return addresses
+
+    def _product(self, product: Product) -> None:
+        """One row times a packed matrix, as many columns at a time as the registers hold."""
+        vectors = ceil_div(product.units * product.result.gates, self._lanes)
+        most = vector_unit().registers * 3 // 4
+        panels = ceil_div(vectors, 2)
+        at_once = 2 * ceil_div(panels, ceil_div(panels, most // 2))
+        whole, matrix = vectors // at_once, self._block.matrices[product.matrix]
+        for group in loop(0, self.function.word(whole)) if whole > 1 else range(whole):
+            self._columns(product, matrix, group * (at_once * self._lanes), at_once)
+        if vectors % at_once:
+            self._columns(product, matrix, whole * at_once * self._lanes, vectors % at_once)
+
+    def _columns(self, product: Product, matrix: Word, column: Word | int, vectors: int) -> None:
+        depth, widths, size = product.depth, [self._lanes] * vectors, self._size
+        (operand,) = self._addresses(product.operand, 0, [1])
+        first = matrix + column * (depth * size)
+        offsets = [n // 2 * depth * self._panel + n % 2 * self._lanes for n in range(vectors)]
+
+        def add_rows(totals: list[Lanes], k: Word | int, count: int) -> None:
+            items, rows = operand + k * size, first + k * (self._panel * size)
+            for n in range(count):
+                at = [rows + (n * self._panel + offset) * size for offset in offsets]
+                item, own = self.function.splat(items + n * size, widths), n % len(totals)
+                totals[own] = item.times_plus(self.function.load(at, widths), totals[own])
+
+        chains = min(ceil_div(_CHAINS, vectors), ceil_div(depth, 2))
+        totals = [self.function.number(0, widths)] * chains
+        at_once = chains * ceil_div(3 * _CHAINS, chains * vectors)
+        looped = depth // at_once * at_once if depth >= 2 * at_once else 0
+        for k in loop(0, self.function.word(looped), at_once, totals) if looped else ():
+            add_rows(totals, k, at_once)
+        add_rows(totals, looped, depth - looped)
+        result = product.result._replace(gates=1)
+        _in_pairs("add", totals).store(self._addresses(result, column, widths))
+
+
+def _computed(op: str, *args: Lanes) -> Lanes:
+    return PRIMITIVES[op].code(elementary, *args)
+
+
+def _in_pairs(op: str, terms: list[Lanes]) -> Lanes:
+    while len(terms) > 1:
+        terms = [*terms[2:], _computed(op, *terms[:2])]
+    return terms[0]
+
+
+def _folded(op: str, vectors: list[Lanes]) -> Lanes:
+    """One item from vectors of any lengths: the longest are combined, and then halved."""
+    while True:
+        width = max(each.width for each in vectors)
+        longest = _in_pairs(op, [each for each in vectors if each.width == width])
+        if width == 1:
+            return longest
+        vectors = [*longest.halves(), *(each for each in vectors if each.width < width)]

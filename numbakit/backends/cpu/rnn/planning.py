@@ -1,0 +1,121 @@
+"""A program as the packed engine's loop reads it, and its threads and memory for a run's sizes."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from numbakit.backends.cpu.memory import padded_row
+from numbakit.backends.cpu.rnn import recurrence as loop
+from numbakit.backends.cpu.rnn.kernels import code_of
+from numbakit.backends.cpu.rnn.product import panel_width, product, product_work
+from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams
+from numbakit.backends.pieces import PIECE_NS
+from numbakit.cells.program import LOOP, Form, Product, Stage
+from numbakit.cells.recurrence import CHUNK, STEP, Recurrence
+from numbakit.cells.scheduling import program_of
+from numbakit.compiler.frame import NULL
+from numbakit.compiler.pointer import CACHE_LINE
+from numbakit.compiler.target import lanes
+from numbakit.compiler.unboxing import kept
+from numbakit.indexmath import ceil_div
+
+_INLINE_BYTES = 28 << 10  # of matrices that stay in any L1, and so need no tiles of several rows
+_CHUNK_BYTES = 64 << 10  # narrow rows make longer chunks
+_ADDITION_NS, _STEP_NS = 0.25, 50  # of a vector; and the least that a step takes
+
+
+class Planned(NamedTuple):
+    address: int  # of the `recurrence.Plan`
+    teams: Teams
+    scratch: int  # bytes
+    piece_rows: int  # that one thread takes in a piece
+
+
+class Planner:
+    def __init__(self, recurrence: Recurrence, dtype: np.dtype, is_one_step: bool) -> None:
+        form = Form(is_one_step, interleaves=True, inline_items=_INLINE_BYTES // dtype.itemsize)
+        self.program, self._dtype = program_of(recurrence, form), dtype
+        self._products = [_products_in(stages) for stages in self.program.phases]
+        self._phases = [
+            loop.Phase(
+                stages=kept(list(map(self._stage, stages))),
+                stage_count=len(stages),
+                is_stepwise=number == LOOP and bool(self._products[LOOP]),
+            )
+            for number, stages in enumerate(self.program.phases)
+            if stages
+        ]
+        self.plan = functools.lru_cache(maxsize=64)(self._plan)
+
+    def _stage(self, stage: Stage) -> loop.Stage:
+        size, kernel = self._dtype.itemsize, stage.kernel
+        products = [
+            loop.Product(
+                operand_place=each.operand.place,
+                operand_offset=each.operand.offset * size,
+                result_place=each.result.place,
+                result_offset=each.result.offset * size,
+                matrix=each.matrix,
+                depth=each.depth,
+                units=each.units,
+                gates=each.result.gates,
+            )
+            for each in stage.products
+        ]
+        code = code_of(kernel, self._dtype) if kernel else NULL
+        return loop.Stage(kept(products), len(products), code, bool(kernel and kernel.by_units))
+
+    def _step_work(self, steps: int, rows: int) -> float:
+        """The nanoseconds that a step of so many rows takes on one thread."""
+        dtype, in_loop = self._dtype, _items(self._products[LOOP])
+        others = sum(matrix.size for matrix in self.program.matrices) - in_loop
+        work = (
+            product_work(rows, in_loop, dtype) + product_work(rows * steps, others, dtype) / steps
+        )
+        return max(work, 0) + rows * self.program.pointwise_cost * _ADDITION_NS / lanes(dtype)
+
+    def _teams(self, steps: int, batch: int, rows: int, work: float, allowed: int) -> Teams:
+        chunks = ceil_div(steps * min(rows, MOST_ROWS), MOST_ROWS)
+        meetings = sum(p.stage_count * (steps if p.is_stepwise else chunks) for p in self._phases)
+        shared = self._products[LOOP] or [each for own in self._products for each in own]
+        panels = ceil_div(max((each.units for each in shared), default=1), panel_width(self._dtype))
+        weight_bytes = _items(self._products[LOOP]) * self._dtype.itemsize
+        teams = form_teams(meetings, batch, work * steps / meetings, weight_bytes, panels, allowed)
+        return teams._replace(spread=teams.teams if rows < batch else 1)
+
+    def _plan(self, steps: int, batch: int, rows: int, state_width: int, allowed: int) -> Planned:
+        """For steps of `rows` rows on average, and at most `allowed` threads."""
+        dtype, work = self._dtype, self._step_work(steps, rows)
+        teams = self._teams(steps, batch, rows, work, allowed)
+        widths = (self.program.widths[place] for place in (STEP, CHUNK))
+        step_row, chunk_row = (w and padded_row(w, dtype) * dtype.itemsize for w in widths)
+        most_rows = max(_CHUNK_BYTES // max(chunk_row, 1), MOST_ROWS)
+        chunk_rows = min(most_rows, steps * teams.group_rows)
+        state_row = state_width * dtype.itemsize
+        state_room = ceil_div(teams.group_rows * state_row, CACHE_LINE) * CACHE_LINE
+        plan = loop.Plan(
+            phases=kept(self._phases),
+            phase_count=len(self._phases),
+            multiply=product(dtype) if any(self._products) else NULL,
+            teams=teams,
+            chunk_rows=chunk_rows,
+            state_row=state_row,
+            step_row=step_row,
+            chunk_row=chunk_row,
+            state_room=state_room,
+            team_room=state_room + teams.group_rows * step_row + chunk_rows * chunk_row,
+        )
+        piece_rows = int(PIECE_NS * rows / (work + _STEP_NS)) + 1
+        return Planned(kept(plan), teams, teams.teams * plan.team_room + CACHE_LINE, piece_rows)
+
+
+planner_of = functools.lru_cache(maxsize=256)(Planner)
+
+
+def _products_in(stages: tuple[Stage, ...]) -> list[Product]:
+    return [each for stage in stages for each in stage.products]
+
+
+def _items(products: list[Product]) -> int:
+    return sum(each.depth * each.units * each.result.gates for each in products)

@@ -1,0 +1,298 @@
+"""Writing a function straight in LLVM IR, through integers and vectors that have operators.
+
+A traced graph needs no typing, and so compiles in a few hundredths of a second where Numba would
+take seconds.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+
+from numbakit.compiler import cache
+from numbakit.compiler.primitives import WORD
+from numbakit.compiler.target import target_machine
+
+_LANE = ir.IntType(32)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, args, **options)
+
+
+def _word_operator(instruction: str) -> Callable[["Word", Any], "Word"]:
+    return lambda a, b: Word(a.builder, getattr(a.builder, instruction)(a.value, _as_word(b)))
+
+
+def _as_word(number: Any) -> Any:
+    return number.value if isinstance(number, Word) else WORD(number)
+
+
+class Word:
+    """A 64-bit integer, which may be an address."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    __add__ = __radd__ = _word_operator("add")
+    __mul__ = __rmul__ = _word_operator("mul")
+    __sub__, __and__, __floordiv__ = map(_word_operator, ("sub", "and_", "udiv"))
+
+    def equals(self, other: Any) -> "Word":
+        return Word(self.builder, self.builder.zext(self._compared("==", other), WORD))
+
+    def select(self, then: Any, otherwise: Any) -> "Word":
+        choices = _as_word(then), _as_word(otherwise)
+        return Word(self.builder, self.builder.select(self._compared("!=", 0), *choices))
+
+    def _compared(self, relation: str, other: Any) -> Any:
+        return self.builder.icmp_signed(relation, self.value, _as_word(other))
+
+    def pointer_to(self, kind: Any) -> Any:
+        return self.builder.inttoptr(self.value, kind.as_pointer())
+
+    def __getitem__(self, index: Any) -> "Word":
+        return Word(self.builder, self.builder.load((self + index * 8).pointer_to(WORD)))
+
+    def prefetch(self) -> None:
+        """Start fetching the line at this address, short of L1. Harmless at any address."""
+        read, level, data = map(_LANE, (0, 1, 1))
+        at = self.pointer_to(ir.IntType(8))
+        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), at, read, level, data)
+
+
+def _element(kind: Any) -> Any:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _like(kind: Any, element: Any) -> Any:
+    return ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
+
+
+class _Splat(ir.Value):
+    """A constant vector, which llvmlite would write out lane by lane."""
+
+    def __init__(self, kind: Any, number: float) -> None:
+        self.type, self._text = kind, f"splat ({kind.element(number)})"
+
+    def get_reference(self) -> str:
+        return self._text
+
+
+def _filled(kind: Any, number: float) -> Any:
+    return _Splat(kind, number) if isinstance(kind, ir.VectorType) else kind(number)
+
+
+def _lanes_operator(on_floats: str, on_integers: str = "") -> tuple[Any, Any]:
+    def operate(a: "Lanes", b: Any, is_reflected: bool = False) -> "Lanes":
+        emit = getattr(a.builder, on_integers if a.is_integer else on_floats)
+        return a.each((lambda x, y: emit(y, x)) if is_reflected else emit, b)
+
+    return operate, lambda a, b: operate(a, b, True)
+
+
+def _comparison(relation: str) -> Callable[["Lanes", Any], "Lanes"]:
+    return lambda a, b: a.each(functools.partial(a.builder.fcmp_ordered, relation), b)
+
+
+class Lanes:
+    """Floats of `dtype`, their bits, or truth values: in a few vectors, or else in one scalar.
+
+    An operation goes through all the `parts`, so that their chains of instructions overlap. Only
+    `times_plus` is ever fused, so the bits do not depend on what else the function computes.
+    """
+
+    def __init__(self, builder: Any, dtype: np.dtype, parts: Sequence[Any]) -> None:
+        self.builder, self.dtype, self.parts = builder, dtype, list(parts)
+
+    @property
+    def is_integer(self) -> bool:
+        return isinstance(_element(self.parts[0].type), ir.IntType)
+
+    def each(self, emit: Callable[..., Any], *others: Any) -> "Lanes":
+        """`emit` on each part. Numbers among the others take this one's type."""
+        columns = [
+            each.parts if isinstance(each, Lanes) else [_filled(p.type, each) for p in self.parts]
+            for each in others
+        ]
+        return Lanes(self.builder, self.dtype, list(map(emit, self.parts, *columns)))
+
+    __add__, __radd__ = _lanes_operator("fadd", "add")
+    __sub__, __rsub__ = _lanes_operator("fsub", "sub")
+    __mul__, __rmul__ = _lanes_operator("fmul")
+    __truediv__, __rtruediv__ = _lanes_operator("fdiv")
+    __and__, __or__, __xor__, __lshift__, __rshift__ = (
+        _lanes_operator("", name)[0] for name in ("and_", "or_", "xor", "shl", "ashr")
+    )
+    __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
+
+    def __abs__(self) -> "Lanes":
+        return (self.bits() & (1 << 8 * self.dtype.itemsize - 1) - 1).from_bits()  # NVVM has no fabs
+
+    def is_nan(self) -> "Lanes":
+        return self.each(lambda x: self.builder.fcmp_unordered("uno", x, x))
+
+    def filled(self, number: float) -> "Lanes":
+        """As many floats, all alike."""
+        return self.each(lambda x: _filled(_like(x.type, _real(self.dtype)), number))
+
+    def select(self, then: Any, otherwise: Any) -> "Lanes":
+        choices = (c if isinstance(c, Lanes) else self.filled(c) for c in (then, otherwise))
+        return self.each(self.builder.select, *choices)
+
+    def times_plus(self, factor: Any, term: Any) -> "Lanes":
+        return self.intrinsic("fmuladd", factor, term)
+
+    def intrinsic(self, name: str, *others: Any) -> "Lanes":
+        def emit(*args: Any) -> Any:
+            return _call(self.builder, f"llvm.{name}.{_suffix(args[0].type)}", args[0].type, *args)
+
+        return self.each(emit, *others)
+
+    def external(self, name: str, *others: Any) -> "Lanes":
+        return self.each(lambda *args: _call(self.builder, name, args[0].type, *args), *others)
+
+    def _converted(self, instruction: str, element: Any) -> "Lanes":
+        return self.each(lambda x: getattr(self.builder, instruction)(x, _like(x.type, element)))
+
+    def bits(self) -> "Lanes":
+        return self._converted("bitcast", ir.IntType(8 * self.dtype.itemsize))
+
+    def from_bits(self) -> "Lanes":
+        return self._converted("bitcast", _real(self.dtype))
+
+    def as_floats(self) -> "Lanes":
+        return self._converted("sitofp", _real(self.dtype))
+
+    def any(self) -> Word:
+        words = (self.builder.bitcast(part, ir.IntType(part.type.count)) for part in self.parts)
+        wide = (self.builder.zext(word, WORD) for word in words)
+        return Word(self.builder, functools.reduce(self.builder.or_, wide))
+
+    def apart(self) -> list["Lanes"]:
+        return [Lanes(self.builder, self.dtype, [part]) for part in self.parts]
+
+    @property
+    def width(self) -> int:
+        return sum(part.type.count for part in self.parts)
+
+    def halves(self) -> list["Lanes"]:
+        """Of one vector: two of equal length, and any odd lane."""
+        half, odd = divmod(self.width, 2)
+
+        def picked(start: int, count: int) -> Lanes:
+            lanes = ir.VectorType(_LANE, count)(list(range(start, start + count)))
+            return self.each(lambda x: self.builder.shuffle_vector(x, x, lanes))
+
+        return [picked(0, half), picked(half, half), *([picked(2 * half, 1)] if odd else [])]
+
+    def store(self, addresses: Sequence[Word]) -> None:
+        for part, at in zip(self.parts, addresses, strict=True):
+            self.builder.store(part, at.pointer_to(part.type), align=1)
+
+
+def _real(dtype: np.dtype) -> Any:
+    return ir.FloatType() if dtype == np.float32 else ir.DoubleType()
+
+
+def _suffix(kind: Any) -> str:
+    count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+    return count + _element(kind).intrinsic_name
+
+
+def loop(start: Any, stop: Word, step: int = 1, carried: Any = ()) -> Iterator[Word]:
+    """In `for index in loop(...)`, Python runs the body once, to write it.
+
+    The body may replace the members of `carried`, a list of `Lanes`.
+    """
+    builder, before = stop.builder, stop.builder.block
+    head, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    index = Word(builder, builder.phi(WORD))
+    current = [lanes.each(lambda part: builder.phi(part.type)) for lanes in carried]
+
+    def arrive(block: Any, number: Any) -> None:
+        index.value.add_incoming(_as_word(number), block)
+        for n, phis in enumerate(current):
+            for phi, part in zip(phis.parts, carried[n].parts, strict=True):
+                phi.add_incoming(part, block)
+            carried[n] = phis
+
+    arrive(before, start)
+    builder.cbranch(builder.icmp_signed("<", index.value, stop.value), body, end)
+    builder.position_at_end(body)
+    yield index
+    arrive(builder.block, index + step)
+    builder.branch(head)
+    builder.position_at_end(end)
+
+
+class Function:
+    """A C function of words that returns nothing, and computes with floats of `dtype`."""
+
+    def __init__(self, name: str, arity: int, dtype: np.dtype) -> None:
+        self.module, self.dtype = ir.Module(name), dtype
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [WORD] * arity), name)
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.arguments = [Word(self.builder, each) for each in function.args]
+
+    def word(self, number: int) -> Word:
+        return Word(self.builder, WORD(number))
+
+    def _lanes(self, make: Callable[..., Any], widths: Sequence[int], *more: Any) -> Lanes:
+        kinds = [ir.VectorType(_real(self.dtype), width) for width in widths]
+        return Lanes(self.builder, self.dtype, list(map(make, kinds, *more)))
+
+    def number(self, number: float, widths: Sequence[int]) -> Lanes:
+        return self._lanes(lambda kind: _filled(kind, number), widths)
+
+    def load(self, addresses: Sequence[Word], widths: Sequence[int]) -> Lanes:
+        def load(kind: Any, at: Word) -> Any:
+            return self.builder.load(at.pointer_to(kind), align=1)
+
+        return self._lanes(load, widths, addresses)
+
+    def splat(self, address: Word, widths: Sequence[int]) -> Lanes:
+        (item,) = self.load([address], [1]).parts
+
+        @functools.cache
+        def spread(kind: Any) -> Any:
+            return self.builder.shuffle_vector(item, item, ir.VectorType(_LANE, kind.count)(None))
+
+        return self._lanes(spread, widths)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Word) -> Iterator[None]:
+        with self.builder.if_then(self.builder.icmp_signed("!=", condition.value, WORD(0))):
+            yield
+
+    def finished(self) -> Any:
+        self.builder.ret_void()
+        module = binding.parse_assembly(str(self.module))
+        module.triple = _machine().triple
+        module.verify()
+        return module
+
+
+_machine = functools.cache(target_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+
+
+def compiled_function(name: str, write: Callable[[], Function]) -> int:
+    """Its address. `name` must identify the code. The caller must hold the compiler's lock."""
+    if (code := cache.read_entry(name)) is None:
+        cache.write_entry(name, code := _machine().emit_object(write().finished()))
+    _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return int(_engine().get_function_address(name))
