@@ -1,5 +1,6 @@
 """The order in which a direction visits the rows of a (T, B, width) batch, and their packing."""
 
+import functools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -108,7 +109,12 @@ class Ragged:
         batch[self._key] = sequence
 
 
+@functools.lru_cache(maxsize=64)
+def _even(steps: int, batch: int, reverse: bool) -> Even:
+    return Even(range(steps)[:: -1 if reverse else 1], batch)
+
+
 def schedule_for(steps: int, batch: int, lengths: Lengths | None, reverse: bool) -> Schedule:
     if lengths is None:
-        return Even(range(steps)[:: -1 if reverse else 1], batch)
+        return _even(steps, batch, reverse)
     return Ragged(lengths, range(lengths.sorted[0]), reverse)

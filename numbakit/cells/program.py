@@ -6,6 +6,7 @@ kernel is some *sweeps*, each one loop along a row.
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from numbakit.cells.graph import Node
@@ -57,7 +58,8 @@ class Sweep(NamedTuple):
     stores: tuple[Store, ...]
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True, eq=False)  # quick to hash
+class Kernel:
     work: tuple[Product | Sweep, ...]  # small products are part of its code
     by_units: bool  # whether a share of the units needs only that share of the stage's products
 

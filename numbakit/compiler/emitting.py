@@ -132,7 +132,9 @@ class Lanes:
     __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
 
     def __abs__(self) -> "Lanes":
-        return (self.bits() & (1 << 8 * self.dtype.itemsize - 1) - 1).from_bits()  # NVVM has no fabs
+        return (
+            self.bits() & (1 << 8 * self.dtype.itemsize - 1) - 1
+        ).from_bits()  # NVVM has no fabs
 
     def is_nan(self) -> "Lanes":
         return self.each(lambda x: self.builder.fcmp_unordered("uno", x, x))
@@ -281,6 +283,7 @@ class Function:
         return module
 
 
+_addresses: dict[str, int] = {}
 _machine = functools.cache(target_machine)
 
 
@@ -291,8 +294,10 @@ def _engine() -> Any:
 
 def compiled_function(name: str, write: Callable[[], Function]) -> int:
     """Its address. `name` must identify the code. The caller must hold the compiler's lock."""
+    if name in _addresses:
+        return _addresses[name]
     if (code := cache.read_entry(name)) is None:
         cache.write_entry(name, code := _machine().emit_object(write().finished()))
     _engine().add_object_file(binding.ObjectFileRef.from_data(code))
     _engine().finalize_object()
-    return int(_engine().get_function_address(name))
+    return _addresses.setdefault(name, _engine().get_function_address(name))

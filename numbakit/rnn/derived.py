@@ -33,7 +33,7 @@ class Derived:
 
     def value_of(self, node: Node) -> Array:
         values = self._values
-        for each in _needed_for(node):
+        for each in () if node in values else _needed_for(node):
             if each not in values:
                 values[each] = self._computed(each, [values[arg] for arg in each.args])
         return values[node]

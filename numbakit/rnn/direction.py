@@ -22,6 +22,7 @@ Arrays = dict[str, Array]
 class Pass(NamedTuple):
     """From one (T, B, width) array to another, of which it writes only the steps that exist."""
 
+    direction: int
     source: Array
     target: Array
     schedule: Schedule
@@ -51,7 +52,7 @@ class Direction:
         self.engine = engine_for(backend, self._weights, options.engine == "auto")
 
     def infer(self, whole: Pass) -> None:
-        x, y, schedule, state = whole
+        _, x, y, schedule, state = whole
         is_ragged, is_ready = type(schedule) is Ragged, has_contiguous_rows(x, y.dtype)
         if is_ready and not is_ragged:
             run = Run((schedule.read(x), schedule.read(y)), state, schedule.steps)
@@ -67,7 +68,7 @@ class Direction:
         self, recurrence: Recurrence, run: Pass, *more: Array, backwards: bool = False
     ) -> None:
         """`more` are packed sequences."""
-        (source, target, schedule, state), dtype = run, run.target.dtype
+        (_, source, target, schedule, state), dtype = run, run.target.dtype
         is_copied = False
         if not isinstance(schedule, Ragged):
             ends = with_contiguous_rows(schedule.read(source), dtype), schedule.read(target)

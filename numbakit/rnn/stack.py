@@ -1,6 +1,6 @@
 """All the layers and directions of a layer object."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from numbakit.backends.interface import Backend
@@ -36,32 +36,31 @@ class Stack:
     def new_output(self, x: Array, lengths: Lengths | None) -> Array:
         return self.new_batch(x, self.options.directions * self.options.output_size, lengths)
 
-    def passes(
-        self, layer: int, x: Array, y: Array, states: States, lengths: Lengths | None
-    ) -> Iterator[tuple[int, Pass]]:
-        """For each direction of a layer, its number and its pass from `x` to its part of `y`."""
+    def passes(self, layer: int, x: Array, y: Array, state: Array, lengths: Any) -> list[Pass]:
+        """For each direction of a layer, its pass from `x` to its part of `y`."""
         options = self.options
-        x, y = time_major(options, x), time_major(options, y)
-        for side in range(options.directions):
-            n, start = layer * options.directions + side, side * options.output_size
-            schedule = schedule_for(len(y), y.shape[1], lengths, options.reverse or side == 1)
-            part = y[..., start : start + options.output_size] if options.bidirectional else y
-            state = states.items[n]
-            is_sorted = lengths is None or not state.size
-            ordered = state if is_sorted else state[lengths.order]
-            yield n, Pass(x, part, schedule, ordered)
-            if not is_sorted:
-                state[lengths.order] = ordered
+        x, y, size = time_major(options, x), time_major(options, y), options.output_size
+        forwards = schedule_for(len(y), y.shape[1], lengths, options.reverse)
+        if not options.bidirectional:
+            return [Pass(layer, x, y, forwards, state[layer])]
+        backwards, n = schedule_for(len(y), y.shape[1], lengths, True), 2 * layer
+        return [
+            Pass(n, x, y[..., :size], forwards, state[n]),
+            Pass(n + 1, x, y[..., size:], backwards, state[n + 1]),
+        ]
 
     def infer(self, x: Array, states: States, lengths: Lengths | None) -> Array:
         """Advance `states` over `x`, and return the outputs."""
         if has_no_steps(x, lengths):
             return self.new_output(x, lengths)
+        state = states.sorted(lengths)
         for layer in range(self.options.num_layers):
             y = self.new_output(x, lengths)
-            for n, run in self.passes(layer, x, y, states, lengths):
-                self.directions[n].infer(run)
-            x, run = y, None  # lets go of the last layer's, before allocating
+            for run in self.passes(layer, x, y, state, lengths):
+                self.directions[run.direction].infer(run)
+            x = y
+            del run  # lets go of the last layer's, before allocating
+        states.unsort(state, lengths)
         return x
 
 

@@ -3,6 +3,8 @@
 from typing import Any
 
 from numbakit.backends.interface import Backend
+from numbakit.backends.schedules import Lengths
+from numbakit.core.host import Array
 from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
@@ -46,7 +48,7 @@ class States:
         self.rows, self._options = rows, options
         shape = len(options.shapes), rows[0] if rows else 1, options.state_width
         # One array, so that one assignment, which no interrupt divides, replaces the whole state.
-        self.items = backend.zeros(shape, options.dtype)
+        self.items = backend.aligned_zeros(shape, options.dtype)
         if given is None:
             return
         pairs = zip(self._parts(rows), parts_of(options, given, name), strict=True)
@@ -64,6 +66,16 @@ class States:
         """Views, with the shapes that the user knows."""
         layers, batch = slice(None) if self._options.state_names else 0, slice(None) if rows else 0
         return [self.items[layers, batch, columns] for columns in self._options.state_columns]
+
+    def sorted(self, lengths: Lengths | None) -> Array:
+        """The items, with the rows in the order that the engines take them."""
+        if lengths is None or not self.items.size:
+            return self.items
+        return self.items[:, lengths.order].astype(self.items.dtype, "C", copy=False)
+
+    def unsort(self, ordered: Array, lengths: Lengths | None) -> None:
+        if lengths and ordered.size:
+            self.items[:, lengths.order] = ordered
 
     def for_user(self, backend: Backend, rows: tuple[int, ...]) -> UserState:
         parts = [backend.result(part.copy()) for part in self._parts(rows)]

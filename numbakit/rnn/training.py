@@ -29,6 +29,7 @@ class Recording:
         stack, options, lengths = self._stack, self._options, self._lengths
         if has_no_steps(x, lengths):
             return stack.new_output(x, lengths)
+        state = states.sorted(lengths)
         for layer in range(options.num_layers):
             if layer and rng and options.dropout:
                 scale = 1 / (1 - options.dropout) if options.dropout < 1 else 0
@@ -36,9 +37,10 @@ class Recording:
                 self._masks[layer] = draw(rng, options.dropout, scale, x)
                 x *= self._masks[layer]
             y = stack.new_output(x, lengths)
-            for n, run in stack.passes(layer, x, y, states, lengths):
-                self._tapes.append(stack.directions[n].record(run, self._allocate))
+            for run in stack.passes(layer, x, y, state, lengths):
+                self._tapes.append(stack.directions[run.direction].record(run, self._allocate))
             x = y
+        states.unsort(state, lengths)
         return x
 
     def backward(self, dy: Array, d_states: States) -> tuple[Array, Arrays]:
@@ -49,10 +51,11 @@ class Recording:
             grads = {key: zeros(shape, dtype) for key, shape in options.keyed_shapes.items()}
             return zeros((*dy.shape[:-1], options.input_size), dtype), grads
         named: list[Arrays] = [{}] * len(self._tapes)
+        d_state = d_states.sorted(lengths)
         for layer in reversed(range(options.num_layers)):
             halves = []
-            for n, run in stack.passes(layer, dy, dy, d_states, lengths):
-                direction = stack.directions[n]
+            for run in stack.passes(layer, dy, dy, d_state, lengths):
+                direction = stack.directions[n := run.direction]
                 halves.append(stack.new_batch(dy, direction.step.x.width, lengths))
                 back = run._replace(source=run.target, target=time_major(options, halves[-1]))
                 named[n] = direction.pull_back(back, self._tapes[n], self._allocator())
@@ -61,5 +64,6 @@ class Recording:
                 dy += halves.pop()
             if layer in self._masks:
                 dy *= self._masks[layer]
+        d_states.unsort(d_state, lengths)
         pairs = zip(options.shapes, named, strict=True)
         return dy, {name + end: grad for end, grads in pairs for name, grad in grads.items()}

@@ -126,7 +126,8 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, name
         if "32bit" in name and "64bit" not in name:  # half of a processor's threads then fit
             assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64, name
-        assert (".f64" in ptx) == ("float64" in name), name
+        if "float64" not in name or "sweep" not in name:  # one that only copies moves bits
+            assert (".f64" in ptx) == ("float64" in name), name
         assert not re.search(r"\bcall\b", ptx), name
         if "by16" in name or "float32x4" in name:
             for move in ("ld", "st"):

@@ -1,6 +1,7 @@
 """A stage's kernel as machine code, with its sizes as constants. Both engines use these."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from numbakit.cells.graph import Node, ordered
 from numbakit.cells.primitives import PRIMITIVES
 from numbakit.cells.program import NEUTRAL, Kernel, Product, Slot, Sweep
 from numbakit.cells.recurrence import NEXT_STATE, SEQUENCES, STATE
-from numbakit.compiler.building import compiled_once
+from numbakit.compiler.building import shielded
 from numbakit.compiler.emitting import Function, Lanes, Word, compiled_function, loop
 from numbakit.compiler.pointer import CACHE_LINE, Ints
 from numbakit.compiler.target import lanes, vector_unit
@@ -47,7 +48,8 @@ class Block(NamedTuple):
 Code = Callable[[Ints, Ints, int, int, int, int, int, int], None]
 
 
-@compiled_once
+@functools.lru_cache(maxsize=1024)
+@shielded
 def code_of(kernel: Kernel, dtype: np.dtype) -> int:
     name = "step_" + hashlib.sha256(repr((kernel, dtype)).encode()).hexdigest()[:32]
     return compiled_function(name, lambda: _Writer(name, kernel, dtype).function)

@@ -31,15 +31,19 @@ class Bound(NamedTuple):
     weights: int  # as a `Job` has them
 
     def plan(self, run: Run, allowed: int) -> Planned:
-        batch, width = run.state.shape
-        return self.planner.plan(run.steps, batch, run.total // run.steps, width, allowed)
+        _, state, steps, counts, _ = run
+        batch, width = state.shape
+        rows = batch if counts is None else run.total // steps
+        return self.planner.plan(steps, batch, rows, width, allowed)
 
     def job(self, planned: Planned, run: Run) -> tuple[Any, ...]:
         """The fields of a `recurrence.Job`, as a plain tuple, which is quicker to make."""
-        memory = np.empty(planned.scratch, np.uint8), new_board(planned.teams), 0, run.state
-        times = run.steps, NULL if run.counts is None else run.counts, run.total, run.backwards
-        sequences = len(run.sequences), *map(_described, run.sequences)
-        return planned.address, self.weights, *memory, len(run.state), *times, *sequences
+        sequences, state, steps, counts, backwards = run
+        memory = np.empty(planned.scratch, np.uint8), new_board(planned.teams), 0, state
+        batch = len(state)
+        times = (NULL, steps * batch) if counts is None else (counts, run.total)
+        sizes = batch, steps, *times, backwards, len(sequences)
+        return planned.address, self.weights, *memory, *sizes, *map(_described, sequences)
 
 
 def _described(sequence: Any) -> tuple[Any, ...]:
@@ -73,19 +77,22 @@ class PackedEngine:
         return self._bound[key]
 
     def run(self, recurrence: Recurrence, run: Run) -> None:
-        bound, total = self.bound(recurrence), run.total
+        bound = self.bound(recurrence)
         planned = bound.plan(run, threads.MOST)
-        if total > planned.piece_rows and total > (most := planned.piece_rows * threads.allowed()):
+        if planned.piece_rows and run.total > (most := planned.piece_rows * threads.allowed()):
             for piece in pieces(run, most):
                 self._launch(bound, piece, bound.plan(piece, threads.MOST))
         else:
             self._launch(bound, run, planned)
 
     def _launch(self, bound: Bound, run: Run, planned: Planned) -> None:
-        if (wanted := planned.teams.workers) > 1:
+        if (wanted := planned.teams.workers) == 1:
+            bound.planner.run_alone(bound.job(planned, run))
+        else:
             planned = bound.plan(run, threads.allowed())
-        job = bound.job(planned, run)
-        threads.run(run_kernel(self._weights.dtype), job, wanted, planned.teams.workers)
+            threads.run(
+                bound.planner.kernel, bound.job(planned, run), wanted, planned.teams.workers
+            )
 
     def step_jobs(self, recurrence: Recurrence, run: Run, most_threads: int) -> list[Any]:
         """A plan, and two jobs that each make a run of one step, and are fastest run in turn."""
@@ -97,7 +104,7 @@ class PackedEngine:
     def stepper(self, recurrence: Recurrence, run: Run) -> Callable[[], object]:
         planned, *jobs = self.step_jobs(recurrence, run, threads.MOST)
         teams, board, kernel = planned.teams, jobs[0][_BOARD], run_kernel(self._weights.dtype)
-        if len(run.state) > planned.piece_rows * threads.MOST:
+        if 0 < planned.piece_rows * threads.MOST < len(run.state):
             return functools.partial(self.run, recurrence, run)
 
         def in_turn(planned: Planned, *jobs: Any) -> Callable[[], object]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import padded_row
 from numbakit.backends.cpu.rnn import recurrence as loop
 from numbakit.backends.cpu.rnn.kernels import code_of
@@ -29,7 +30,7 @@ class Planned(NamedTuple):
     address: int  # of the `recurrence.Plan`
     teams: Teams
     scratch: int  # bytes
-    piece_rows: int  # that one thread takes in a piece
+    piece_rows: int  # that one thread takes in a piece, or 0 if it takes them all
 
 
 class Planner:
@@ -46,6 +47,8 @@ class Planner:
             for number, stages in enumerate(self.program.phases)
             if stages
         ]
+        self.kernel = loop.run_kernel(dtype)
+        self.run_alone = threads.runner(self.kernel, 1)
         self.plan = functools.lru_cache(maxsize=64)(self._plan)
 
     def _stage(self, stage: Stage) -> loop.Stage:
@@ -107,6 +110,7 @@ class Planner:
             team_room=state_room + teams.group_rows * step_row + chunk_rows * chunk_row,
         )
         piece_rows = int(PIECE_NS * rows / (work + _STEP_NS)) + 1
+        piece_rows *= steps * rows > piece_rows
         return Planned(kept(plan), teams, teams.teams * plan.team_room + CACHE_LINE, piece_rows)
 
 

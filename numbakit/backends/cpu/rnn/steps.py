@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.blas import bind_gemm
 from numbakit.backends.cpu.memory import Arena, padded_row
-from numbakit.backends.cpu.rnn.kernels import Code, code_of
+from numbakit.backends.cpu.rnn.kernels import Code, Place, code_of
 from numbakit.backends.cpu.rnn.packed import PackedEngine as packed_engine
 from numbakit.cells.program import Kernel
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.jit import routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
-from numbakit.compiler.pointer import Ints
-from numbakit.compiler.unboxing import kept
+from numbakit.compiler.pointer import address_of, pointer_to
 from numbakit.core.host import Allocate
 from numbakit.indexmath import ALL_GOOD
 
@@ -43,11 +43,11 @@ def dropout_mask(rng: np.random.Generator, dropout: float, scale: float, x: np.n
 
 
 class _Call(NamedTuple):
-    code: Code
-    places: Ints
-    rows: int
     step: int
     last_step: int
+    rows: int
+    code: Code
+    first_place: Place  # the others follow
 
 
 @routine
@@ -55,8 +55,8 @@ def whole_kernel() -> threads.KernelRoutine:
     """Serial, since it runs between BLAS calls, whose idle threads would fight ours for cores."""
 
     def run(call: _Call, part: int, parts: int) -> int:
-        mode = flush_subnormals()
-        call.code(call.places, call.places, call.step, call.last_step, 0, call.rows, 0, 1)
+        places, mode = pointer_to(types.int64, address_of(call.first_place)), flush_subnormals()
+        call.code(places, places, call.step, call.last_step, 0, call.rows, 0, 1)
         restore_mode(mode)
         return ALL_GOOD
 
@@ -64,9 +64,9 @@ def whole_kernel() -> threads.KernelRoutine:
 
 
 def bind_kernel(kernel: Kernel, places: Sequence[np.ndarray], rows: int) -> Callable[..., object]:
-    words: list[Any] = []
+    words: list[Any] = [rows, code_of(kernel, places[0].dtype)]
     for place in places:
-        words += place, *(0, 0, *place.strides)[-3:-1], NULL
-    call = code_of(kernel, places[0].dtype), kept(words), rows
-    run = threads.runner(whole_kernel(), 1)
-    return lambda step, last_step: run((*call, step, last_step))
+        strides = (0, 0) + place.strides  # noqa: RUF005  (quicker than unpacking)
+        words += place, strides[-3], strides[-2], NULL
+    run, fixed = threads.runner(whole_kernel(), 1), tuple(words)
+    return lambda step, last_step: run((step, last_step, fixed))
