@@ -11,8 +11,9 @@ from numbakit.cells.graph import Node, apply, joined, number, ordered, replaced,
 from numbakit.cells.primitives import PRIMITIVES
 from numbakit.cells.recurrence import (
     NEXT_STATE,
-    SEQUENCES,
     STATE,
+    TAPE,
+    TERMS,
     Recurrence,
     Step,
     X,
@@ -22,8 +23,6 @@ from numbakit.cells.recurrence import (
     writes,
 )
 
-# The backward pass reads dy and the tape, and writes dx and the terms of the weights' gradients.
-TAPE, TERMS = SEQUENCES + 2, SEQUENCES + 3
 _DY, _D_STATE = -1, -2  # places that no forward node reads
 
 

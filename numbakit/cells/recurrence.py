@@ -13,7 +13,8 @@ STATE, NEXT_STATE = 0, 1
 # An engine's own: working memory for one step, and for a chunk of them; and the weights' vectors.
 STEP, CHUNK, VECTORS = 2, 3, 4
 SEQUENCES = 5  # the first of a run's arrays with a row for every step
-X, Y = SEQUENCES, SEQUENCES + 1
+# Backwards, X has dy and Y gets dx, and TERMS gets what the weights' gradients are sums of.
+X, Y, TAPE, TERMS = range(SEQUENCES, SEQUENCES + 4)
 
 LINE = 16  # items: at least a cache line
 

@@ -13,7 +13,7 @@ from numbakit.backends.cpu.rnn.product import panel_width
 from numbakit.cells.graph import Node, ordered
 from numbakit.cells.primitives import PRIMITIVES
 from numbakit.cells.program import NEUTRAL, Kernel, Product, Slot, Sweep
-from numbakit.cells.recurrence import NEXT_STATE, SEQUENCES, STATE
+from numbakit.cells.recurrence import NEXT_STATE, SEQUENCES, STATE, TAPE
 from numbakit.compiler.building import shielded
 from numbakit.compiler.emitting import Function, Lanes, Word, compiled_function, loop
 from numbakit.compiler.pointer import CACHE_LINE, Ints
@@ -72,7 +72,8 @@ class _Writer:
         self.function = Function(name, len(Block._fields), dtype)
         self._block, self._by_units = Block(*self.function.arguments), kernel.by_units
         self._lanes, self._panel, self._size = lanes(dtype), panel_width(dtype), dtype.itemsize
-        self._prefetches = not any(isinstance(each, Product) for each in kernel.work)
+        is_small = any(isinstance(each, Product) for each in kernel.work)
+        self._first_prefetched = TAPE if is_small else SEQUENCES  # its x and y are too narrow
         self._write(kernel)
 
     def _write(self, kernel: Kernel) -> None:
@@ -158,7 +159,7 @@ class _Writer:
     def _touch(self, slot: Slot, unit: Word | int, widths: list[int]) -> list[Word]:
         """The addresses. A sequence outgrows the caches, so its next step is asked for now."""
         addresses = self._addresses(slot, unit, widths)
-        if slot.place >= SEQUENCES and self._prefetches:
+        if slot.place >= self._first_prefetched:
             for address in addresses[:: CACHE_LINE // (self._lanes * self._size)]:
                 (address + self._places[slot.place].step).prefetch()
         return addresses
