@@ -37,14 +37,17 @@ def pack(matrix: np.ndarray, gates: int = 1, allocate: Allocate = aligned_empty)
     is_turned = matrix.strides[1] != dtype.itemsize
     stride = matrix.strides[is_turned] // dtype.itemsize
     job = _Job(matrix, stride, packed, depth, columns // gates, gates)
-    packer = turning_packer if is_turned else plain_packer
-    threads.run(packer(dtype), job, threads.most_workers(packed.nbytes * _BYTE_NS))
+    side = width if gates == 1 else lanes(dtype)
+    packer = turning_packer(dtype) if is_turned else plain_packer(dtype, side)
+    threads.run(packer, job, threads.most_workers(packed.nbytes * _BYTE_NS))
     return packed
 
 
 @helper
 def _run_at(job: _Job, column: int, side: int) -> tuple[int, int]:
     """Which of the source's columns a packed one is, and how many follow it within its vector."""
+    if job.gates == 1:
+        return column, min(job.units - column, side)
     unit, within = divmod(column, side * job.gates)
     group = min(side, job.units - unit * side)
     gate, lane = divmod(within, group)
@@ -57,9 +60,9 @@ def _packed_at(job: _Job, column: int, width: int) -> Items:
 
 
 @routine
-def plain_packer(dtype: np.dtype) -> threads.KernelRoutine:
-    """From contiguous rows."""
-    side, width = lanes(dtype), panel_width(dtype)
+def plain_packer(dtype: np.dtype, side: int) -> threads.KernelRoutine:
+    """From contiguous rows, `side` columns at a time."""
+    width = panel_width(dtype)
     one = Vector(numba.from_dtype(dtype), side).times(1)
 
     def pack_part(job: _Job, part: int, parts: int) -> int:
