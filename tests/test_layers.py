@@ -107,6 +107,8 @@ def test_options_are_read_only(layer):
         ({"dtype": np.float16}, TypeError, "dtype must be float32 or float64.*float16"),
         ({"dtype": "real"}, TypeError, "dtype must be float32 or float64, not 'real'"),
         ({"engine": "fast"}, ValueError, "engine = 'fast' is not one of"),
+        ({"activation": "gelu"}, ValueError, "activation = 'gelu' is not one of .*'softsign'"),
+        ({"gate_activation": None}, ValueError, "gate_activation = None is not one of"),
         ({"num_layers": 0}, ValueError, "num_layers must be at least 1, not 0"),
         ({"num_layers": 10**9}, ValueError, "num_layers must be at most 10000, not 1000000000"),
         ({"hidden_size": 10**5, "num_layers": 9000}, MemoryError, "num_layers = 9000 need .* MB"),

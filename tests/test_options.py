@@ -1,4 +1,4 @@
-"""Both cells with seeded combinations of every option, on both engines."""
+"""The built-in cells with seeded combinations of every option, on both engines."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ SIZES = [
     (6, 150, 5, 20),
     (1, 2, 1, 2),
 ]
+WITH_ACTIVATIONS = 100  # and later seeds, among them the RNN's
 FORMS = [
     (nk.LSTM, {}),
     (nk.LSTM, {"proj_size": 3, "peepholes": True, "cell_clip": 0.5}),
@@ -86,6 +87,14 @@ def draw(seed, like_torch=False):
         options["reverse"] = next(flags) and not options["bidirectional"]
         lstm_only = {"peepholes": next(flags), "cell_clip": 0.4 if next(flags) else None}
         options |= lstm_only if kind is nk.LSTM else {"reset_after": next(flags)}
+    if seed >= WITH_ACTIVATIONS:
+        names = list(reference_rnn.ACTIVATIONS)
+        options |= {"activation": names[seed % 7], "gate_activation": names[(seed + 3) % 7]}
+        if like_torch or seed % 3 == 2:
+            kind, shared = nk.RNN, ("bias", "batch_first", "bidirectional", "num_layers", "reverse")
+            options = {name: options[name] for name in options if name in shared}
+            options["activation"] = ("tanh", "relu")[seed % 2] if like_torch else names[seed % 7]
+        steps, batch = min(steps, 3), min(batch, 5)  # unbounded gates would soon overflow
     lengths = rng.integers(int(like_torch), steps + 1, batch) if next(flags) else None
     layer = kind(inputs, hidden, **options, dtype="f8", rng=rng)
     x = rng.standard_normal((steps, batch, inputs))
@@ -95,7 +104,7 @@ def draw(seed, like_torch=False):
     return Problem(kind, options, layer.state_dict(), x, state, lengths, dy, d_state)
 
 
-@pytest.mark.parametrize("seed", range(72))
+@pytest.mark.parametrize("seed", [*range(72), *range(100, 121)])
 def test_against_numpy_and_finite_differences(seed):
     problem, rng = draw(seed), np.random.default_rng(seed)
 
@@ -122,13 +131,15 @@ def test_against_numpy_and_finite_differences(seed):
         assert np.vdot(ours, direction) == pytest.approx(measured, rel=1e-6, abs=1e-7)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(48), *range(100, 108)])
 def test_against_pytorch(torch, seed):
     problem = draw(seed, like_torch=True)
     options = {
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in problem.options.items()
     }
+    if "activation" in options:
+        options["nonlinearity"] = options.pop("activation")
     module = getattr(torch.nn, problem.kind.__name__)
     module = module(
         problem.x.shape[2], problem.state[-1].shape[2], **options | {"batch_first": False}

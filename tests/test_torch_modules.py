@@ -8,15 +8,17 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
+import numpy as np
 import pytest
 
 import numbakit as nk
 from tests.arrays import assert_near
+from tests.cells import cells, drawn, flat, trained
 from tests.conftest import peer
 from tests.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
-kinds = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+kinds = pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 STACK = {"num_layers": 3, "bidirectional": True}
 
 
@@ -35,7 +37,7 @@ def twins(torch):
 def calls(monkeypatch):
     """The methods of our layers that have been called, lest PyTorch be compared with itself."""
     names = []
-    for kind in (nk.LSTM, nk.GRU):
+    for kind in (nk.LSTM, nk.GRU, nk.RNN):
         for name in ("__call__", "vjp", "load_state_dict"):
             monkeypatch.setattr(kind, name, noting(names, getattr(kind, name)))
     return names
@@ -88,7 +90,7 @@ def train(torch, module, form="batch", **grad_options):
 )
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_results_and_gradients(kind, form, options, dtype, twins, calls, torch):
-    options = {name: options[name] for name in options if (kind, name) != ("GRU", "proj_size")}
+    options = {name: options[name] for name in options if kind == "LSTM" or name != "proj_size"}
     ours, theirs = twins(kind, **options, dtype=getattr(torch, dtype))
     assert_agree(train(torch, ours, form), train(torch, theirs, form))
     assert calls == ["vjp"] * ours.num_layers
@@ -287,3 +289,52 @@ def test_pytorchs_thread_limit_is_kept_and_obeyed(torch):
         print(torch.get_num_threads(), numba.get_num_threads())
     """
     assert run_python(code).split() == ["1", "1", str(numba.config.NUMBA_NUM_THREADS)]
+
+
+def test_an_rnn_with_relu(twins, calls, torch):
+    ours, theirs = twins("RNN", nonlinearity="relu", **STACK)
+    assert_agree(train(torch, ours, "packed"), train(torch, theirs, "packed"))
+    assert calls == ["vjp"] * 3
+
+
+@pytest.mark.parametrize("name", ["denoiser", "dense"])
+def test_a_step_function_as_a_module(name, torch, rng):
+    step, shapes, sizes = cells(3, 4)[name]
+    weights, x, lengths = drawn(shapes, rng), rng.standard_normal((2, 5, 3)), [2, 5]
+    module = peer("numbakit.torch").Recurrent(step, weights, 3, sizes, batch_first=True)
+    assert sorted(module.state_dict()) == sorted(flat(weights))
+    state = tuple(rng.standard_normal((2, n)) for n in sizes)
+    inputs = [torch.tensor(each, requires_grad=True) for each in (x, *state)]
+    layer = nk.Recurrent(step, weights, 3, sizes, batch_first=True, dtype="f8")
+    for _ in range(2):  # the second time, with the weights that an optimiser left
+        y, last = module(inputs[0], inputs[1:], lengths=torch.tensor(lengths))
+        parameters = [module.get_parameter(key) for key in flat(weights)]
+        grads = torch.autograd.grad([y, *last], inputs + parameters, [y, *last])
+        seeds = layer(x, state, lengths=lengths)
+        expected = trained(layer, x, state, *seeds, lengths)
+        for ours, theirs in zip((y, *last, *grads), expected, strict=True):
+            assert_near(ours.detach().numpy(), theirs, 1e-12)
+        module(inputs[0])[0].square().mean().backward()
+        torch.optim.SGD(module.parameters(), lr=0.1).step()
+        layer.load_state_dict(module.state_dict())
+    with torch.no_grad():
+        assert_near(copy.deepcopy(module)(inputs[0].float())[0].numpy(), layer(x)[0], 1e-5)
+
+
+def test_what_a_step_module_refuses(torch):
+    def make(weights):
+        return peer("numbakit.torch").Recurrent(lambda x, s, w: (np.tanh(x), s), weights, 3, (2,))
+
+    shared = torch.nn.Parameter(torch.ones(2))
+    module, x = make({"a": shared}), torch.ones(4, 1, 3, requires_grad=True)
+    assert module.a is shared
+    with pytest.raises(ValueError, match="cannot have the weight 'train'"):
+        make({"train": np.ones(2)})
+    with pytest.raises(TypeError, match=r"x must be float32 or float64, not torch\.float16"):
+        module(x.half())
+    with pytest.raises(TypeError, match="x must be a plain tensor on the CPU"):
+        module(x.to("meta"))
+    with pytest.raises(TypeError, match="state must be a tuple of 1 tensors"):
+        module(x, x)
+    with pytest.raises(NotImplementedError, match="no second"):
+        torch.autograd.grad(module(x)[0].sum(), x, create_graph=True)

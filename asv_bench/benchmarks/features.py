@@ -14,6 +14,13 @@ def floats(*shape): return put(rng.standard_normal(shape, np.float32))
 """
 _MATRIX = "x = floats(n, n); at = put(rng.integers(n, size=n))"
 _SEQUENCE = "x = floats(n // 32, 32, 128); layer = move(nk.{}(128, 128, rng=0))"
+_STEP_FUNCTION = """
+def step(x, state, w):
+    h = np.tanh(x @ w["in"] + state[0] @ w["back"])
+    return h - h.mean(axis=-1, keepdims=True), (h,)
+weights = {key: rng.standard_normal((128, 128)) / 16 for key in ("in", "back")}
+x, layer = floats(n // 32, 32, 128), move(nk.Recurrent(step, weights, 128, (128,)))
+"""
 _LSTM_BLOCK = """
 x = floats({}32, 128); h, peep = floats(32, 128), floats(128)
 given = x, h, h, floats(256, 512), peep, peep, peep, floats(512)
@@ -42,6 +49,9 @@ FEATURES = {
         f"{cell}.stream": (_SEQUENCE.format(cell), "layer.stream(32).step(x[0])")
         for cell in ("LSTM", "GRU")
     },
+    "RNN": (_SEQUENCE.format("RNN"), "layer(x)"),
+    "Recurrent": (_STEP_FUNCTION, "layer(x)"),
+    "Recurrent.vjp": (_STEP_FUNCTION, "layer.vjp(x)[1](x)"),
     "rnn.lstm_block_cell": (_CELL, "nk.rnn.lstm_block_cell(*given)"),
     "rnn.lstm_block_cell_grad": (_CELL, "nk.rnn.lstm_block_cell_grad(*given, *[x] * 8, True)"),
     "rnn.gru_block_cell": (_GRU_BLOCK, "nk.rnn.gru_block_cell(*given)"),

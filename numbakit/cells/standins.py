@@ -188,6 +188,10 @@ class Value:
     __lt__, __gt__, _ = _operators(np.less)
     __le__, __ge__, _ = _operators(np.less_equal)
     __eq__, __ne__ = _operators(np.equal)[0], _operators(np.not_equal)[0]
+    __mod__, __rmod__, _ = _operators(np.remainder)
+    __floordiv__, __rfloordiv__, _ = _operators(np.floor_divide)
+    __and__, __or__ = _operators(np.bitwise_and)[0], _operators(np.bitwise_or)[0]
+    __invert__ = _refusal("invert")
     __neg__ = functools.partialmethod(lambda value: np.negative(value))
     __pos__ = functools.partialmethod(lambda value: np.positive(value))
     __abs__ = functools.partialmethod(lambda value: np.absolute(value))

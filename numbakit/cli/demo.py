@@ -7,7 +7,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm import trange
 
 import numbakit as nk
@@ -29,14 +28,12 @@ def run(path: Path | None, steps: int) -> None:
     model = LanguageModel(len(alphabet), WIDTH, HIDDEN, rng)
     print("Loading the kernels, which the first run compiles...", flush=True)
     model.loss_and_gradients(*draw_batch(training, rng))
-    # Idle BLAS threads spin, and would take cores from the LSTM, which does most of the work.
-    with threadpool_limits(1, user_api="blas"):
-        start = time.perf_counter()
-        train(model, training, steps, rng)
-        seconds = time.perf_counter() - start
-        print(f"Speed: {steps * BATCH * WINDOW / seconds:,.0f} characters per second in training")
-        print(f"Held-out loss: {mean_loss(model, held_out):.3f} nats per character")
-        sample = generate(model, held_out[:WINDOW], rng)
+    start = time.perf_counter()
+    train(model, training, steps, rng)
+    seconds = time.perf_counter() - start
+    print(f"Speed: {steps * BATCH * WINDOW / seconds:,.0f} characters per second in training")
+    print(f"Held-out loss: {mean_loss(model, held_out):.3f} nats per character")
+    sample = generate(model, held_out[:WINDOW], rng)
     print("Sample:\n\n" + "".join(alphabet[token] for token in sample))
 
 
@@ -76,16 +73,16 @@ def mean_loss(model: LanguageModel, tokens: np.ndarray) -> float:
     total, state = 0.0, None
     for start in range(0, len(tokens) - 1, BATCH * WINDOW):
         piece = tokens[start : start + BATCH * WINDOW + 1, None]
-        probabilities, state = model.predict(piece[:-1], state)
-        total += surprise(probabilities, piece[1:])
+        predicted, state = model.predict(piece[:-1], state)
+        total += surprise(predicted, piece[1:])
     return total / (len(tokens) - 1)
 
 
 def generate(model: LanguageModel, prompt: np.ndarray, rng: np.random.Generator) -> list[int]:
     sample, unread, state = [], prompt[:, None], None
     for _ in range(SAMPLE_LENGTH):
-        probabilities, state = model.predict(unread, state)
-        odds = probabilities[-1].astype(np.float64) ** (1 / TEMPERATURE)
+        predicted, state = model.predict(unread, state)
+        odds = np.exp(predicted[-1, 0].astype(np.float64) / TEMPERATURE)
         sample.append(int(rng.choice(len(odds), p=odds / odds.sum())))
         unread = np.array([sample[-1:]])
     return sample

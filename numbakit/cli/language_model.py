@@ -1,4 +1,4 @@
-"""A character-level language model, trained by hand: gather, LSTM, gemm and their gradients."""
+"""A character-level language model: an embedding, then one step with an LSTM and its head."""
 
 from typing import Any
 
@@ -13,53 +13,40 @@ class LanguageModel:
     """Predicts each next token. Tokens come as (steps, batch) arrays of numbers below `symbols`."""
 
     def __init__(self, symbols: int, width: int, hidden: int, rng: np.random.Generator) -> None:
-        self.lstm = nk.LSTM(width, hidden, rng=rng)
-        self.weights = {
-            "embedding": rng.standard_normal((symbols, width), np.float32),
-            "readout": rng.standard_normal((symbols, hidden), np.float32) / hidden**0.5,
-            "readout_bias": np.zeros(symbols, np.float32),
-            **self.lstm.state_dict(),
-        }
+        lstm = nk.LSTM(width, hidden, rng=rng)
+
+        def step(x: Any, state: Any, w: Any) -> Any:
+            h, state = lstm.step(x, state, w["lstm"])
+            logits = h @ w["readout"].T + w["readout_bias"]
+            shifted = logits - logits.max(axis=-1, keepdims=True)
+            return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)), state
+
+        embedding = rng.standard_normal((symbols, width), np.float32)
+        readout = rng.standard_normal((symbols, hidden), np.float32) / hidden**0.5
+        weights = {"lstm": lstm.state_dict(), "readout": readout, "readout_bias": np.zeros(symbols)}
+        self.layer = nk.Recurrent(step, weights, width, lstm.state_sizes)
+        self.weights = {"embedding": embedding, **self.layer.state_dict()}
 
     def load(self, weights: Weights) -> None:
         self.weights = weights
-        self.lstm.load_state_dict({key: weights[key] for key in weights if key.endswith("_l0")})
+        self.layer.load_state_dict({key: w for key, w in weights.items() if key != "embedding"})
 
     def predict(self, tokens: np.ndarray, state: Any = None) -> tuple[np.ndarray, Any]:
-        """For each token in turn, the probabilities of the next; and the state to go on from."""
-        y, state = self.lstm(nk.gather(self.weights["embedding"], tokens), state)
-        return self._read_out(y.reshape(tokens.size, -1)), state
+        """For each token, the log-probabilities of the next; and the state to go on from."""
+        return self.layer(nk.gather(self.weights["embedding"], tokens), state)
 
     def loss_and_gradients(self, tokens: np.ndarray, targets: np.ndarray) -> tuple[float, Weights]:
-        embedding, readout = self.weights["embedding"], self.weights["readout"]
-        (y, _), pullback = self.lstm.vjp(nk.gather(embedding, tokens))
-        features = y.reshape(tokens.size, -1)
-        probabilities = self._read_out(features)
-        loss = surprise(probabilities, targets) / tokens.size
-
-        d_logits = nk.scatter_add(probabilities, targets.ravel(), -1, batch_dims=1)
-        d_logits /= tokens.size
-        dx, _, gradients = pullback(nk.gemm(d_logits, readout).reshape(y.shape))
-        return loss, {
-            "embedding": nk.gather_grad(dx, tokens, embedding.shape),
-            "readout": nk.gemm(d_logits, features, trans_a=True),
-            "readout_bias": d_logits.sum(axis=0),
-            **gradients,
-        }
-
-    def _read_out(self, features: np.ndarray) -> np.ndarray:
-        logits = nk.gemm(features, self.weights["readout"], trans_b=True)
-        logits += self.weights["readout_bias"]
-        logits -= logits.max(axis=1, keepdims=True)
-        odds = np.exp(logits, out=logits)
-        odds /= odds.sum(axis=1, keepdims=True)
-        return odds
+        embedding = self.weights["embedding"]
+        (y, _), pullback = self.layer.vjp(nk.gather(embedding, tokens))
+        dy = nk.scatter_add(np.zeros_like(y), targets, -1 / tokens.size, batch_dims=2)
+        dx, _, gradients = pullback(dy)
+        gradients["embedding"] = nk.gather_grad(dx, tokens, embedding.shape)
+        return surprise(y, targets) / tokens.size, gradients
 
 
-def surprise(probabilities: np.ndarray, targets: np.ndarray) -> float:
+def surprise(log_probabilities: np.ndarray, targets: np.ndarray) -> float:
     """The summed cross-entropy, in nats."""
-    of_targets = nk.gather(probabilities, targets.ravel(), batch_dims=1)
-    return -float(np.log(np.maximum(of_targets, np.finfo(np.float32).tiny)).sum())
+    return -float(nk.gather(log_probabilities, targets, batch_dims=2).sum())
 
 
 class Adam:

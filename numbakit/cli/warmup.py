@@ -44,13 +44,18 @@ def copies() -> None:
 
 
 def layers(dtype: type) -> None:
-    forms: list[Callable[..., Any]] = [nk.LSTM, nk.GRU]
-    forms += [partial(nk.LSTM, peepholes=True, proj_size=1), partial(nk.GRU, reset_after=False)]
-    for form, engine in itertools.product(forms, ("auto", "blas")):
-        layer = form(2, 2, dtype=dtype, engine=engine)
-        (y, _), pullback = layer.vjp(np.zeros((2, 2, 2)))
-        pullback(y)
-        layer.stream().step(np.zeros(2))
+    """The kernels that all layers share. Each one's own code takes a fraction of a second."""
+
+    def step(x: Any, state: Any, w: Any) -> Any:
+        gate, update = np.split(x @ w["in"] + state[0] @ w["back"], 2, axis=-1)
+        return update, (gate,)
+
+    weights = {"in": np.zeros((200, 400)), "back": np.zeros((200, 400))}
+    for engine in ("auto", "blas"):
+        own = nk.Recurrent(step, weights, 200, (200,), dtype=dtype, engine=engine)
+        for layer in (own, nk.LSTM(200, 200, dtype=dtype, engine=engine)):
+            (y, _), pullback = layer.vjp(np.zeros((2, 2, 200)))
+            pullback(y)
 
 
 def _every_operation(x: np.ndarray, at: np.ndarray, out: Any, stream: Any) -> None:
@@ -64,12 +69,14 @@ def _every_operation(x: np.ndarray, at: np.ndarray, out: Any, stream: Any) -> No
     nk.tile_grad(nk.tile(x, 1, out=out), 1, x.shape, out=out)
     nk.concat(nk.split(x, 2), out=out)
     nk.gemm(x, x, out=out)
-    stream.step(x)
+    stream.step(x, out=out)
+    stream(x.reshape(1, *x.shape))
+    stream.state = stream.state
 
 
 def compiled_calls() -> None:
     side, call = 256, numba.njit(_every_operation)  # enough for the routes of large arrays
-    x, stream = np.zeros((side, side), np.float32), nk.GRU(side, 2).stream(side)
+    x, stream = np.zeros((side, side), np.float32), nk.GRU(side, side).stream(side)
     for out in (None, x):
         call(x, np.arange(side), out, stream)
 

@@ -1,9 +1,10 @@
-"""`torch.nn.LSTM` and `torch.nn.GRU`, computed by numbakit on the CPU."""
+"""`torch.nn.LSTM`, `GRU` and `RNN`, and step functions as modules, computed by numbakit on the CPU."""
 
 from numbakit.core.extras import require
 
 require("torch", extra="torch")
 
-from numbakit.torch._modules import GRU, LSTM  # noqa: E402
+from numbakit.torch._modules import GRU, LSTM, RNN  # noqa: E402
+from numbakit.torch._recurrent import Recurrent  # noqa: E402
 
-__all__ = ["GRU", "LSTM"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent"]

@@ -9,30 +9,42 @@ import torch
 from torch.autograd import forward_ad
 
 from numbakit.backends.cpu import threads
-from numbakit.formats.reading import Loaded
+from numbakit.rnn.layer import Layer
 from numbakit.torch._sequences import Rows
-from numbakit.torch._weights import Packer
+from numbakit.torch._weights import Make, Packer
 
 Tensors = Sequence[Any]  # x, then the state's parts, then the weights; or their gradients
 Pullback = Callable[[Tensors], Tensors]
 
 
+STEP = "step"  # the kind of a step function; the others are PyTorch's modes
+KERNELS = {
+    "LSTM": torch.lstm,
+    "GRU": torch.gru,
+    "RNN_TANH": torch.rnn_tanh,
+    "RNN_RELU": torch.rnn_relu,
+}
+
+
 class Job(NamedTuple):
     kind: str
     names: list[str]  # of the weights
-    batch_sizes: Any  # None, or those of the packed sequence whose data x is
     packer: Packer
+    make: Make
+    batch_sizes: Any = None  # those of the packed sequence whose data x is
+    lengths: Any = None
 
     def split(self, tensors: Tensors) -> tuple[Any, Any, Tensors]:
         """x, the state and the weights."""
-        x, *state = tensors[: -len(self.names)]
-        return x, self.as_state(state), tensors[-len(self.names) :]
+        first_weight = len(tensors) - len(self.names)
+        x, *state = tensors[:first_weight]
+        return x, self.as_state(state), tensors[first_weight:]
 
     def as_state(self, parts: Tensors) -> Any:
-        return tuple(parts) if self.kind == "LSTM" else parts[0]
+        return tuple(parts) if self.kind in ("LSTM", STEP) else parts[0]
 
     def parts_of(self, state: Any) -> Tensors:
-        return state if self.kind == "LSTM" else (state,)
+        return state if self.kind in ("LSTM", STEP) else (state,)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -48,7 +60,7 @@ def is_plain(tensor: Any) -> bool:
 
 def run_layer(job: Job, tensors: Tensors) -> Tensors:
     """y, then the final state's parts."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
         return NumbakitLayer.apply(job, *tensors)
     with _torch_thread_limit():
         layer, x, state, rows = _prepare(job, tensors, is_training=False)
@@ -74,7 +86,8 @@ class NumbakitLayer(torch.autograd.Function):
         if torch.is_grad_enabled() or not all(d is None or is_plain(d) for d in d_outputs):
             return None, *_gradients_by_torch(ctx.job, tensors, d_outputs)
         with _torch_thread_limit():
-            return None, *(pullback or _record(ctx.job, tensors)[1])(d_outputs)
+            found = (pullback or _record(ctx.job, tensors)[1])(d_outputs)
+        return None, *(None if t is None else each for t, each in zip(tensors, found, strict=True))
 
 
 def _torch_thread_limit() -> AbstractContextManager[None]:
@@ -94,10 +107,10 @@ def _as_tensors(*arrays: np.ndarray) -> Tensors:
     return tuple(map(torch.from_numpy, arrays))
 
 
-def _prepare(job: Job, tensors: Tensors, is_training: bool) -> tuple[Loaded, Any, Any, Rows]:
+def _prepare(job: Job, tensors: Tensors, is_training: bool) -> tuple[Layer, Any, Any, Rows]:
     x, state, weights = job.split(_as_arrays(tensors))
-    layer = job.packer.layer(job.kind, dict(zip(job.names, weights, strict=True)), is_training)
-    return layer, x, state, Rows(job.batch_sizes, len(x))
+    layer = job.packer.layer(job.make, dict(zip(job.names, weights, strict=True)), is_training)
+    return layer, x, state, Rows(job.batch_sizes, len(x), job.lengths)
 
 
 def _record(job: Job, tensors: Tensors) -> tuple[Tensors, Pullback]:
@@ -116,13 +129,15 @@ def _record(job: Job, tensors: Tensors) -> tuple[Tensors, Pullback]:
 
 def _gradients_by_torch(job: Job, tensors: Tensors, d_outputs: Tensors) -> Tensors:
     """For gradients that are batched, or will be differentiated in turn."""
+    if job.kind == STEP:
+        raise NotImplementedError("a Recurrent module has no second or batched derivatives")
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that a tensor given twice, or one made from another, is not counted twice.
         tensors = [tensor.view_as(tensor) for tensor in tensors]
         x, state, weights = job.split(tensors)
         options = "bias_ih_l0" in job.names, 1, 0.0, True, "weight_ih_l0_reverse" in job.names
-        kernel = torch.lstm if job.kind == "LSTM" else torch.gru
+        kernel = KERNELS[job.kind]
         if job.batch_sizes is None:
             outputs = kernel(x, state, weights, *options, False)
         else:

@@ -1,18 +1,22 @@
 """The modules. They keep PyTorch's own checks, and replace only its kernel."""
 
-import weakref
-from collections import defaultdict
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from numbakit.torch._autograd import Job, is_plain, run_layer
-from numbakit.torch._weights import Packer
+from numbakit.rnn import built_in
+from numbakit.torch._autograd import KERNELS, Job, is_plain, run_layer
+from numbakit.torch._weights import Make, packers_of
 
-# Kept outside the modules, so that copies, pickles and state dicts are PyTorch's own.
-_PACKERS: weakref.WeakKeyDictionary[Any, dict[int, Packer]] = weakref.WeakKeyDictionary()
+_MAKERS: dict[str, Make] = {
+    "LSTM": built_in.LSTM.from_state_dict,
+    "GRU": built_in.GRU.from_state_dict,
+    "RNN_TANH": built_in.RNN.from_state_dict,
+    "RNN_RELU": functools.partial(built_in.RNN.from_state_dict, activation="relu"),
+}
 
 
 class _Accelerated(torch.nn.RNNBase):
@@ -35,9 +39,10 @@ class _Accelerated(torch.nn.RNNBase):
         return y, tuple(final) if self.mode == "LSTM" else final[0]
 
     def __prepare_scriptable__(self) -> NoReturn:
+        name = self.mode.partition("_")[0]
         raise NotImplementedError(
-            f"TorchScript cannot compile numbakit.torch.{self.mode}; trace or export it, or load "
-            f"its state_dict into a torch.nn.{self.mode}"
+            f"TorchScript cannot compile numbakit.torch.{name}; trace or export it, or load "
+            f"its state_dict into a torch.nn.{name}"
         )
 
 
@@ -64,8 +69,14 @@ class GRU(_Accelerated, torch.nn.GRU):
     __module__ = "numbakit.torch"
 
 
+class RNN(_Accelerated, torch.nn.RNN):
+    """`torch.nn.RNN`, computed as `LSTM` is."""
+
+    __module__ = "numbakit.torch"
+
+
 class _OurKernel(TorchFunctionMode):
-    """Takes over the calling thread's `torch.lstm` and `torch.gru`."""
+    """Takes over the module's kernel, such as `torch.lstm`, on the calling thread."""
 
     def __init__(self, module: _Accelerated) -> None:
         super().__init__()
@@ -74,7 +85,7 @@ class _OurKernel(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.lstm or func is torch.gru:
+        if func is KERNELS[self._module.mode]:
             if isinstance(args[2], list):  # the overload for a batch has its weights there
                 (x, hx, weights), batch_sizes = args[:3], None
             else:
@@ -101,7 +112,7 @@ def _run_stack(
     module: _Accelerated, x: Any, batch_sizes: Any, state: list[Any], weights: list[Any]
 ) -> tuple[Any, ...]:
     """A layer at a time, so that dropout is PyTorch's, drawn from its generator."""
-    packers = _PACKERS.setdefault(module, defaultdict(Packer))
+    packers = packers_of(module)
     layers, is_transposed = module.num_layers, module.batch_first and batch_sizes is None
     names = module._flat_weights_names[: len(weights) // layers]  # the first layer's
     shares = [part.tensor_split(layers) if layers > 1 else [part] for part in state]
@@ -110,7 +121,8 @@ def _run_stack(
         if n:
             x = torch.nn.functional.dropout(x, module.dropout, module.training)
         tensors = x, *initial, *weights[n * len(names) : (n + 1) * len(names)]
-        x, *final = run_layer(Job(module.mode, names, batch_sizes, packers[n]), tensors)
+        job = Job(module.mode, names, packers[n], _MAKERS[module.mode], batch_sizes)
+        x, *final = run_layer(job, tensors)
         finals.append(final)
     final = finals[0] if layers == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
     return x.transpose(0, 1) if is_transposed else x, *final

@@ -8,9 +8,9 @@ import numpy as np
 class Rows:
     """Without `batch_sizes` the data is a batch already, and passes through."""
 
-    def __init__(self, batch_sizes: Any, total: int) -> None:
-        self.lengths = None
-        if batch_sizes is not None:
+    def __init__(self, batch_sizes: Any, total: int, lengths: Any) -> None:
+        self.lengths, self._is_packed = lengths, batch_sizes is not None
+        if self._is_packed:
             counts = batch_sizes.numpy()
             if counts.sum() != total or (np.diff(counts, append=0) > 0).any():
                 raise ValueError(
@@ -20,11 +20,11 @@ class Rows:
             self.lengths = self._is_step.sum(0)
 
     def padded(self, data: Any) -> Any:
-        if self.lengths is None or data is None:
+        if not self._is_packed or data is None:
             return data
         batch = np.empty((*self._is_step.shape, *data.shape[1:]), data.dtype)  # padding is not read
         batch[self._is_step] = data
         return batch
 
     def packed(self, batch: np.ndarray) -> np.ndarray:
-        return batch if self.lengths is None else batch[self._is_step]
+        return batch[self._is_step] if self._is_packed else batch

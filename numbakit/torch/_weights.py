@@ -1,15 +1,20 @@
 """Keeping one of our layers up to date with a module's parameters."""
 
 import copy
-from typing import NamedTuple
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.formats.reading import LAYERS, Loaded
+from numbakit.rnn.layer import Layer
+
+Make = Callable[[dict[str, np.ndarray]], Layer]
 
 
 class _Packed(NamedTuple):
-    layer: Loaded
+    layer: Layer
     layout: list[tuple[str, tuple[int, ...], np.dtype]]
     contents: list[bytearray] | None  # of the arrays that it was packed from
 
@@ -24,7 +29,7 @@ class Packer:
     def __init__(self) -> None:
         self._last: _Packed | None = None
 
-    def layer(self, kind: str, weights: dict[str, np.ndarray], is_training: bool) -> Loaded:
+    def layer(self, make: Make, weights: dict[str, np.ndarray], is_training: bool) -> Layer:
         """Training repacks without comparing, since its weights change at every step."""
         last, contents = self._last, None
         layout = [(key, array.shape, array.dtype) for key, array in weights.items()]
@@ -39,6 +44,14 @@ class Packer:
             layer = copy.copy(last.layer)  # which shares its working memory
             layer.load_state_dict(weights)
         else:
-            layer = LAYERS[kind].from_state_dict(weights)
+            layer = make(weights)
         self._last = _Packed(layer, layout, contents)
         return layer
+
+
+# Kept outside the modules, so that copies, pickles and state dicts are PyTorch's own.
+_PACKERS: weakref.WeakKeyDictionary[Any, dict[Any, Packer]] = weakref.WeakKeyDictionary()
+
+
+def packers_of(module: Any) -> dict[Any, Packer]:
+    return _PACKERS.setdefault(module, defaultdict(Packer))

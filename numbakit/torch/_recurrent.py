@@ -1,0 +1,107 @@
+"""A step function as a module."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import numbakit
+from numbakit.cells.tracing import StepFunction
+from numbakit.rnn.recurrent import flattened, nested
+from numbakit.torch._autograd import STEP, Job, is_plain, run_layer
+from numbakit.torch._weights import packers_of
+
+
+class Recurrent(torch.nn.Module):
+    """`numbakit.Recurrent` as a module, whose parameters are the weights.
+
+    >>> import numpy as np, torch, numbakit.torch
+    >>> def step(x, state, w):
+    ...     h = np.tanh(x @ w["in"] + state[0])
+    ...     return h, (h,)
+    >>> module = numbakit.torch.Recurrent(step, {"in": torch.ones(3, 5)}, 3, (5,))
+    >>> y, (h,) = module(torch.ones(7, 2, 3))
+    >>> y.sum().backward()
+    >>> {name: weight.grad.shape for name, weight in module.named_parameters()}
+    {'in': torch.Size([3, 5])}
+
+    The arguments are those of `numbakit.Recurrent`. A weight that is a `Parameter` is shared, and
+    any other is copied. The module computes on the CPU, in the dtype of its input: float32 or
+    float64. It has no second derivatives, and cannot be traced or exported.
+    """
+
+    __module__ = "numbakit.torch"
+
+    def __init__(
+        self,
+        step: StepFunction,
+        weights: Mapping[Any, Any],
+        input_size: int,
+        state_sizes: Sequence[int] = (),
+        *,
+        batch_first: bool = False,
+        reverse: bool = False,
+    ) -> None:
+        super().__init__()
+        flat, tree = flattened(weights)
+        arrays = {key: w.detach().cpu() if torch.is_tensor(w) else w for key, w in flat.items()}
+        sizes = input_size, tuple(state_sizes) if np.iterable(state_sizes) else state_sizes
+        make = functools.partial(numbakit.Recurrent, batch_first=batch_first, reverse=reverse)
+        self._layers = {
+            dtype: make(step, nested(tree, arrays), *sizes, dtype=ours)
+            for dtype, ours in ((torch.float32, np.float32), (torch.float64, np.float64))
+        }
+        self._keys = list(flat)
+        for key, value in flat.items():
+            self._register(key, _as_parameter(value))
+
+    def _register(self, key: str, parameter: torch.nn.Parameter) -> None:
+        """Within submodules, so that `state_dict` has the flat key."""
+        owner, (*path, name) = self, key.split(".")
+        try:
+            for part in path:
+                if part not in owner._modules:
+                    owner.add_module(part, torch.nn.Module())
+                owner = owner._modules[part]
+            owner.register_parameter(name, parameter)
+        except KeyError as error:
+            raise ValueError(f"a module cannot have the weight {key!r}: {error.args[0]}") from None
+
+    @torch.compiler.disable
+    def forward(self, x: Any, state: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
+        """As a call of `numbakit.Recurrent`, on tensors."""
+        count = len(self._layers[torch.float32].state_sizes)
+        state = (None,) * count if state is None else state
+        if not isinstance(state, tuple | list) or len(state) != count:
+            raise TypeError(f"state must be a tuple of {count} tensors or None, not {state!r:.80}")
+        named = {"x": x} | {f"state[{n}]": part for n, part in enumerate(state) if part is not None}
+        weights = [functools.reduce(getattr, key.split("."), self) for key in self._keys]
+        for name, tensor in (*named.items(), *zip(self._keys, weights, strict=True)):
+            if not is_plain(tensor) or torch.jit.is_tracing():
+                raise TypeError(f"{name} must be a plain tensor on the CPU, not {tensor!r:.80}")
+        if x.dtype not in self._layers:
+            raise TypeError(f"x must be float32 or float64, not {x.dtype}")
+        packer = packers_of(self)[x.dtype]
+        make = functools.partial(_loaded, self._layers[x.dtype])
+        job = Job(STEP, self._keys, packer, make, lengths=copy.deepcopy(lengths))
+        y, *last = run_layer(job, [x, *state, *(weight.to(x.dtype) for weight in weights)])
+        return y, tuple(last)
+
+    def extra_repr(self) -> str:
+        return repr(self._layers[torch.float32]).removeprefix("Recurrent(").removesuffix(")")
+
+
+def _as_parameter(value: Any) -> torch.nn.Parameter:
+    if isinstance(value, torch.nn.Parameter):
+        return value
+    tensor = value.detach().clone() if torch.is_tensor(value) else torch.tensor(np.array(value))
+    return torch.nn.Parameter(tensor if tensor.is_floating_point() else tensor.float())
+
+
+def _loaded(layer: numbakit.Recurrent, weights: Mapping[str, Any]) -> numbakit.Recurrent:
+    twin = copy.copy(layer)
+    twin.load_state_dict(weights)
+    return twin

@@ -1,0 +1,220 @@
+"""What a step function may do with its stand-ins, and the errors for all else."""
+
+import math
+import traceback
+
+import numpy as np
+import pytest
+import scipy.special
+
+import numbakit as nk
+from numbakit.cells.program import Form
+from numbakit.cells.scheduling import program_of
+from tests.arrays import assert_near
+from tests.cells import cells, drawn, looped
+from tests.reference_rnn import gradient
+
+SHAPES = {"m": (4, 4), "v": (4,), "s": (), "rows": (3, 4), "cube": (2, 4, 4), "none": (0, 4)}
+WEIGHTS = drawn(SHAPES, np.random.default_rng(0))
+
+
+def layer_of(function):
+    return nk.Recurrent(lambda x, state, w: (function(x, w), ()), WEIGHTS, 4, dtype="f8")
+
+
+def in_place(x, w):
+    y = z = x @ w["m"]
+    first, second = np.split(y, 2, axis=1)
+    second += 1
+    y *= x
+    first[:, :1].__isub__(second[:, 1:])
+    return np.concatenate([z, first, second], axis=1)
+
+
+def unpacked(x, w):
+    first, second, third = w["rows"]
+    return x * first + second * len(w["rows"]) + third[-1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        in_place,
+        unpacked,
+        lambda x, w: x,
+        lambda x, w: np.dot(x, w["m"]) + x.dot(w["m"].T) + np.matmul(+x, np.eye(4)),
+        lambda x, w: x @ w["cube"][1] + x @ w["cube"].reshape(4, -1)[:, 2:6] * w["v"][None, :],
+        lambda x, w: x @ w["v"][:, None] + w["v"] @ w["m"] + w["m"] @ w["v"] + w["v"] @ w["v"],
+        lambda x, w: (
+            x @ (w["m"] / np.sqrt((w["m"] ** 2).sum(axis=0, keepdims=True))) * w["m"].mean()
+        ),
+        lambda x, w: x @ np.concatenate([w["m"], w["rows"].T], axis=1) * np.exp(w["s"]),
+        lambda x, w: x[:, :0] @ w["none"] + x @ np.split(w["m"], [1], axis=1)[0],
+        lambda x, w: np.concatenate([x[..., -1:], np.ones((x.shape[0], 1)), x[:, 3:1], x[:]], -1),
+        lambda x, w: np.concatenate(np.split(x, [1, 1, 3, 9], axis=-1)[::-1], axis=-1),
+        lambda x, w: (
+            2 / (1 + x**2) - np.float32(3) * x**-2 + np.arange(4) * x + [1, 2, 3, 4] - x**0
+        ),
+        lambda x, w: ((x > 0) + (x >= w["v"])) * x + (x < 1) * (x != 0) + (w["v"] > 0) * x,
+        lambda x, w: (x > 0).sum(axis=1, keepdims=True) * np.where(w["v"] < 0, x, w["s"]),
+        lambda x, w: x.clip(max=0.3) + np.clip(x, w["v"], None) + np.clip(x, w["s"], w["v"]),
+        lambda x, w: x.var(axis=-1, keepdims=True, ddof=1) + np.amax(x, 1, keepdims=True) * x,
+        lambda x, w: np.zeros((x.shape[0], 2)) + w["s"],
+    ],
+)
+def test_numpy_gives_the_same(function, rng):
+    x, weights = rng.standard_normal((2, 3, 4)), {key: np.array(w) for key, w in WEIGHTS.items()}
+    (y, _), pullback = layer_of(function).vjp(x)
+
+    def reference():
+        return looped(lambda x, state, w: (function(x, w), ()), weights, x, ())[0]
+
+    assert_near(y, reference(), 1e-13)
+    dx, _, grads = pullback(dy := rng.standard_normal(y.shape))
+    for ours, array in zip((dx, *grads.values()), (x, *weights.values()), strict=True):
+        expected = gradient(lambda: np.vdot(reference(), dy), array)
+        np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-7)
+
+
+def assigns(x, w):
+    x[:, 0] = 0
+
+
+def changes_a_weight(x, w):
+    w["v"] += 1
+
+
+def adds_to_an_array(x, w):
+    total = np.zeros(4)
+    total += x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, w: np.floor(x), "floor"),
+        (lambda x, w: scipy.special.erf(x), "erf"),
+        (lambda x, w: np.sort(x), "numpy.sort"),
+        (lambda x, w: np.linalg.norm(x), "norm"),
+        (lambda x, w: np.einsum("bi,ij", x, w["m"]), "einsum"),
+        (lambda x, w: np.add.reduce(x), "add.reduce"),
+        (lambda x, w: x.cumsum(axis=1), "cumsum"),
+        (lambda x, w: x.astype("f4"), "astype"),
+        (lambda x, w: x % 2, "remainder"),
+        (lambda x, w: x // 2, "floor_divide"),
+        (lambda x, w: (x > 0) & (x < 1), "bitwise_and"),
+        (lambda x, w: ~(x > 0), "invert"),
+        (lambda x, w: 2**x, "power"),
+        (lambda x, w: x if x.max(axis=1, keepdims=True) > 0 else -x, "an if; choose with np.where"),
+        (lambda x, w: max(x, 0), "np.where"),
+        (lambda x, w: x.sum(axis=0, keepdims=True), "sum over axis=0"),
+        (lambda x, w: np.mean(x), "mean over axis=None"),
+        (lambda x, w: x.max(axis=-1), "keepdims=True"),
+        (lambda x, w: x.sum(axis=1, keepdims=True, dtype="f4"), "sum with dtype="),
+        (lambda x, w: np.concatenate([x, x]), "concatenate over axis=0"),
+        (lambda x, w: np.split(x, 2), "split over axis=0"),
+        (lambda x, w: x[:, ::2], "step 2"),
+        (lambda x, w: x[:, 0], "indexing by 0"),
+        (lambda x, w: x[:, [0, 1]], r"indexing by \[0, 1\]"),
+        (lambda x, w: x[:1], "the batch's axis"),
+        (lambda x, w: x[x > 0], "indexing by"),
+        (lambda x, w: x.T, "transpose"),
+        (lambda x, w: x.reshape(-1, 2), "reshape"),
+        (lambda x, w: w["m"] @ x, "matmul"),
+        (lambda x, w: x / len(x), "batch size"),
+        (lambda x, w: x / x.shape[0], "batch size"),
+        (lambda x, w: sum(x), "rows of the batch"),
+        (lambda x, w: math.tanh(x), "Python number"),
+        (lambda x, w: np.asarray(x), "np.asarray"),
+        (lambda x, w: x * 1j, "real numbers"),
+        (assigns, "assignment"),
+        (changes_a_weight, "in place"),
+        (adds_to_an_array, "add with out="),
+    ],
+)
+def test_refusals_name_the_operation_and_show_the_line(function, message):
+    with pytest.raises(TypeError, match=f"a step function cannot use .*{message}") as caught:
+        layer_of(function)
+    assert function.__name__ in [frame.name for frame in traceback.extract_tb(caught.tb)]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, w: x @ w["rows"], r"\(B, 4\) and \(3, 4\) cannot be multiplied"),
+        (lambda x, w: x @ w["v"], r"\(B, 4\) and \(4,\) cannot be multiplied"),
+        (lambda x, w: x + x[:, :3], r"\(B, 4\) and \(B, 3\) do not broadcast"),
+        (lambda x, w: x + w["m"], r"\(B, 4\) and \(4, 4\) do not broadcast"),
+        (lambda x, w: np.split(x, 3, axis=1), r"\(B, 4\) does not split into 3"),
+        (lambda x, w: np.concatenate([x, w["v"]], 1), r"\(B, 4\) and \(4,\) cannot be concat"),
+        (lambda x, w: w["v"], r"output of shape \(B, n\), not \(4,\)"),
+        (lambda x, w: x[:, :0], r"output of shape \(B, n\), not \(B, 0\)"),
+    ],
+)
+def test_wrong_shapes_are_given(function, message):
+    with pytest.raises(ValueError, match=message):
+        layer_of(function)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"step": None}, TypeError, "step must be a function"),
+        ({"step": lambda x, state, w: x}, TypeError, r"must return a pair"),
+        ({"step": lambda x, state, w: (x, x)}, TypeError, "its state as a tuple"),
+        ({"step": lambda x, state, w: ((x, x), state)}, TypeError, "one array as its output"),
+        ({"step": lambda x, state, w: (x, (x,))}, ValueError, r"\(B, 2\).*state_sizes = \(3,\)"),
+        ({"step": lambda x, state, w: (x, ())}, ValueError, r"state_sizes = \(3,\)"),
+        ({"weights": [np.ones(2)]}, TypeError, "weights must map names to arrays"),
+        ({"weights": {"a": {"b": "text"}}}, TypeError, r"a\.b must hold real numbers"),
+        ({"weights": {"a": {"b": 1}, "a.b": 2}}, ValueError, "two arrays whose flat key is 'a.b'"),
+        ({"state_sizes": 3}, TypeError, "state_sizes must be a tuple of integers, not 3"),
+        ({"state_sizes": (0,)}, ValueError, r"state_sizes\[0\] must be at least 1, not 0"),
+        ({"input_size": 0}, ValueError, "input_size must be at least 1"),
+        ({"reverse": "no"}, TypeError, "reverse must be True or False"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    good = {"step": lambda x, state, w: (x, state), "weights": {}, "input_size": 2}
+    with pytest.raises(error, match=message):
+        nk.Recurrent(**good | {"state_sizes": (3,)} | changes)
+
+
+def test_a_value_from_another_step_is_refused():
+    kept = []
+    nk.Recurrent(lambda x, state, w: (kept.append(x) or x, ()), {}, 100)
+    with pytest.raises(TypeError, match="left over from another step"):
+        layer_of(lambda x, w: kept[0])
+
+
+def test_the_size_of_a_graph():
+    def chain(count, link):
+        def step(x, state, w):
+            for _ in range(count):
+                x = link(x)
+            return x, ()
+
+        return nk.Recurrent(step, {}, 300)
+
+    def smoothed(x):
+        return x + np.concatenate([x[:, 1:], x[:, :1]], axis=1)
+
+    x = np.ones((1, 300))
+    (y, _), pullback = chain(1000, lambda x: x + 1).vjp(x)
+    assert (y == 1001).all()
+    assert (pullback(x)[0] == 1).all()
+    with pytest.raises(ValueError, match="over 1,000 operations"):
+        chain(10**9, np.tanh)
+    with pytest.raises(ValueError, match="slices cut it into over"):
+        chain(200, smoothed)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("amp", [1, 1, 1]), ("min_gru", [2, 0, 0]), ("dense", [2, 0, 0]), ("denoiser", [4, 5, 1])],
+)
+def test_only_what_feeds_back_is_in_the_loop(name, expected, rng):
+    step, shapes, sizes = cells(3, 4)[name]
+    (direction,) = nk.Recurrent(step, drawn(shapes, rng), 3, sizes)._stack.directions
+    phases = program_of(direction.step.recurrence, Form()).phases
+    assert [sum(len(stage.products) for stage in stages) for stages in phases] == expected
