@@ -159,6 +159,16 @@ def test_constants_are_fixed_and_unused_weights_get_zeros():
     a, b, unused = first.vjp(x)[1](x)[2].values()
     assert [a.tolist(), b.tolist(), unused.tolist()] == [[3, 3], [3, 3], [0, 0]]
     assert_fresh(a, b, unused)
+    assert copy.deepcopy(first)(x)[0][0].tolist() == [1, 2]
+
+
+def test_a_gradient_of_zeros_is_the_callers_to_change():
+    weights, x = {"a": np.ones(2), "unused": np.ones(2)}, np.ones((3, 2))
+    layer = nk.Recurrent(lambda x, state, w: (x * np.maximum(w["a"], 0), ()), weights, 2)
+    for _ in range(2):
+        grads = layer.vjp(x)[1](x)[2]
+        assert [grad.tolist() for grad in grads.values()] == [[3, 3], [0, 0]]
+        grads["unused"] += 5
 
 
 def test_corners_have_pytorchs_gradients(torch):

@@ -19,7 +19,7 @@ class Primitive(NamedTuple):
     shape: Callable[..., Shape]  # from the arguments' shapes
     on_arrays: Callable[..., Any]
     gradient: Callable[..., Sequence[Any]]  # first takes the result's gradient, and the result
-    code: Callable[..., Any] | None = None  # if pointwise; first takes a backend's exp, log, ...
+    code: Any = None  # if pointwise; first takes a backend's exp, log, ...
 
 
 PRIMITIVES: dict[str, Primitive] = {}  # filled by `primitives`

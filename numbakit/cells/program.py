@@ -48,7 +48,7 @@ class Product(NamedTuple):
 class Store(NamedTuple):
     node: Node
     slot: Slot
-    fold: str | None = None  # the pointwise operation that first reduces the row to one item
+    fold: str  # any pointwise operation that first reduces the row to one item
 
 
 class Sweep(NamedTuple):

@@ -229,7 +229,7 @@ class _Layout:
         goals, stores = list(self._goals[time, width]), []
         for goal, node in zip(goals, replaced([goal.node for goal in goals], loads), strict=True):
             slot = goal.slot or self._home(goal.owner or goal.node)
-            fold = FOLDS.get(goal.owner.op) if goal.owner else None
+            fold = FOLDS.get(goal.owner.op, "") if goal.owner else ""
             stores.append(Store(node, slot._replace(offset=slot.offset + goal.offset), fold))
         return Sweep(width, tuple(stores))
 

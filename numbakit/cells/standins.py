@@ -123,10 +123,7 @@ class Value:
             refuse(name)
         if options:
             refuse(f"{name} with {next(iter(options))}=")
-        are_bools = all(
-            np.result_type(getattr(each, "dtype", float)) == np.bool_ for each in operands
-        )
-        keeps_bools = are_bools and name in _ON_BOOLS
+        keeps_bools = name in _ON_BOOLS and _are_bools(operands)
         compute = _UFUNCS[_ON_BOOLS[name] if keeps_bools else name]
         node = compute(*map(self.trace.node_of, operands))
         return self.trace.result(node, keeps_bools or name in _COMPARISONS)
@@ -153,7 +150,8 @@ class Value:
 
     def __getitem__(self, key: Any) -> "Value":
         node, entries = self.node, _entries(key, self._node)
-        shape, axes = [], itertools.count()
+        shape: list[int | None] = []
+        axes = itertools.count()
         for entry in entries:
             if entry is None:
                 shape.append(1)
@@ -168,7 +166,8 @@ class Value:
                 node = sliced(node, start, start + 1, axis)
         part = self.trace.result(reshaped(node, tuple(shape)), self.is_bool)
         if node.has_rows:
-            part._view_of = self, start, stop
+            base, offset, _ = self._view_of or (self, 0, 0)
+            part._view_of = base, offset + start, offset + stop
         return part
 
     def __len__(self) -> int:
@@ -199,6 +198,10 @@ class Value:
     __setitem__ = _refusal("assignment to an index", "join the parts with np.concatenate")
     __float__ = __int__ = __index__ = _refusal("a value as a Python number, as math's functions do")
     __array__ = _refusal("np.asarray, or a function that calls it, on a value")
+
+
+def _are_bools(operands: Any) -> bool:
+    return all(getattr(each, "dtype", type(each)) == bool for each in operands)  # noqa: E721
 
 
 def _entries(key: Any, node: Node) -> list[Any]:
@@ -314,8 +317,7 @@ def _concatenate(trace: Trace, arrays: Any, axis: Any = 0) -> Value:
         parts = [as_rows(part) for part in parts]
     else:
         axis = normalize_axis_index(axis, len(parts[0].shape))
-    are_bools = all(getattr(each, "dtype", None) == np.bool_ for each in arrays)
-    return trace.result(joined(parts, axis), are_bools)
+    return trace.result(joined(parts, axis), _are_bools(arrays))
 
 
 def as_rows(node: Node) -> Node:
@@ -343,8 +345,7 @@ def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, **named: A
 def _where(trace: Trace, condition: Any, *choices: Any) -> Value:
     if len(choices) != 2:
         refuse("where without its two choices")
-    are_bools = all(getattr(each, "dtype", None) == np.bool_ for each in choices)
-    return trace.result(where(*map(trace.node_of, (condition, *choices))), are_bools)
+    return trace.result(where(*map(trace.node_of, (condition, *choices))), _are_bools(choices))
 
 
 def _transpose(trace: Trace, a: Value, axes: Any = None) -> Value:

@@ -1,4 +1,4 @@
-"""A vector type with operators, so that a kernel reads like its equations.
+"""A vector type for Numba's kernels.
 
 A vector may have any number of lanes: LLVM spreads it over as many registers as the target needs.
 A *kind* is a Numba type: a `Vector`, or a tuple of them, whose members lie a stride apart in
@@ -12,11 +12,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import type_callable
 
-from numbakit.compiler.primitives import WORD, Site, lowering, primitive, represented_by
-
-_FUSE = ("contract",)  # the one fast-math flag that keeps NaN, infinity and the order of sums
+from numbakit.compiler.primitives import WORD, Site, extending, primitive, represented_by
 
 
 @represented_by(lambda manager, v: ir.VectorType(manager.lookup(v.dtype).get_value_type(), v.lanes))
@@ -56,36 +53,15 @@ def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, lanes)(None))
 
 
-def _add(site: Site, a: Any, b: Any, flags: tuple[str, ...] = ()) -> Any:
+def _add(site: Site, a: Any, b: Any) -> Any:
     if isinstance(a.type.element, ir.IntType):
         return site.builder.add(a, b)
-    return site.builder.fadd(a, b, flags=flags)
+    return site.builder.fadd(a, b)
 
 
-def _as_vector(site: Site, kind: Any, value: Any) -> Any:
-    """A scalar takes the result's dtype."""
-    if kind == site.result:
-        return value
-    number = site.context.cast(site.builder, value, kind, site.result.dtype)
-    return _broadcast(site.builder, number, site.result.lanes)
-
-
-def _lanewise(function: Any, emit: Any) -> None:
-    """Extend a function of two numbers to vectors."""
-
-    @type_callable(function)
-    def typing(context: Any) -> Any:
-        return lambda a, b: next((kind for kind in (a, b) if isinstance(kind, Vector)), None)
-
-    @lowering(function, Vector, Vector)
-    @lowering(function, Vector, types.Number)
-    @lowering(function, types.Number, Vector)
-    def lower(site: Site, a: Any, b: Any) -> Any:
-        return emit(site, _as_vector(site, site.kinds[0], a), _as_vector(site, site.kinds[1], b))
-
-
-_lanewise(operator.add, lambda site, a, b: _add(site, a, b, _FUSE))
-_lanewise(operator.sub, lambda site, a, b: site.builder.fsub(a, b, flags=_FUSE))
+@extending(operator.add, lambda a, b: a(a, b) if a == b else None, Vector, Vector)
+def _plus(site: Site, a: Any, b: Any) -> Any:
+    return _add(site, a, b)
 
 
 @primitive(_of_given_kind)

@@ -132,7 +132,7 @@ def _build(
         raise ValueError(f"it lacks {missing}")
     shape = arrays[f"weight_hh{end}"].shape
     cells = arrays.get(f"weight_hr{end}", arrays[f"weight_hh{end}"]).shape[1:]
-    for kind in LAYERS.values() if "activation" in options else map(LAYERS.get, OUR_GATES):
+    for kind in map(LAYERS.__getitem__, LAYERS if "activation" in options else OUR_GATES):
         if len(cells) == 1 and shape[:1] == (kind._options_type.gates * cells[0],):
             return kind.from_state_dict(arrays, **options)
     raise ValueError(f"weight_hh{end} has shape {shape}, which fits neither an LSTM nor a GRU")

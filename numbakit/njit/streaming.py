@@ -92,12 +92,12 @@ def _copy_bytes(target: int, source: int, count: int) -> None:
     copy_items(pointer_to(types.uint8, target), pointer_to(types.uint8, source), count)
 
 
-def _laid_out(like: View, address: int) -> View:
+def _laid_out(like: View, address: int) -> Array:
     """A contiguous array of the same shape at this address."""
     return viewed(like, address - like.address, like.shape, c_strides(like.shape, like.itemsize))
 
 
-def _read(address: int, source: View) -> None:
+def _read(address: int, source: Array) -> None:
     """Copy an array to contiguous memory."""
     if is_c_contiguous(source):
         _copy_bytes(address, source.address, math.prod(source.shape) * source.itemsize)
@@ -105,7 +105,7 @@ def _read(address: int, source: View) -> None:
         np.copyto(_laid_out(source, address), source)
 
 
-def _write(target: View, address: int) -> None:
+def _write(target: Array, address: int) -> None:
     if is_c_contiguous(target):
         _copy_bytes(target.address, address, math.prod(target.shape) * target.itemsize)
     else:
@@ -113,7 +113,7 @@ def _write(target: View, address: int) -> None:
 
 
 @procedure
-def _contiguous(array: View) -> View:
+def _contiguous(array: Array) -> Array:
     if is_c_contiguous(array):
         return array
     copy: Array = np.empty(array.shape, array.dtype)
@@ -121,7 +121,7 @@ def _contiguous(array: View) -> View:
     return copy
 
 
-def step(program: Program, x_t: View, out: Any) -> View:
+def step(program: Program, x_t: Array, out: Any) -> View:
     inputs.check_step(x_t.shape, program.batch, program.inputs)
     y = as_result(backend_of(), out, resized(x_t.shape, -1, program.outputs), x_t.dtype)
     _read(program.x, x_t)
@@ -174,7 +174,7 @@ def _checked_lengths(lengths: View, steps: int, batch: int) -> list[int]:
     return numbers
 
 
-def advance(program: Program, x: View, lengths: Any, out: Any) -> View:
+def advance(program: Program, x: Array, lengths: Any, out: Any) -> View:
     inputs.check_input(x.shape, program.inputs, program.batch_first)
     time_axis = 1 if len(x.shape) == 3 and program.batch_first else 0
     steps, batch = x.shape[time_axis], x.shape[1 - time_axis] if len(x.shape) == 3 else 1
@@ -199,7 +199,7 @@ def advance(program: Program, x: View, lengths: Any, out: Any) -> View:
     return arrays[-1]
 
 
-def _part_shape(program: Program, n: int) -> list[int]:
+def _part_shape(program: Program, n: int) -> Any:
     shape = [program.layer_count, program.batch, program.parts[2 * n + 1]]
     return shape if program.has_layer_axis else shape[1:]
 

@@ -81,7 +81,8 @@ class BlasEngine:
         self, stages: Sequence[Stage], matrices: list[Array], places: list[Array], flat: Array
     ) -> list[Call]:
         """For a phase that takes all the chunk's steps together."""
-        (steps, rows, _), calls = places[CHUNK].shape, []
+        steps, rows, _ = places[CHUNK].shape
+        calls: list[Call] = []
         for products, kernel in stages:
             for each in products:
                 operand = _columns(flat, each.operand, each.depth)

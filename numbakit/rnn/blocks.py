@@ -23,7 +23,7 @@ Pointwise = Callable[..., Sequence[Value]]
 
 def sequences_of(trace: Trace, widths: Sequence[int]) -> list[Value]:
     """Stand-ins for the first arrays of a run."""
-    return [Value(trace, *reads(SEQUENCES + n, [width])) for n, width in enumerate(widths)]
+    return [Value(trace, reads(SEQUENCES + n, [width])[0]) for n, width in enumerate(widths)]
 
 
 def written_after(count: int, results: Sequence[Value]) -> Recurrence:
@@ -33,7 +33,7 @@ def written_after(count: int, results: Sequence[Value]) -> Recurrence:
 
 def unknown_like(value: Value, gates: int) -> Value:
     """What went into some gates. A gradient op is not given it, and does not need it."""
-    return Value(value.trace, *reads(-1, [gates * value.node.width]))
+    return Value(value.trace, reads(-1, [gates * value.node.width])[0])
 
 
 def pulled_back(

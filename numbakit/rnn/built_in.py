@@ -138,8 +138,8 @@ class LSTM(BuiltIn):
         That of the weights, the arithmetic and the results.
     engine : {"auto", "blas"}
         "auto" runs compiled loops over weights that are packed once, and gives the same bits for
-        any number of threads. "blas" runs each step as BLAS products and pointwise kernels, as a GPU
-        does under either name.
+        any number of threads. "blas" runs each step as BLAS products and pointwise kernels, as a
+        GPU does under either name.
     rng : optional
         Draws the initial weights, and the dropout masks of a `vjp` that is given no `rng`: anything
         that `numpy.random.default_rng` takes.

@@ -56,14 +56,15 @@ class Derived:
         return row
 
     def fresh_values(self, nodes: Sequence[Node]) -> list[Array]:
-        """Contiguous arrays that share no memory. None of the nodes may be a view of a weight."""
+        """For gradients: contiguous arrays that share no memory."""
         arrays, taken = [], set()
         for node in nodes:
             array = self.value_of(node)
             while node.op in _VIEWS:
                 node = node.args[0]
             flags = array.flags
-            is_free = node not in taken and flags.c_contiguous and getattr(flags, "writeable", True)
+            is_shared = node in taken or node.op == "number"  # the layer may hold the same zeros
+            is_free = not is_shared and flags.c_contiguous and getattr(flags, "writeable", True)
             arrays.append(array if is_free else copy_of(self._backend, array))
             taken.add(node)
         return arrays

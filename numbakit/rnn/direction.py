@@ -1,18 +1,20 @@
 """One direction of one layer: its weights, and its passes over a batch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numbakit.backends.engine import Engine, Run
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Ragged, Schedule
-from numbakit.cells.gradients import Training, training_of
+from numbakit.cells.gradients import training_of
+from numbakit.cells.graph import Node
 from numbakit.cells.recurrence import Recurrence, Step
 from numbakit.core.host import Allocate, Array
 from numbakit.rnn.blas_engine import BlasEngine
 from numbakit.rnn.derived import Derived
+from numbakit.rnn.options import Options
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
@@ -45,7 +47,7 @@ def engine_for(backend: Backend, weights: Derived, packs: bool) -> Engine:
 class Direction:
     """Never changes, so a running call, a pullback or a stream keeps its weights."""
 
-    def __init__(self, backend: Backend, step: Step, arrays: Arrays, options: Any) -> None:
+    def __init__(self, backend: Backend, step: Step, arrays: Arrays, options: Options) -> None:
         self.arrays, self.step, self._backend = arrays, step, backend
         known = dict(zip(step.weights, arrays.values(), strict=True))
         self._weights = Derived(backend, options.dtype, known)
@@ -98,8 +100,9 @@ class Direction:
 
     def pull_back(self, run: Pass, tape: Array, allocate: Allocate) -> Arrays:
         """From dy to dx, taking the state's gradient back to the start. Returns the weights'."""
-        training: Training = training_of(self.step)
-        terms, sums = self._packed(run, training.terms_width, allocate), {}
+        training = training_of(self.step)
+        terms = self._packed(run, training.terms_width, allocate)
+        sums: dict[Node, Array] = {}
         self._run(training.backward, run, tape, terms, backwards=True)
         for columns, operands, results in training.sums:
             found = self.engine.sums(terms[:, columns], [tape[:, at] for at in operands], allocate)

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Options:
     # These are for one direction of one layer.
     output_size: Any
     state_sizes: Any
-    state_names: tuple[str, ...]  # none if the user's state has no axis for layers
+    state_names: ClassVar[tuple[str, ...]]  # none if the user's state has no axis for layers
     # These have an entry for each direction of each layer.
     shapes: Any  # by what its keys end with, its weights' shapes by name
     steps: Any
@@ -150,7 +150,8 @@ class CellOptions(Options):
     engine: str = "auto"
     activation: str = "tanh"
 
-    gates, state_names = 1, ("h",)
+    gates: ClassVar[int] = 1
+    state_names: ClassVar[tuple[str, ...]] = ("h",)
 
     def cell(self, x: Any, state: tuple[Any, ...], w: Any) -> tuple[Any, tuple[Any, ...]]:
         """The step function of one direction."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -141,12 +141,16 @@ class Recurrent(Layer):
         given: tuple[Any, ...] = input_size, state_sizes, batch_first, reverse, dtype, engine
         self._set_up(backend_of(*flat.values()), _StepOptions(step, tree, shapes, *given), flat)
 
+    @property
+    def _options(self) -> _StepOptions:
+        return cast(_StepOptions, self._stack.options)
+
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Replace the weights with copies of these, flat or nested. An error changes nothing."""
         super().load_state_dict(flattened(weights)[0])
 
     def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
-        return self._stack.options.step(x, state, flattened(w)[0])
+        return self._options.step(x, state, flattened(w)[0])
 
     def save(self, path: Any) -> NoReturn:
         """Always a `TypeError`, since a weight file holds no code."""
@@ -154,6 +158,9 @@ class Recurrent(Layer):
             "a Recurrent layer cannot be saved, since a file holds no code: keep its state_dict() "
             "beside the code of its step, as with np.savez(path, **layer.state_dict())"
         )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()  # tracing again might find other constants
 
     def __getstate__(self) -> dict[str, Any]:
         pickled = super().__getstate__()
@@ -166,6 +173,6 @@ class Recurrent(Layer):
         self._move(backend_named(pickled["device"]))
 
     def _arguments(self) -> list[str]:
-        function = self._stack.options.function
+        function = self._options.function
         name = getattr(function, "__name__", repr(function))
         return [name, "...", str(self.input_size), *self._changed_options(first=4)]

@@ -1,4 +1,4 @@
-"""`torch.nn.LSTM`, `GRU` and `RNN`, and step functions as modules, computed by numbakit on the CPU."""
+"""PyTorch's recurrent modules, and step functions as modules, computed by numbakit on the CPU."""
 
 from numbakit.core.extras import require
 

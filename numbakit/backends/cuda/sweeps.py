@@ -18,7 +18,7 @@ from numbakit.backends.cuda.access import Access, loader, storer
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import BLOCK, builtin, kernel
 from numbakit.backends.device_array import DeviceArray
-from numbakit.cells.graph import ordered
+from numbakit.cells.graph import Node, ordered
 from numbakit.cells.primitives import PRIMITIVES
 from numbakit.cells.program import NEUTRAL, Kernel, Slot, Sweep
 from numbakit.cells.recurrence import NEXT_STATE, STATE
@@ -117,7 +117,8 @@ def written_out(sweep: Sweep, dtype: np.dtype) -> tuple[Source, list[int], list[
         number, place = slots.setdefault(slot, len(slots)), slot.place
         return f"at{number} + step * step{place} + row * row{place} + {unit} * {dtype.itemsize}"
 
-    names, body, starts, folds = {}, [], [], []
+    names: dict[Node, str] = {}
+    body, starts, folds = [], [], []
     for node in ordered(store.node for store in sweep.stores):
         if node.op == "number":
             value = f"real({node.settings[0]!r})"

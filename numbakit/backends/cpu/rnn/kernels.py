@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,27 +22,29 @@ from numbakit.indexmath import ceil_div
 
 _CHAINS = 8  # of multiply-adds at once, which hide each other's latency
 
+Number = Any  # an integer, or a `Word` while code is written
+
 
 class Place(NamedTuple):
     """Where some steps' rows lie. Strides count bytes. The two of the state swap at each step."""
 
-    address: int
-    step: int
-    row: int
-    starts: int = 0  # if not null, a row's offset is the word at `starts + row`
+    address: Number
+    step: Number
+    row: Number
+    starts: Number  # if not null, a row's offset is the word at `starts + row`
 
 
-class Block(NamedTuple):
+class _Block(NamedTuple):
     """The arguments of a kernel's code."""
 
-    places: Ints
-    matrices: Ints  # their addresses
-    step: int
-    last_step: int
-    row: int
-    last_row: int
-    share: int  # of the units, if the kernel goes by units
-    shares: int
+    places: Word
+    matrices: Word  # their addresses
+    step: Word
+    last_step: Word
+    row: Word
+    last_row: Word
+    share: Word  # of the units, if the kernel goes by units
+    shares: Word
 
 
 Code = Callable[[Ints, Ints, int, int, int, int, int, int], None]
@@ -69,8 +71,8 @@ def _places_in(kernel: Kernel) -> list[int]:
 
 class _Writer:
     def __init__(self, name: str, kernel: Kernel, dtype: np.dtype) -> None:
-        self.function = Function(name, len(Block._fields), dtype)
-        self._block, self._by_units = Block(*self.function.arguments), kernel.by_units
+        self.function = Function(name, len(_Block._fields), dtype)
+        self._block, self._by_units = _Block(*self.function.arguments), kernel.by_units
         self._lanes, self._panel, self._size = lanes(dtype), panel_width(dtype), dtype.itemsize
         is_small = any(isinstance(each, Product) for each in kernel.work)
         self._first_prefetched = TAPE if is_small else SEQUENCES  # its x and y are too narrow
@@ -102,7 +104,7 @@ class _Writer:
         """Those of the vectors for `count` items."""
         return [min(self._lanes, count - start) for start in range(0, count, self._lanes)]
 
-    def _addresses(self, slot: Slot, unit: Word | int, widths: Sequence[int]) -> list[Word]:
+    def _addresses(self, slot: Slot, unit: Number, widths: Sequence[int]) -> list[Word]:
         first = self._rows[slot.place] + unit * (slot.gates * self._size)
         columns = (n * self._lanes * slot.gates + slot.gate * w for n, w in enumerate(widths))
         return [first + (slot.offset + column) * self._size for column in columns]
@@ -111,7 +113,7 @@ class _Writer:
         """Whole panels go through a loop. The rest, or all of a short row, follows it."""
         is_short = sweep.width <= 2 * self._panel and not self._by_units
         looped = 0 if is_short else sweep.width // self._panel * self._panel
-        start, stop = 0, self.function.word(looped)
+        start, stop = self.function.word(0), self.function.word(looped)
         if self._by_units:
             start, stop = (self._first_unit(sweep.width, self._block.share + n) for n in (0, 1))
         folds = [store for store in sweep.stores if store.fold]
@@ -133,10 +135,10 @@ class _Writer:
             _folded(store.fold, own).store(self._addresses(store.slot, 0, [1]))
 
     def _first_unit(self, width: int, share: Word) -> Word:
-        """As `indexmath.share` has it, but in whole panels. The last share gets the last panel."""
+        """As `indexmath.share` has it. The last share gets the last panel."""
         return share * ceil_div(width, self._panel) // self._block.shares * self._panel
 
-    def _units(self, sweep: Sweep, unit: Word | int, widths: list[int]) -> list[Lanes]:
+    def _units(self, sweep: Sweep, unit: Number, widths: list[int]) -> list[Lanes]:
         """Compute and store some units, and return the values that remain to be folded."""
         values: dict[Node, Lanes] = {}
         for store in sweep.stores:
@@ -147,16 +149,16 @@ class _Writer:
                 values[store.node].store(self._touch(store.slot, unit, widths))
         return [values[store.node] for store in sweep.stores if store.fold]
 
-    def _value(self, node: Node, args: list[Lanes], unit: Word | int, widths: list[int]) -> Lanes:
+    def _value(self, node: Node, args: list[Lanes], unit: Number, widths: list[int]) -> Lanes:
         if node.op == "number":
             return self.function.number(node.settings[0], widths)
         if node.op == "splat":
-            return self.function.splat(*self._addresses(node.settings[0], 0, [1]), widths)
+            return self.function.splat(self._addresses(node.settings[0], 0, [1])[0], widths)
         if node.op == "load":
             return self.function.load(self._touch(node.settings[0], unit, widths), widths)
         return _computed(node.op, *args)
 
-    def _touch(self, slot: Slot, unit: Word | int, widths: list[int]) -> list[Word]:
+    def _touch(self, slot: Slot, unit: Number, widths: list[int]) -> list[Word]:
         """The addresses. A sequence outgrows the caches, so its next step is asked for now."""
         addresses = self._addresses(slot, unit, widths)
         if slot.place >= self._first_prefetched:
@@ -176,13 +178,13 @@ class _Writer:
         if vectors % at_once:
             self._columns(product, matrix, whole * at_once * self._lanes, vectors % at_once)
 
-    def _columns(self, product: Product, matrix: Word, column: Word | int, vectors: int) -> None:
+    def _columns(self, product: Product, matrix: Word, column: Number, vectors: int) -> None:
         depth, widths, size = product.depth, [self._lanes] * vectors, self._size
         (operand,) = self._addresses(product.operand, 0, [1])
         first = matrix + column * (depth * size)
         offsets = [n // 2 * depth * self._panel + n % 2 * self._lanes for n in range(vectors)]
 
-        def add_rows(totals: list[Lanes], k: Word | int, count: int) -> None:
+        def add_rows(totals: list[Lanes], k: Number, count: int) -> None:
             items, rows = operand + k * size, first + k * (self._panel * size)
             for n in range(count):
                 at = [rows + (n * self._panel + offset) * size for offset in offsets]

@@ -55,7 +55,7 @@ def _described(sequence: Any) -> tuple[Any, ...]:
 
 
 class PackedEngine:
-    """An `Engine` that packs each matrix when it is first needed. Threads that race pack the same."""
+    """An `Engine` that packs each matrix on first use. Threads that race pack the same."""
 
     takes_scattered = True
     sums = staticmethod(linear_grad.weight_gradients)

@@ -1,7 +1,7 @@
 """A program as the packed engine's loop reads it, and its threads and memory for a run's sizes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Planner:
             )
             for each in stage.products
         ]
-        code = code_of(kernel, self._dtype) if kernel else NULL
+        code: Any = code_of(kernel, self._dtype) if kernel else NULL
         return loop.Stage(kept(products), len(products), code, bool(kernel and kernel.by_units))
 
     def _step_work(self, steps: int, rows: int) -> float:

@@ -112,7 +112,7 @@ class _Chunk(NamedTuple):
     steps: int
     rows: int  # of the team's
     row: int  # the first of those
-    count: int  # of the whole batch's rows
+    all_rows: int  # of the whole batch's
     done: int  # steps before the chunk
     rows_done: int
 
@@ -189,13 +189,16 @@ def place_setter(dtype: np.dtype) -> Callable[..., None]:
         _set_place(places, VECTORS, job.weights[0], 0, 0, 0)
         time, first, direction = chunk.done, chunk.rows_done, 1
         if job.backwards:
-            time, first, direction = job.steps - 1 - time, job.total - first - chunk.count, -1
+            time, first, direction = job.steps - 1 - time, job.total - first - chunk.all_rows, -1
         for n in range(job.sequence_count):
             keep_rolled()
             sequence = member_of(job.x, n)
             address, step = sequence.address + time * sequence.step, sequence.step
             if sequence.is_packed:
-                address, step = sequence.address + first * sequence.row, chunk.count * sequence.row
+                address, step = (
+                    sequence.address + first * sequence.row,
+                    chunk.all_rows * sequence.row,
+                )
             if sequence.starts:
                 starts, row = address_of(sequence.starts + chunk.row), 8 * spread
             else:
@@ -286,13 +289,15 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
                 columns = ceil_div((last_unit - unit) * product.gates, width) * width
                 operand, operand_row = _row_at(chunk.places, product.operand_place, step)
                 result, result_row = _row_at(chunk.places, product.result_place, step)
+                operand += product.operand_offset
+                result += product.result_offset
                 job.plan.multiply(
                     steps * chunk.rows, columns, depth,
-                    pointer_to(element, operand + product.operand_offset), operand_row // size,
+                    pointer_to(element, operand), operand_row // size,
                     pointer_to(element, matrices[product.matrix]) + column * depth, depth,
                     pointer_to(element, 0), 0,
-                    pointer_to(element, result + product.result_offset) + column, result_row // size,
-                    turn,
+                    pointer_to(element, result) + column, result_row // size,
+                    turn == 1,
                 )  # fmt: skip
         if stage.code:
             row, last_row = 0, chunk.rows

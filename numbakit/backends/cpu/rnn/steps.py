@@ -11,7 +11,7 @@ from numba import types
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.blas import bind_gemm
 from numbakit.backends.cpu.memory import Arena, padded_row
-from numbakit.backends.cpu.rnn.kernels import Code, Place, code_of
+from numbakit.backends.cpu.rnn.kernels import Code, code_of
 from numbakit.backends.cpu.rnn.packed import PackedEngine as packed_engine
 from numbakit.cells.program import Kernel
 from numbakit.compiler.frame import NULL
@@ -43,11 +43,15 @@ def dropout_mask(rng: np.random.Generator, dropout: float, scale: float, x: np.n
 
 
 class _Call(NamedTuple):
+    """Each `Place` follows."""
+
     step: int
     last_step: int
     rows: int
     code: Code
-    first_place: Place  # the others follow
+
+
+_PLACES_AT = 8 * len(_Call._fields)
 
 
 @routine
@@ -55,7 +59,7 @@ def whole_kernel() -> threads.KernelRoutine:
     """Serial, since it runs between BLAS calls, whose idle threads would fight ours for cores."""
 
     def run(call: _Call, part: int, parts: int) -> int:
-        places, mode = pointer_to(types.int64, address_of(call.first_place)), flush_subnormals()
+        places, mode = pointer_to(types.int64, address_of(call) + _PLACES_AT), flush_subnormals()
         call.code(places, places, call.step, call.last_step, 0, call.rows, 0, 1)
         restore_mode(mode)
         return ALL_GOOD
@@ -66,7 +70,7 @@ def whole_kernel() -> threads.KernelRoutine:
 def bind_kernel(kernel: Kernel, places: Sequence[np.ndarray], rows: int) -> Callable[..., object]:
     words: list[Any] = [rows, code_of(kernel, places[0].dtype)]
     for place in places:
-        strides = (0, 0) + place.strides  # noqa: RUF005  (quicker than unpacking)
+        strides = (0, 0, *place.strides)
         words += place, strides[-3], strides[-2], NULL
     run, fixed = threads.runner(whole_kernel(), 1), tuple(words)
     return lambda step, last_step: run((step, last_step, fixed))
