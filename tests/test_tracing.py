@@ -211,7 +211,7 @@ def test_the_size_of_a_graph():
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("amp", [1, 1, 1]), ("min_gru", [2, 0, 0]), ("dense", [2, 0, 0]), ("denoiser", [4, 5, 1])],
+    [("amp", [1, 1, 1]), ("min_gru", [1, 0, 0]), ("dense", [2, 0, 0]), ("denoiser", [3, 5, 1])],
 )
 def test_only_what_feeds_back_is_in_the_loop(name, expected, rng):
     step, shapes, sizes = cells(3, 4)[name]

@@ -48,6 +48,19 @@ def writes(place: int, nodes: Sequence[Node]) -> Recurrence:
     return tuple(Write(place, offset, node) for node, offset in pairs)
 
 
+def is_state(node: Node) -> bool:
+    return node.op == "given" and node.settings[0] == STATE
+
+
+def needing_state(nodes: Iterable[Node]) -> set[Node]:
+    """Among nodes that each come after their arguments."""
+    found: set[Node] = set()
+    for node in nodes:
+        if is_state(node) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 class Step(NamedTuple):
     """A traced step function."""
 

@@ -27,11 +27,12 @@ from numbakit.cells.recurrence import (
     CHUNK,
     LINE,
     NEXT_STATE,
-    STATE,
     STEP,
     VECTORS,
     Recurrence,
     Write,
+    is_state,
+    needing_state,
 )
 from numbakit.cells.strands import FOLDS, in_strands, is_spread, source_of, with_rows, with_starts
 from numbakit.indexmath import ceil_div
@@ -57,8 +58,7 @@ def program_of(recurrence: Recurrence, form: Form) -> Program:
 
 
 def _is_state(tap: Node) -> bool:
-    source = source_of(tap)[0]
-    return source.op == "given" and source.settings[0] == STATE
+    return is_state(source_of(tap)[0])
 
 
 def _parts(operand: Node) -> list[tuple[int, Node]]:
@@ -84,10 +84,7 @@ class _Timetable:
             self.ready[node] = self._when_ready(node)
 
     def _phases_of_products(self) -> dict[Node, int]:
-        stateful: set[Node] = set()
-        for node in self.nodes:
-            if _is_state(node) or not stateful.isdisjoint(node.args):
-                stateful.add(node)
+        stateful = needing_state(self.nodes)
         fed_back = set(with_rows([each.node for each in self.writes if each.place == NEXT_STATE]))
         return {
             node: BEFORE if node not in stateful else LOOP if node in fed_back else AFTER

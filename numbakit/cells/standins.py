@@ -13,8 +13,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numbakit.cells import graph
 from numbakit.cells.graph import Node, apply, joined, number, pointwise, reshaped, shown, sliced
 from numbakit.cells.primitives import PRIMITIVES, power, where
-from numbakit.cells.recurrence import STATE
-from numbakit.cells.strands import with_starts
 
 MOST_OPERATIONS = 1_000
 
@@ -226,10 +224,6 @@ def _entries(key: Any, node: Node) -> list[Any]:
     return entries
 
 
-def _needs_state(node: Node) -> bool:
-    return any(each.op == "given" and each.settings[0] == STATE for each in graph.ordered([node]))
-
-
 def _matmul(a: Node, b: Node) -> Node:
     if b.has_rows:
         refuse("matmul with a value on its right", "that matrix must be made of weights alone")
@@ -237,18 +231,7 @@ def _matmul(a: Node, b: Node) -> Node:
         matrices = reshaped(a, (1, *a.shape)[-2:]), reshaped(b, (*b.shape, 1)[:2])
         return reshaped(apply("product", matrices), a.shape[:-1] + b.shape[1:])
     product = apply("product", [a, b])
-    if not a.width:
-        return number(0, product.shape)
-    if a.op != "concatenate" or not a.has_rows:
-        return product
-    # In `[x, h] @ w`, the input's share can then leave the loop over time.
-    terms = []
-    for _, group in itertools.groupby(with_starts(a.args), lambda pair: _needs_state(pair[1])):
-        starts, parts = zip(*group, strict=True)
-        if (operand := joined(parts)).width:
-            rows = sliced(b, starts[0], starts[0] + operand.width, axis=0)
-            terms.append(apply("product", [operand, rows]))
-    return functools.reduce(operator.add, terms)
+    return product if a.width else number(0, product.shape)
 
 
 def _power(base: Node, exponent: Node) -> Node:

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbakit.cells.graph import Node, Shape, shown
 from numbakit.cells.recurrence import NEXT_STATE, STATE, Step, X, Y, reads, writes
+from numbakit.cells.regrouping import regrouped
 from numbakit.cells.standins import Trace, Value, as_rows
 
 StepFunction = Callable[[Any, tuple[Any, ...], Any], tuple[Any, Sequence[Any]]]
@@ -48,5 +49,6 @@ def trace_step(
             f"step returned a state of shapes {shown(tuple(given))}, but state_sizes = "
             f"{tuple(state_sizes)} calls for {shown(tuple(wanted))}"
         )
+    y, *after = regrouped(y, after)
     recurrence = writes(NEXT_STATE, after) + writes(Y, [y])
     return Step(x, tuple(state), tuple(weights.values()), y, tuple(after), recurrence)
