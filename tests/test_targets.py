@@ -19,6 +19,8 @@ CHECKS = [
     "tests/test_activations.py",
     "tests/test_lstm.py::test_the_engines_agree",
     "tests/test_lstm.py::test_outputs_match_numpy",
+    "tests/test_random_steps.py::test_small_steps",
+    "tests/test_recurrent.py::test_bits_do_not_depend_on_threads_or_streaming",
     "tests/test_gather.py::test_every_row_width",
     "tests/test_copy_engine.py::test_each_fast_path",
 ]
