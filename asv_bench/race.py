@@ -66,7 +66,7 @@ def enter(workload: Workload, rivals: dict[str, Any], track: Cpu = CPU) -> list[
     for name, call, context in contenders[1:]:
         with context():
             result = track.fetch(call())
-        tolerance = 1e-4 * np.abs(expected).max()  # the peers' long float32 sums drift this far
+        tolerance = workload.tolerance * np.abs(expected).max()
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
     return contenders
 

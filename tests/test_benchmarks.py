@@ -24,6 +24,7 @@ WORKLOADS = [
         for cell in ("LSTM", "GRU")
         for workload in (
             layers.inference(cell, (3, 2, 4, 5)),
+            layers.int8_inference(cell, (3, 2, 40, 50)),
             layers.training(cell, (3, 2, 4, 5)),
             layers.module_training(cell, (3, 2, 4, 5)),
             layers.one_step(cell, 4, 5),

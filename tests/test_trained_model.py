@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import numbakit as nk
+from tests.conftest import peer
 
 END_OF_WORD, START, STOP = 2, 2, 3
 
@@ -78,3 +79,14 @@ def test_the_whole_model_in_one_compiled_function(g2p):
     for word, expected in WORDS.items():
         letters = np.array([*(ord(letter) - ord("a") + 3 for letter in word), END_OF_WORD])
         assert " ".join(phonemes[token] for token in pronounce(*given, letters)) == expected
+
+
+@pytest.mark.slow
+def test_int8_is_as_accurate_as_the_peers(g2p, torch):
+    peer("onnxruntime")
+    from asv_bench import accuracy
+
+    words = accuracy.unchanged_words(os.environ["NUMBAKIT_G2P_WHEEL"])
+    assert words["numbakit float16"] >= words["numbakit int8"] >= max(words["PyTorch int8"], 0.98)
+    errors = accuracy.silero_errors(os.environ["NUMBAKIT_SILERO_WHEEL"])
+    assert errors["numbakit int8"] <= min(errors["PyTorch int8"], errors["onnxruntime int8"])

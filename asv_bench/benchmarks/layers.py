@@ -25,6 +25,12 @@ def inference(cell: str, sizes: Shape) -> Workload:
     return Workload(f"{cell} {sizes}", "layer", data, flops=_flops(cell, sizes))
 
 
+def int8_inference(cell: str, sizes: Shape) -> Workload:
+    """Its rivals are the peers' int8 and float32, which agree only as far as int8 is right."""
+    name = f"{cell} int8 {sizes}"
+    return inference(cell, sizes)._replace(name=name, job="int8_layer", tolerance=0.1)
+
+
 def training(cell: str, sizes: Shape) -> Workload:
     def data() -> tuple[Any, ...]:
         return *_layer_data(cell, sizes), random_floats(*sizes[:2], sizes[3])[::-1].copy()

@@ -4,7 +4,16 @@ import numpy as np
 
 from .cells import cell_inference, cell_training
 from .copies import gemm, slice_assign, slice_grad, split_and_concat, strided_slice, tile_and_grad
-from .layers import block_op, inference, module_training, one_step, ragged, stack, training
+from .layers import (
+    block_op,
+    inference,
+    int8_inference,
+    module_training,
+    one_step,
+    ragged,
+    stack,
+    training,
+)
 from .lookups import gather_columns, gather_grad, gather_rows
 from .workloads import Workload
 
@@ -100,6 +109,7 @@ SUITES: dict[str, list[Workload]] = {
         inference("GRU", (100, 256, 8, 16)),
         inference("LSTM", (128, 4, 9, 32)),
     ],
+    "int8": [int8_inference(cell, sizes) for cell in _CELLS for sizes in _LAYERS[1:]],
     "options": [
         stack("LSTM", (100, 1, 128, 128)),
         stack("LSTM", (100, 16, 128, 128)),
@@ -158,6 +168,7 @@ SUITES: dict[str, list[Workload]] = {
         inference("GRU", (500, 3, 2, 45)),
         inference("LSTM", (200, 1, 10, 50)),
     ],
+    "int8-odd": [int8_inference(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
     "streaming-odd": [
         one_step(cell, *sizes) for cell in _CELLS for sizes in ((13, 50), (80, 200), (333, 411))
     ],

@@ -30,6 +30,7 @@ _NEEDS = {
     "training": "GRU",
     "module_training": "torch.GRU",
     "one_step": "GRU.stream",
+    "int8_layer": "GRU.quantize",
     "cell": "Recurrent",
     "cell_training": "Recurrent",
     "block_op": "rnn.block_lstm",
@@ -50,6 +51,7 @@ class Workload(NamedTuple):
     data: Callable[[], tuple[Any, ...]]
     bytes: int = 0  # read plus written
     flops: int = 0
+    tolerance: float = 1e-4  # against our result: the peers' long float32 sums drift this far
 
     def can_run(self) -> bool:
         return exists(_NEEDS.get(self.job, self.job))
@@ -104,6 +106,11 @@ class Ours:
     @staticmethod
     def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
         layer = getattr(nk, cell).from_state_dict(weights)
+        return lambda: layer(x)[0]
+
+    @staticmethod
+    def int8_layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
+        layer = getattr(nk, cell).from_state_dict(weights).quantize("int8")
         return lambda: layer(x)[0]
 
     @staticmethod

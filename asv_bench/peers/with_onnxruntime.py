@@ -1,18 +1,37 @@
 import itertools
+import logging
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
+from llvmlite import binding
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from asv_bench.benchmarks.copies import ranges_of, tiles_of
 from asv_bench.benchmarks.workloads import Call, Shape, Weights
 
 VERSION = onnxruntime.__version__
 
+# Without VNNI its sums of 8-bit weights saturate. With 7 bits they are right, and as fast.
+_FEATURES = binding.get_host_cpu_features()
+_SATURATES = _FEATURES.get("avx2") and not (_FEATURES["avx512vnni"] or _FEATURES["avxvnni"])
 
-def _sessions(node: Any, inputs: dict[str, np.ndarray], **constants: np.ndarray) -> list[Any]:
+
+def _in_int8(model: Any, bits: int) -> Any:
+    logging.disable(logging.WARNING)  # its advice to optimise the graph first
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(model, path := Path(folder, "int8.onnx"), reduce_range=bits == 7)
+        return onnx.load(path)
+
+
+def _sessions(
+    node: Any, inputs: dict[str, np.ndarray], bits: int = 32, **constants: np.ndarray
+) -> list[Any]:
     """The one-node model, on one thread and on all cores."""
 
     def declare(name: str, array: np.ndarray) -> Any:
@@ -27,7 +46,7 @@ def _sessions(node: Any, inputs: dict[str, np.ndarray], **constants: np.ndarray)
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    sessions = []
+    model, sessions = _in_int8(model, bits) if bits < 32 else model, []
     for threads in (1, os.cpu_count()):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -85,7 +104,11 @@ def concat(parts: list[np.ndarray], axis: int) -> list[Call]:
 
 
 def _recurrent(
-    cell: str, weights: Weights, inputs: dict[str, np.ndarray], outputs: list[str]
+    cell: str,
+    weights: Weights,
+    inputs: dict[str, np.ndarray],
+    outputs: list[str],
+    bits: int = 32,
 ) -> list[Any]:
     order = [0, 3, 1, 2] if cell == "LSTM" else [1, 0, 2]  # i o f c, or z r n
 
@@ -96,12 +119,18 @@ def _recurrent(
     form = {} if cell == "LSTM" else {"linear_before_reset": 1}
     names = ["x", "w", "r", "b", "", *list(inputs)[1:]]
     node = helper.make_node(cell, names, outputs, hidden_size=w_hh.shape[2], **form)
-    return _sessions(node, inputs, w=w_ih, r=w_hh, b=np.hstack([b_ih, b_hh]))
+    return _sessions(node, inputs, bits, w=w_ih, r=w_hh, b=np.hstack([b_ih, b_hh]))
 
 
-def layer(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
-    sessions = _recurrent(cell, weights, {"x": x}, ["y"])
+def layer(cell: str, weights: Weights, x: np.ndarray, bits: int = 32) -> list[Call]:
+    sessions = _recurrent(cell, weights, {"x": x}, ["y"], bits)
     return [lambda session=session: session.run(["y"], {"x": x})[0][:, 0] for session in sessions]
+
+
+def int8_layer(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
+    """And float32, which is all that it has for a GRU."""
+    quantized = layer(cell, weights, x, 7 if _SATURATES else 8) if cell == "LSTM" else []
+    return quantized + layer(cell, weights, x)
 
 
 def one_step(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,17 @@ def _module(cell: str, weights: Weights) -> torch.nn.Module:
 
 def layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
     module, inputs = _module(cell, weights), torch.as_tensor(x)
+    return lambda: module(inputs)[0]
+
+
+def quantized(cell: str, weights: Weights) -> torch.nn.Module:
+    model = torch.nn.Sequential(_module(cell, weights))  # only a submodule is replaced
+    with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+        return torch.ao.quantization.quantize_dynamic(model, dtype=torch.qint8)[0]
+
+
+def int8_layer(cell: str, weights: Weights, x: np.ndarray) -> Call:
+    module, inputs = quantized(cell, weights), torch.as_tensor(x)
     return lambda: module(inputs)[0]
 
 

@@ -43,8 +43,12 @@ class Weights(Protocol):
     """The values of nodes that have no rows."""
 
     dtype: np.dtype
+    weight_dtype: np.dtype  # that its matrices may fit
 
     def value_of(self, node: Node) -> Array: ...
+
+    def scales_of(self, node: Node) -> Array | None:
+        """For each column of a matrix, a number that leaves it bytes within [-127, 127]."""
 
     def vectors_of(self, program: Program) -> Array:
         """The one row of its place VECTORS."""

@@ -30,7 +30,8 @@ class Slot(NamedTuple):
 
 class Matrix(NamedTuple):
     node: Node  # (depth, gates * units)
-    gates: int  # to interleave
+    gates: int = 1  # to interleave
+    is_inline: bool = False
 
     @property
     def size(self) -> int:

@@ -121,7 +121,7 @@ class _Timetable:
 
 
 def _items(products: list[Node]) -> int:
-    return sum(Matrix(node, 1).size for node in {product.args[1] for product in products})
+    return sum(Matrix(node).size for node in {product.args[1] for product in products})
 
 
 class _Goal(NamedTuple):
@@ -233,7 +233,8 @@ class _Layout:
     def _product(self, node: Node) -> Product:
         (operand, weights), result = node.args, self._home(node)
         operand = operand if self._timetable.lies_ready(node) else _copy_of(operand)
-        number = self._matrices.setdefault(Matrix(weights, result.gates), len(self._matrices))
+        matrix = Matrix(weights, result.gates, node in self._timetable.inline)
+        number = self._matrices.setdefault(matrix, len(self._matrices))
         units = node.width // result.gates
         return Product(self._slot(operand, LOOP), result, number, operand.width, units)
 

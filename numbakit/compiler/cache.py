@@ -26,7 +26,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from numbakit.compiler.target import byte_shuffle, vector_unit
+from numbakit.compiler.target import byte_dots, byte_shuffle, vector_unit
 
 _CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -49,7 +49,12 @@ SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit")))).
 def directory() -> Path:
     """The folder for this source, toolchain and CPU."""
     toolchain = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    machine = cpu_target.target_context.codegen().magic_tuple(), vector_unit(), byte_shuffle()
+    machine = (
+        cpu_target.target_context.codegen().magic_tuple(),
+        vector_unit(),
+        byte_shuffle(),
+        byte_dots(),
+    )
     settings = [getattr(numba.config, name) for name in _CODE_SETTINGS]
     key = hashlib.sha256(repr((SOURCE_HASH, toolchain, machine, settings)).encode())
     root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()

@@ -6,15 +6,15 @@ take seconds.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 
-from numbakit.compiler import cache
+from numbakit.compiler import cache, target
 from numbakit.compiler.primitives import WORD
-from numbakit.compiler.target import target_machine
 
 _LANE = ir.IntType(32)
 
@@ -23,6 +23,12 @@ def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> A
     signature = ir.FunctionType(result, [arg.type for arg in args])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return builder.call(function, args, **options)
+
+
+def _hidden(builder: Any, value: Any, register: str) -> Any:
+    """Through empty assembly, which LLVM cannot see into."""
+    identity = ir.FunctionType(value.type, [value.type])
+    return builder.asm(identity, "", f"={register},0", [value], side_effect=True)
 
 
 def _word_operator(instruction: str) -> Callable[["Word", Any], "Word"]:
@@ -46,6 +52,13 @@ class Word:
     def equals(self, other: Any) -> "Word":
         return Word(self.builder, self.builder.zext(self._compared("==", other), WORD))
 
+    def __lt__(self, other: Any) -> "Word":
+        return Word(self.builder, self.builder.zext(self._compared("<", other), WORD))
+
+    def hidden(self) -> "Word":
+        """The same, in a register of its own: LLVM would derive it from another inside a loop."""
+        return Word(self.builder, _hidden(self.builder, self.value, "r"))
+
     def select(self, then: Any, otherwise: Any) -> "Word":
         choices = _as_word(then), _as_word(otherwise)
         return Word(self.builder, self.builder.select(self._compared("!=", 0), *choices))
@@ -59,15 +72,19 @@ class Word:
     def __getitem__(self, index: Any) -> "Word":
         return Word(self.builder, self.builder.load((self + index * 8).pointer_to(WORD)))
 
-    def prefetch(self) -> None:
-        """Start fetching the line at this address, short of L1. Harmless at any address."""
-        read, level, data = map(_LANE, (0, 1, 1))
+    def prefetch(self, to_first_level: bool = False) -> None:
+        """Start fetching the line at this address. Harmless at any address."""
+        read, level, data = map(_LANE, (0, 3 if to_first_level else 1, 1))
         at = self.pointer_to(ir.IntType(8))
         _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), at, read, level, data)
 
 
 def _element(kind: Any) -> Any:
     return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def lane_numbers(numbers: Iterable[int]) -> Any:
+    return ir.Constant(ir.VectorType(_LANE, len(listed := list(numbers))), listed)
 
 
 def _like(kind: Any, element: Any) -> Any:
@@ -124,7 +141,7 @@ class Lanes:
 
     __add__, __radd__ = _lanes_operator("fadd", "add")
     __sub__, __rsub__ = _lanes_operator("fsub", "sub")
-    __mul__, __rmul__ = _lanes_operator("fmul")
+    __mul__, __rmul__ = _lanes_operator("fmul", "mul")
     __truediv__, __rtruediv__ = _lanes_operator("fdiv")
     __and__, __or__, __xor__, __lshift__, __rshift__ = (
         _lanes_operator("", name)[0] for name in ("and_", "or_", "xor", "shl", "ashr")
@@ -156,20 +173,51 @@ class Lanes:
 
         return self.each(emit, *others)
 
-    def external(self, name: str, *others: Any) -> "Lanes":
-        return self.each(lambda *args: _call(self.builder, name, args[0].type, *args), *others)
+    def external(self, name: str, *others: Any, like: "Lanes | None" = None) -> "Lanes":
+        """Calls of a function whose result has the type of `like`, or else of this."""
+        result = (like or self).parts[0].type
+        return self.each(lambda *args: _call(self.builder, name, result, *args), *others)
 
-    def _converted(self, instruction: str, element: Any) -> "Lanes":
+    def pinned(self) -> "Lanes":
+        """The same, computed here and now. LLVM would regroup and delay sums, and spill terms."""
+        register = target.vector_unit().constraint
+        return self.each(lambda x: _hidden(self.builder, x, register)) if register else self
+
+    def converted(self, instruction: str, element: Any) -> "Lanes":
         return self.each(lambda x: getattr(self.builder, instruction)(x, _like(x.type, element)))
 
     def bits(self) -> "Lanes":
-        return self._converted("bitcast", ir.IntType(8 * self.dtype.itemsize))
+        return self.converted("bitcast", ir.IntType(8 * self.dtype.itemsize))
 
     def from_bits(self) -> "Lanes":
-        return self._converted("bitcast", _real(self.dtype))
+        return self.converted("bitcast", _real(self.dtype))
 
     def as_floats(self) -> "Lanes":
-        return self._converted("sitofp", _real(self.dtype))
+        return self.converted("sitofp", _real(self.dtype))
+
+    def as_integers(self) -> "Lanes":
+        """Anything, if they do not fit."""
+        return self.converted("fptosi", ir.IntType(8 * self.dtype.itemsize))
+
+    def spread(self, widths: Sequence[int]) -> "Lanes":
+        """Of one item: vectors that are full of it."""
+        (item,) = self.parts
+        firsts = {width: ir.VectorType(_LANE, width)(None) for width in widths}
+        full = {width: self.builder.shuffle_vector(item, item, firsts[width]) for width in firsts}
+        return Lanes(self.builder, self.dtype, [full[width] for width in widths])
+
+    def low_bytes(self) -> "Lanes":
+        return self.bits().converted("trunc", ir.IntType(8))
+
+    def neighbours(self) -> "Lanes":
+        """Of one vector: each even lane changes places with the next."""
+        lanes = lane_numbers(n ^ 1 for n in range(self.width))
+        return self.each(lambda x: self.builder.shuffle_vector(x, x, lanes))
+
+    def padded(self, width: int) -> "Lanes":
+        """Of one vector: a wider one, whose other lanes are zeros."""
+        lanes = lane_numbers(min(n, self.width) for n in range(width))
+        return self.each(lambda x: self.builder.shuffle_vector(x, x.type(None), lanes))
 
     def any(self) -> Word:
         words = (self.builder.bitcast(part, ir.IntType(part.type.count)) for part in self.parts)
@@ -188,14 +236,19 @@ class Lanes:
         half, odd = divmod(self.width, 2)
 
         def picked(start: int, count: int) -> Lanes:
-            lanes = ir.VectorType(_LANE, count)(list(range(start, start + count)))
+            lanes = lane_numbers(range(start, start + count))
             return self.each(lambda x: self.builder.shuffle_vector(x, x, lanes))
 
         return [picked(0, half), picked(half, half), *([picked(2 * half, 1)] if odd else [])]
 
-    def store(self, addresses: Sequence[Word]) -> None:
-        for part, at in zip(self.parts, addresses, strict=True):
-            self.builder.store(part, at.pointer_to(part.type), align=1)
+    def store(self, addresses: Sequence[Word], mask: "Lanes | None" = None) -> None:
+        for n, (part, address) in enumerate(zip(self.parts, addresses, strict=True)):
+            at = address.pointer_to(part.type)
+            if mask is None:
+                self.builder.store(part, at, align=1)
+            else:
+                name = f"llvm.masked.store.{_suffix(part.type)}.p0"
+                _call(self.builder, name, ir.VoidType(), part, at, _LANE(1), mask.parts[n])
 
 
 def _real(dtype: np.dtype) -> Any:
@@ -248,27 +301,46 @@ class Function:
     def word(self, number: int) -> Word:
         return Word(self.builder, WORD(number))
 
-    def _lanes(self, make: Callable[..., Any], widths: Sequence[int], *more: Any) -> Lanes:
-        kinds = [ir.VectorType(_real(self.dtype), width) for width in widths]
-        return Lanes(self.builder, self.dtype, list(map(make, kinds, *more)))
-
     def number(self, number: float, widths: Sequence[int]) -> Lanes:
-        return self._lanes(lambda kind: _filled(kind, number), widths)
+        kinds = (ir.VectorType(_real(self.dtype), width) for width in widths)
+        return Lanes(self.builder, self.dtype, [_filled(kind, number) for kind in kinds])
 
-    def load(self, addresses: Sequence[Word], widths: Sequence[int]) -> Lanes:
-        def load(kind: Any, at: Word) -> Any:
-            return self.builder.load(at.pointer_to(kind), align=1)
+    def first_lanes(self, count: Word, widths: Sequence[int]) -> Lanes:
+        """A mask."""
+        blank, limit = ir.VectorType(_LANE, 1)(None), self.builder.trunc(count.value, _LANE)
+        limits = Lanes(
+            self.builder, self.dtype, [self.builder.insert_element(blank, limit, _LANE(0))]
+        )
+        ends = itertools.accumulate(widths)
+        numbers = [
+            lane_numbers(range(end - width, end)) for end, width in zip(ends, widths, strict=True)
+        ]
+        below = functools.partial(self.builder.icmp_signed, "<")
+        return Lanes(self.builder, self.dtype, numbers).each(below, limits.spread(widths))
 
-        return self._lanes(load, widths, addresses)
+    def load(
+        self,
+        addresses: Sequence[Word],
+        widths: Sequence[int],
+        mask: Lanes | None = None,
+        element: Any = None,
+    ) -> Lanes:
+        """Zeros where the mask is false."""
+        parts = []
+        for n, (address, width) in enumerate(zip(addresses, widths, strict=True)):
+            kind = ir.VectorType(element or _real(self.dtype), width)
+            at = address.pointer_to(kind)
+            if mask is None:
+                parts.append(self.builder.load(at, align=1))
+            else:
+                name = f"llvm.masked.load.{_suffix(kind)}.p0"
+                parts.append(
+                    _call(self.builder, name, kind, at, _LANE(1), mask.parts[n], kind(None))
+                )
+        return Lanes(self.builder, self.dtype, parts)
 
     def splat(self, address: Word, widths: Sequence[int]) -> Lanes:
-        (item,) = self.load([address], [1]).parts
-
-        @functools.cache
-        def spread(kind: Any) -> Any:
-            return self.builder.shuffle_vector(item, item, ir.VectorType(_LANE, kind.count)(None))
-
-        return self._lanes(spread, widths)
+        return self.load([address], [1]).spread(widths)
 
     @contextlib.contextmanager
     def only_if(self, condition: Word) -> Iterator[None]:
@@ -284,12 +356,12 @@ class Function:
 
 
 _addresses: dict[str, int] = {}
-_machine = functools.cache(target_machine)
+_machine = functools.cache(target.target_machine)
 
 
 @functools.cache
 def _engine() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), target.target_machine())
 
 
 def compiled_function(name: str, write: Callable[[], Function]) -> int:

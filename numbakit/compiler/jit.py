@@ -23,6 +23,7 @@ from numba.extending import register_jitable, typeof_impl
 from numbakit import indexmath
 from numbakit.compiler.building import compiled_once
 from numbakit.compiler.cache import KernelCache
+from numbakit.compiler.emitting import compiled_function
 from numbakit.compiler.frame import Callee, check_fit, hints_of, numba_type, symbol_table
 from numbakit.core.marks import Function, Mark
 
@@ -80,9 +81,15 @@ def compile_routine(name: str, function: Any, dtype: np.dtype | None, role: Any 
     compiled._cache = KernelCache(name)
     with collector_paused():
         compiled.compile()
-    routine = Routine(compiled.address)
-    routine.compiled, routine.symbol = compiled, f"numbakit.{name}"
-    routine.callee = Callee(cast(Any, Callable)[hints, result], dtype)
+    return _as_routine(name, compiled.address, cast(Any, Callable)[hints, result], dtype, compiled)
+
+
+def _as_routine(name: str, address: int, hint: Any, dtype: np.dtype | None, owner: Any) -> Routine:
+    hints, result = typing.get_args(hint)
+    signature = numba_type(result)(*(numba_type(each, dtype) for each in hints))
+    routine = Routine(address)
+    routine.compiled, routine.symbol = owner, f"numbakit.{name}"
+    routine.callee = Callee(hint, dtype)
     routine._numba_type_ = types.ExternalFunction(routine.symbol, signature)
     binding.add_symbol(routine.symbol, routine)
     return routine
@@ -109,6 +116,23 @@ def routine(specialise: Function) -> Function:
         return compile_routine(name, specialise(*variant), dtype, role)
 
     return cast(Function, build)
+
+
+def emitted_routine(hint: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `routine`, for `write(name, *variant)`, which gives an `emitting.Function`."""
+
+    def decorate(write: Callable[..., Any]) -> Callable[..., Any]:
+        @Mark.REMEMBERED
+        @compiled_once
+        @functools.wraps(write)
+        def build(*variant: Any) -> Routine:
+            name = variant_name(write, variant)
+            address = compiled_function(name, lambda: write(name, *variant))
+            return _as_routine(name, address, hint, None, None)
+
+        return build
+
+    return decorate
 
 
 def routine_table(routines: Sequence[Any]) -> Any:

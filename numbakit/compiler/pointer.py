@@ -69,18 +69,6 @@ def address_of(site: Site, pointer: Any) -> Any:
     return site.builder.ptrtoint(pointer, WORD)
 
 
-@primitive(lambda p, _, n: types.UniTuple(p, n.literal_value)(p, types.int64, n), literal=True)
-def row_starts(site: Site, first: Any, stride: Any, count: Any) -> Any:
-    """A constant number of pointers, `stride` apart, that each keep a register of their own.
-
-    If LLVM can see how they are related, it derives one from another inside the loop.
-    """
-    builder, identity = site.builder, ir.FunctionType(first.type, [first.type])
-    rows = [builder.gep(first, [builder.mul(stride, WORD(n))]) for n in range(len(site.result))]
-    hidden = [builder.asm(identity, "", "=r,0", [row], side_effect=False) for row in rows]
-    return cgutils.pack_array(builder, hidden)
-
-
 @primitive(lambda: types.void())
 def keep_rolled(site: Site) -> None:
     """Stop LLVM unrolling the enclosing loop, which costs a short one more than it saves."""

@@ -1,6 +1,7 @@
 """The vector registers of the CPU that Numba compiles for."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ class VectorUnit(NamedTuple):
     name: str
     register_bytes: int
     registers: int
+    constraint: str = ""  # that names any of them in inline assembly
 
 
-AVX512 = VectorUnit("AVX-512", 64, 32)
-AVX = VectorUnit("AVX/AVX2", 32, 16)
-NEON = VectorUnit("NEON", 16, 32)
+AVX512 = VectorUnit("AVX-512", 64, 32, "v")
+AVX = VectorUnit("AVX/AVX2", 32, 16, "x")
+NEON = VectorUnit("NEON", 16, 32, "w")
 GENERIC = VectorUnit("generic", 16, 16)
 
 
@@ -36,6 +38,17 @@ PSHUFB = ByteShuffle("llvm.x86.ssse3.pshuf.b.128", 16, False)
 TBL = ByteShuffle("llvm.aarch64.neon.tbl1.v16i8", 16, False)
 NO_SHUFFLE = ByteShuffle("", 0, False)
 
+
+class ByteDots(NamedTuple):
+    """A way to add the dot products of four bytes to each 32-bit lane."""
+
+    name: str
+    weight_offset: int  # x86 needs one side unsigned
+
+
+VNNI, PAIRS = ByteDots("VNNI", 128), ByteDots("vpmaddubsw", 128)
+SDOT, SHIFTS = ByteDots("sdot", 0), ByteDots("generic", 0)
+
 _PROBE = """
 define void @probe(ptr %floats, ptr %bytes) {{
   %x = load <16 x float>, ptr %floats
@@ -46,6 +59,30 @@ define void @probe(ptr %floats, ptr %bytes) {{
   store <64 x i8> %mixed, ptr %bytes
   ret void
 }}
+define i32 @dots(ptr %first, ptr %second) {{
+  %a = load <64 x i8>, ptr %first
+  %b = load <64 x i8>, ptr %second
+  %sum = add <64 x i8> %a, %b
+  store <64 x i8> %sum, ptr %first
+  %unsigned = zext <64 x i8> %a to <64 x i32>
+  %signed = sext <64 x i8> %b to <64 x i32>
+  %mixed = mul <64 x i32> %unsigned, %signed
+  %total = call i32 @llvm.vector.reduce.add.v64i32(<64 x i32> %mixed)
+  ret i32 %total
+}}
+define i32 @signed_dots(<16 x i8> %a, <16 x i8> %b) {{
+  %first = sext <16 x i8> %a to <16 x i32>
+  %second = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %first, %second
+  %total = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %total
+}}
+define <8 x float> @halves(<8 x half> %halves) {{
+  %floats = fpext <8 x half> %halves to <8 x float>
+  ret <8 x float> %floats
+}}
+declare i32 @llvm.vector.reduce.add.v64i32(<64 x i32>)
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
 """.format(order=", ".join(f"i32 {n * 37 % 64}" for n in range(64)))
 
 
@@ -91,6 +128,21 @@ def byte_shuffle() -> ByteShuffle:
     if "vpermb" in _probe_assembly():
         return VPERMB
     return PSHUFB if "pshufb" in _probe_assembly() else NO_SHUFFLE
+
+
+@functools.cache
+def byte_dots() -> ByteDots:
+    if re.search(r"\ssdot\b", _probe_assembly()):
+        return SDOT
+    if "vpdpbusd" in _probe_assembly():
+        return VNNI
+    register = "zmm" if vector_unit() is AVX512 else "ymm"
+    return PAIRS if re.search(f"vpaddb.*{register}", _probe_assembly()) else SHIFTS
+
+
+@functools.cache
+def converts_halves() -> bool:
+    return _is_arm() or "vcvtph2ps" in _probe_assembly()
 
 
 def lanes(dtype: np.dtype) -> int:

@@ -6,13 +6,13 @@ memory.
 """
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from numbakit.compiler.emitting import lane_numbers
 from numbakit.compiler.primitives import WORD, Site, extending, primitive, represented_by
 
 
@@ -37,14 +37,6 @@ def _of_given_kind(*kinds: Any) -> Any:
 
 def _suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-def _call(site: Site, name: str, *args: Any) -> Any:
-    return site.call(f"llvm.{name}.{_suffix(args[0].type)}", args[0].type, *args)
-
-
-def _lanes(numbers: Sequence[int]) -> Any:
-    return ir.VectorType(cgutils.int32_t, len(numbers))(list(numbers))
 
 
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
@@ -77,34 +69,13 @@ def add_each(site: Site, these: Any, those: Any) -> Any:
 
 
 @primitive(_like_first)
-def add_outer(site: Site, totals: Any, factors: Any, k: Any, row: Any) -> Any:
-    """`totals[r] + factors[r][k] * row` for each r: fused if the target can, and always alike."""
-    builder, sums = site.builder, []
-    for r, total in enumerate(cgutils.unpack_tuple(builder, totals)):
-        scalar = builder.load(builder.gep(builder.extract_value(factors, r), [k]))
-        sums.append(_call(site, "fmuladd", _broadcast(builder, scalar, row.type.count), row, total))
-    return cgutils.pack_array(builder, sums)
-
-
-@primitive(lambda each: Vector(each.dtype.dtype, each.dtype.lanes * len(each))(each))
-def join(site: Site, vectors: Any) -> Any:
-    """One long vector from a tuple of 1, 2, 4, ... vectors."""
-    parts = cgutils.unpack_tuple(site.builder, vectors)
-    while len(parts) > 1:
-        both = _lanes(range(2 * parts[0].type.count))
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [site.builder.shuffle_vector(low, high, both) for low, high in pairs]
-    return parts[0]
-
-
-@primitive(_like_first)
 def transpose(site: Site, vectors: Any) -> Any:
     """Transpose a square of n vectors of n lanes, by swapping ever smaller off-diagonal blocks."""
     rows, shuffle = cgutils.unpack_tuple(site.builder, vectors), site.builder.shuffle_vector
     n = block = len(rows)
     while block := block // 2:
-        upper = _lanes([n + lane - block if lane & block else lane for lane in range(n)])
-        lower = _lanes([n + lane if lane & block else lane + block for lane in range(n)])
+        upper = lane_numbers([n + lane - block if lane & block else lane for lane in range(n)])
+        lower = lane_numbers([n + lane if lane & block else lane + block for lane in range(n)])
         rows = [
             shuffle(rows[r & ~block], rows[r | block], lower if r & block else upper)
             for r in range(n)
@@ -139,7 +110,7 @@ def convert(site: Site, kind: Any, value: Any) -> Any:
 def sum_each(site: Site, vectors: Any) -> Any:
     """One vector of the sums of n vectors of n lanes, each summed as a balanced tree."""
     rows, shuffle = cgutils.unpack_tuple(site.builder, vectors), site.builder.shuffle_vector
-    evens, odds = (_lanes(range(first, 2 * len(rows), 2)) for first in (0, 1))
+    evens, odds = (lane_numbers(range(first, 2 * len(rows), 2)) for first in (0, 1))
     while len(rows) > 1:
         pairs = zip(rows[::2], rows[1::2], strict=True)
         rows = [_add(site, shuffle(a, b, evens), shuffle(a, b, odds)) for a, b in pairs]
@@ -200,7 +171,7 @@ def _branches_on_count(builder: Any, count: Any, lanes: int) -> Any:
             yield None
         with partial:
             limit = _broadcast(builder, builder.trunc(count, cgutils.int32_t), lanes)
-            yield builder.icmp_signed("<", _lanes(range(lanes)), limit)
+            yield builder.icmp_signed("<", lane_numbers(range(lanes)), limit)
 
 
 def _load(site: Site, kind: Any, pointer: Any, mask: Any) -> Any:

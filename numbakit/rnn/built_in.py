@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from numbakit.backends import cpu
-from numbakit.backends.choice import backend_named, backend_of
+from numbakit.backends.choice import backend_of
 from numbakit.core.host import Array
 from numbakit.core.scalars import as_real
 from numbakit.rnn import saving
@@ -79,10 +79,6 @@ class BuiltIn(Layer):
         `numbakit.load` reads it back, as a layer on the CPU.
         """
         saving.save(self.__getstate__(), path)
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        backend = backend_named(pickled.get("device", "cpu"))
-        self._set_up(backend, self._options_type(**pickled["options"]), pickled["weights"])
 
     def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
         options: Any = self._stack.options

@@ -27,6 +27,10 @@ class Derived:
 
     def __init__(self, backend: Backend, dtype: np.dtype, known: Mapping[Node, Array]) -> None:
         self._backend, self.dtype, self._values = backend, dtype, dict(known)
+        self.weight_dtype = dtype
+
+    def scales_of(self, node: Node) -> None:
+        return None
 
     def given(self, more: Mapping[Node, Array]) -> "Derived":
         return Derived(self._backend, self.dtype, self._values.copy() | dict(more))

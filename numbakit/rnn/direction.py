@@ -1,11 +1,11 @@
 """One direction of one layer: its weights, and its passes over a batch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.backends.engine import Engine, Run
+from numbakit.backends.engine import Engine, Run, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Ragged, Schedule
 from numbakit.cells.gradients import training_of
@@ -15,6 +15,7 @@ from numbakit.core.host import Allocate, Array
 from numbakit.rnn.blas_engine import BlasEngine
 from numbakit.rnn.derived import Derived
 from numbakit.rnn.options import Options
+from numbakit.rnn.quantizing import SmallWeights
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
@@ -39,7 +40,7 @@ def with_contiguous_rows(array: Array, dtype: np.dtype) -> Array:
     return array if has_contiguous_rows(array, dtype) else array.astype(dtype, "C")
 
 
-def engine_for(backend: Backend, weights: Derived, packs: bool) -> Engine:
+def engine_for(backend: Backend, weights: Weights, packs: bool) -> Engine:
     packed = packs and backend.steps().packed_engine
     return packed(weights) if packed else BlasEngine(backend, weights)
 
@@ -47,10 +48,16 @@ def engine_for(backend: Backend, weights: Derived, packs: bool) -> Engine:
 class Direction:
     """Never changes, so a running call, a pullback or a stream keeps its weights."""
 
-    def __init__(self, backend: Backend, step: Step, arrays: Arrays, options: Options) -> None:
+    def __init__(
+        self, backend: Backend, step: Step, arrays: Arrays, options: Options, weight_dtype: np.dtype
+    ) -> None:
         self.arrays, self.step, self._backend = arrays, step, backend
         known = dict(zip(step.weights, arrays.values(), strict=True))
-        self._weights = Derived(backend, options.dtype, known)
+        self._weights: Any = (
+            Derived(backend, options.dtype, known)
+            if weight_dtype == options.dtype
+            else SmallWeights(weight_dtype, known)
+        )
         self.engine = engine_for(backend, self._weights, options.engine == "auto")
 
     def infer(self, whole: Pass) -> None:

@@ -1,17 +1,22 @@
 """All that the layers share."""
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
+
+from numbakit.backends import cpu
 from numbakit.backends.choice import backend_named
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
 from numbakit.rnn.inputs import as_generator, as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.options import Options, as_size
+from numbakit.rnn.quantizing import Rounded, as_weight_dtype, widened
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in
 from numbakit.rnn.streams import DeviceStream, Stream
@@ -27,6 +32,7 @@ def option(name: str) -> Any:
 
 
 class Layer:
+    _options_type: ClassVar[type[Options]]
     _dropout_seeds: Iterator[Any] = itertools.repeat(None)  # one for each call; None is a fresh one
 
     input_size, batch_first, reverse = map(option, ("input_size", "batch_first", "reverse"))
@@ -42,8 +48,16 @@ class Layer:
         """Where the weights are: "cpu", or as "cuda:0"."""
         return self._stack.backend.device
 
-    def _set_up(self, backend: Backend, options: Options, weights: Mapping[str, Any]) -> Self:
-        self._stack = Stack(backend, options, weights)
+    @property
+    def weight_dtype(self) -> np.dtype:
+        """That of the matrices: `dtype`, unless the layer comes from `quantize`."""
+        return self._stack.weight_dtype
+
+    def _set_up(
+        self, backend: Backend, options: Options, weights: Mapping[str, Any], small: Any = None
+    ) -> Self:
+        weight_dtype = options.dtype if small is None else as_weight_dtype(small)
+        self._stack = Stack(backend, options, weights, weight_dtype)
         self._spares: deque[Any] = deque(maxlen=_SPARE_BLOCKS * len(options.shapes))
         return self
 
@@ -120,7 +134,8 @@ class Layer:
         weights : mapping
             With exactly the keys and shapes of `state_dict`.
         """
-        self._stack = Stack(self._stack.backend, self._stack.options, weights)
+        stack = self._stack
+        self._stack = Stack(stack.backend, stack.options, weights, stack.weight_dtype)
 
     def to(self, device: Any) -> Self:
         """A new layer with the same weights and options, on `device`.
@@ -135,8 +150,36 @@ class Layer:
             "cpu", "cuda" for the current GPU, or "cuda:N".
         """
         backend, layer = backend_named(device), type(self).__new__(type(self))
+        if self._stack.is_quantized:
+            if backend is not cpu:
+                raise ValueError(f"a quantised layer runs on the CPU, not on device = {device!r}")
+            return copy.copy(self)
         layer._dropout_seeds = self._dropout_seeds
         return layer._set_up(backend, self._stack.options, self.state_dict())
+
+    def quantize(self, weight_dtype: Any) -> Self:
+        """A new layer with smaller matrices, for inference and streams on the CPU.
+
+        >>> import numbakit as nk, numpy as np
+        >>> lstm, x = nk.LSTM(64, 128, rng=0), np.ones((5, 64))
+        >>> small = lstm.quantize("int8")
+        >>> small.weight_dtype, np.allclose(small(x)[0], lstm(x)[0], atol=0.01)
+        (dtype('int8'), True)
+
+        Parameters
+        ----------
+        weight_dtype : {"int8", "float16"}
+            See :doc:`/quantizing`. All else is float32, and `state_dict` gives the rounded weights.
+
+        Raises
+        ------
+        ValueError
+            If a weight is not finite, or is too large for float16.
+        """
+        small, options = as_weight_dtype(weight_dtype), self._stack.options
+        with np.errstate(over="ignore"):  # what is too large for float32 is refused by its key
+            layer = type(self).__new__(type(self))
+            return layer._set_up(cpu, options.in_float32(), self.state_dict(), small)
 
     def __call__(
         self, x: Any, state: UserState = None, *, lengths: Any = None
@@ -203,6 +246,11 @@ class Layer:
             weights, `x`, `state` or `y` do not affect it.
         """
         stack, options = self._stack, self._stack.options
+        if stack.is_quantized:
+            raise TypeError(
+                f"a layer with {stack.weight_dtype} weights has no vjp: train the float layer, and "
+                "then quantize it"
+            )
         if rng is None and options.dropout:
             rng = next(self._dropout_seeds)
         generator = as_generator(rng) if options.dropout or rng is not None else None
@@ -257,8 +305,21 @@ class Layer:
         # Plain values only: packed weights fit one CPU, and the classes inside may change.
         options = self._stack.options.values() | {"dtype": self.dtype.name}
         stack = self._stack
+        pickled = {"options": options, "device": self.device}
+        if stack.is_quantized:
+            small = {
+                key: tuple(w) if type(w) is Rounded else w for key, w in stack.stored().items()
+            }
+            return pickled | {"weights": small, "weight_dtype": stack.weight_dtype.name}
         weights = {key: stack.backend.to_host(array) for key, array in stack.state_dict().items()}
-        return {"options": options, "weights": weights, "device": self.device}
+        return pickled | {"weights": weights}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        weights, small = pickled["weights"], pickled.get("weight_dtype")
+        if small:
+            weights = {key: widened(weight) for key, weight in weights.items()}
+        options = self._options_type(**pickled["options"])
+        self._set_up(backend_named(pickled.get("device", "cpu")), options, weights, small)
 
     def _changed_options(self, first: int) -> list[str]:
         """Those from the `first` on that are not at their defaults."""
@@ -271,8 +332,9 @@ class Layer:
         raise NotImplementedError
 
     def __repr__(self) -> str:
+        small = f".quantize({self.weight_dtype.name!r})" if self._stack.is_quantized else ""
         moved = "" if self.device == "cpu" else f".to({self.device!r})"
-        return f"{type(self).__name__}({', '.join(self._arguments())}){moved}"
+        return f"{type(self).__name__}({', '.join(self._arguments())}){small}{moved}"
 
 
 def _checked(

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -103,6 +103,10 @@ class Options:
 
     def values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    def in_float32(self) -> Self:
+        """For the packed engine."""
+        return type(self)(**self.values() | {"dtype": np.float32, "engine": "auto"})
 
     @lazy
     def directions(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from numbakit.backends.choice import backend_named, backend_of
+from numbakit.backends.choice import backend_of
 from numbakit.cells.program import Form
 from numbakit.cells.recurrence import Step
 from numbakit.cells.scheduling import program_of
@@ -60,6 +60,11 @@ class _StepOptions(Options):
     engine: str = "auto"
 
     num_layers, dropout, bidirectional, state_names = 1, 0.0, False, ()
+
+    def in_float32(self) -> Self:
+        other = super().in_float32()
+        vars(other)["steps"] = self.steps  # tracing again might find other constants
+        return other
 
     def step(self, x: Any, state: tuple[Any, ...], flat: Mapping[str, Any]) -> Any:
         return self.function(x, state, nested(self.tree, flat))
@@ -121,6 +126,7 @@ class Recurrent(Layer):
     """
 
     __module__ = "numbakit"
+    _options_type = _StepOptions
 
     def __init__(
         self,
@@ -161,16 +167,6 @@ class Recurrent(Layer):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self.__copy__()  # tracing again might find other constants
-
-    def __getstate__(self) -> dict[str, Any]:
-        pickled = super().__getstate__()
-        options = pickled["options"]
-        step, tree, _ = map(options.pop, ("function", "tree", "weight_shapes"))
-        return pickled | {"step": step, "weights": nested(tree, pickled["weights"])}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        Recurrent.__init__(self, pickled["step"], pickled["weights"], **pickled["options"])
-        self._move(backend_named(pickled["device"]))
 
     def _arguments(self) -> list[str]:
         function = self._options.function

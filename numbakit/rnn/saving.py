@@ -14,9 +14,10 @@ from numbakit.core.extras import require
 
 FilePath = str | os.PathLike[str]
 
-VERSION = 1
+FLOAT_VERSION, QUANTIZED_VERSION = 1, 2
 VERSION_KEY, OPTIONS_KEY = "numbakit.format_version", "numbakit.options"
-CHECKSUM_KEY = "numbakit.checksum"
+CHECKSUM_KEY, WEIGHT_DTYPE_KEY = "numbakit.checksum", "numbakit.weight_dtype"
+SCALES = ".scales"  # what follows an int8 matrix's key in that of its scales
 
 
 def save(pickled: dict[str, Any], path: FilePath) -> None:
@@ -24,10 +25,20 @@ def save(pickled: dict[str, Any], path: FilePath) -> None:
     if (file := as_path(path)).suffix.lower() != ".safetensors":
         raise ValueError(f"path = {str(file)!r} must end in .safetensors")
     library = require("safetensors.numpy", extra="safetensors")
-    weights = {key: np.ascontiguousarray(array) for key, array in pickled["weights"].items()}
-    metadata = {VERSION_KEY: str(VERSION), OPTIONS_KEY: json.dumps(pickled["options"])}
+    weights, small = _as_tensors(pickled["weights"]), pickled.get("weight_dtype")
+    metadata = {VERSION_KEY: str(FLOAT_VERSION), OPTIONS_KEY: json.dumps(pickled["options"])}
+    if small:
+        metadata |= {VERSION_KEY: str(QUANTIZED_VERSION), WEIGHT_DTYPE_KEY: small}
     metadata[CHECKSUM_KEY] = checksum_of(weights)
     _write_atomically(file, library.save(weights, metadata))
+
+
+def _as_tensors(weights: dict[str, Any]) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
+    for key, weight in weights.items():
+        parts = weight if isinstance(weight, tuple) else (weight,)
+        tensors.update(zip((key, key + SCALES), map(np.ascontiguousarray, parts), strict=False))
+    return tensors
 
 
 def as_path(path: FilePath) -> Path:

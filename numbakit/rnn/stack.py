@@ -1,7 +1,9 @@
 """All the layers and directions of a layer object."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths, schedule_for
@@ -9,6 +11,7 @@ from numbakit.core.host import Array
 from numbakit.rnn.direction import Arrays, Direction, Pass
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.options import Options
+from numbakit.rnn.quantizing import quantized, widened
 from numbakit.rnn.states import States
 from numbakit.rnn.weights import check_keys, own_weights
 
@@ -16,18 +19,33 @@ from numbakit.rnn.weights import check_keys, own_weights
 class Stack:
     """Options and weights that never change. Its arrays are checked, and in the user's layout."""
 
-    def __init__(self, place: Backend, options: Options, weights: Mapping[str, Any]) -> None:
+    def __init__(
+        self, place: Backend, options: Options, weights: Mapping[str, Any], weight_dtype: np.dtype
+    ) -> None:
         check_keys(options, weights)
+        self.options, self.weight_dtype = options, weight_dtype
+        self.is_quantized = weight_dtype != options.dtype
         with place.serving(*weights.values()) as backend:
-            self.backend, self.options = backend, options
-            self.arrays = own_weights(backend, options, weights)
-            self.directions = [
-                Direction(backend, step, {name: self.arrays[name + end] for name in names}, options)
-                for step, (end, names) in zip(options.steps, options.shapes.items(), strict=True)
-            ]
+            self.backend, self.directions = backend, []
+            keyed = own_weights(backend, options, weights)
+            for step, (end, names) in zip(options.steps, options.shapes.items(), strict=True):
+                arrays = {name: keyed[name + end] for name in names}
+                if self.is_quantized:
+                    arrays = quantized(step, arrays, end, weight_dtype)
+                self.directions.append(Direction(backend, step, arrays, options, weight_dtype))
+
+    def keyed(self, named: Iterable[Arrays]) -> Arrays:
+        pairs = zip(self.options.shapes, named, strict=True)
+        return {name + end: array for end, arrays in pairs for name, array in arrays.items()}
+
+    def stored(self) -> Arrays:
+        """The weights themselves, which the caller must not change."""
+        return self.keyed(direction.arrays for direction in self.directions)
 
     def state_dict(self) -> Arrays:
-        return {key: array.copy() for key, array in self.arrays.items()}
+        return {
+            key: widened(w) if self.is_quantized else w.copy() for key, w in self.stored().items()
+        }
 
     def new_batch(self, like: Array, width: int, lengths: Lengths | None) -> Array:
         new = self.backend.aligned_zeros if lengths else self.backend.aligned_empty

@@ -65,5 +65,4 @@ class Recording:
             if layer in self._masks:
                 dy *= self._masks[layer]
         d_states.unsort(d_state, lengths)
-        pairs = zip(options.shapes, named, strict=True)
-        return dy, {name + end: grad for end, grads in pairs for name, grad in grads.items()}
+        return dy, stack.keyed(named)

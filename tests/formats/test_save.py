@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import pickle
 import stat
 import sys
 from pathlib import Path
@@ -80,7 +81,8 @@ def test_version_1_stays_readable():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"numbakit.format_version": "2"}, "format version 2, .* reads version 1; upgrade"),
+        ({"numbakit.format_version": "3"}, "format version 3, .* reads versions 1 and 2; upgrade"),
+        ({"numbakit.format_version": "2"}, "metadata is .*damaged"),
         ({"numbakit.format_version": "one"}, "metadata is .*damaged"),
         ({"numbakit.options": "{"}, "metadata is .*damaged"),
         ({"numbakit.options": "[1]"}, "metadata is .*damaged"),
@@ -209,3 +211,52 @@ def test_a_missing_library_names_its_extra(suffix, library, extra, tmp_path, mon
 def test_importing_numbakit_imports_no_format_library():
     code = "import sys, numbakit; print({'torch', 'onnx', 'h5py', 'safetensors'} & {*sys.modules})"
     assert run_python(code) == "set()"
+
+
+@pytest.mark.parametrize("weight_dtype", ["int8", "float16"])
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_quantised_layer_is_stored_small(kind, weight_dtype, path, rng):
+    layer, x = (
+        kind(80, 90, **OPTIONS[kind] | {"reverse": False, "dtype": "f4"}),
+        rng.random((3, 80)),
+    )
+    layer.save(path)
+    whole = path.stat().st_size
+    assert metadata_of(path)["numbakit.format_version"] == "1"
+    (small := layer.quantize(weight_dtype)).save(path)
+    assert metadata_of(path)["numbakit.format_version"] == "2"
+    assert path.stat().st_size < whole * (0.55 if weight_dtype == "float16" else 0.33)
+    assert_same_layer(nk.load(path), small)
+    assert nk.load(path)(x)[0].tobytes() == small(x)[0].tobytes()
+
+
+def version_2_layer():
+    layer = nk.GRU(4, 3, 2, batch_first=True, activation="relu")
+    weights = {
+        key: np.cos(n + np.arange(array.size)).round(3).reshape(array.shape)
+        for n, (key, array) in enumerate(layer.state_dict().items())
+    }
+    weights["weight_ih_l0"][:, 0] /= 1000  # so that it stays float32 under int8
+    layer.load_state_dict(weights)
+    return layer
+
+
+@pytest.mark.parametrize("weight_dtype", ["int8", "float16"])
+def test_version_2_stays_readable(weight_dtype):
+    file = VERSION_1.with_name(f"version_2_{weight_dtype}.safetensors")
+    tensors, layer = peer("safetensors.numpy").load_file(file), nk.load(file)
+    assert_same_layer(layer, version_2_layer().quantize(weight_dtype))
+    assert tensors["weight_hh_l1"].dtype == weight_dtype
+    for key, weight in layer.state_dict().items():
+        assert (weight == tensors[key] * tensors.get(f"{key}.scales", 1)).all()
+    assert_same_layer(pickle.loads(file.with_suffix(".pickle").read_bytes()), layer)
+
+
+def test_a_damaged_quantised_file(path):
+    (layer := nk.RNN(2, 3, rng=0).quantize("int8")).save(path)
+    library, metadata = peer("safetensors.numpy"), metadata_of(path)
+    tensors = library.load_file(path)
+    assert_damage_is_noticed(path, layer, json.dumps(metadata["numbakit.options"]).encode())
+    del metadata["numbakit.checksum"]
+    library.save_file(tensors | {"weight_hh_l0.scales": np.ones(3, "f4")}, path, metadata)
+    assert_refused(path, "weight_hh_l0.scales has no scale for each")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakit.backends.cpu.rnn import elementary
-from numbakit.backends.cpu.rnn.product import panel_width
+from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.cells.graph import Node, ordered
 from numbakit.cells.primitives import PRIMITIVES
-from numbakit.cells.program import NEUTRAL, Kernel, Product, Slot, Sweep
+from numbakit.cells.program import NEUTRAL, Kernel, Product, Slot, Store, Sweep
 from numbakit.cells.recurrence import NEXT_STATE, SEQUENCES, STATE, TAPE
 from numbakit.compiler.building import shielded
 from numbakit.compiler.emitting import Function, Lanes, Word, compiled_function, loop
@@ -38,7 +38,7 @@ class _Block(NamedTuple):
     """The arguments of a kernel's code."""
 
     places: Word
-    matrices: Word  # their addresses
+    matrices: Word  # the address of each one's `Packed`
     step: Word
     last_step: Word
     row: Word
@@ -67,6 +67,11 @@ def _places_in(kernel: Kernel) -> list[int]:
             slots += [node.settings[0] for node in nodes if node.op in ("load", "splat")]
             slots += [store.slot for store in each.stores]
     return sorted({slot.place for slot in slots})
+
+
+def _has_long_chains(sweep: Sweep) -> bool:
+    """Of instructions that wait for each other: two vectors then leave a core half idle."""
+    return any(hasattr(elementary, node.op) for node in ordered(s.node for s in sweep.stores))
 
 
 class _Writer:
@@ -113,26 +118,34 @@ class _Writer:
         """Whole panels go through a loop. The rest, or all of a short row, follows it."""
         is_short = sweep.width <= 2 * self._panel and not self._by_units
         looped = 0 if is_short else sweep.width // self._panel * self._panel
-        start, stop = self.function.word(0), self.function.word(looped)
-        if self._by_units:
-            start, stop = (self._first_unit(sweep.width, self._block.share + n) for n in (0, 1))
         folds = [store for store in sweep.stores if store.fold]
-        terms: list[list[Lanes]] = [[] for _ in folds]
-        if looped:
-            widths = self._widths(self._panel)
-            totals = [self.function.number(NEUTRAL[store.fold], widths) for store in folds]
-            last = stop.equals(looped + self._panel).select(looped, stop)
-            for unit in loop(start, last, self._panel, totals):
-                for n, value in enumerate(self._units(sweep, unit, widths)):
-                    totals[n] = _computed(folds[n].fold, totals[n], value)
-            terms = [total.apart() for total in totals]
+        terms = self._panels(sweep, looped, folds) if looped else [[] for _ in folds]
         if sweep.width > looped:
             is_last = (self._block.share + 1).equals(self._block.shares)
             with self.function.only_if(is_last) if self._by_units else contextlib.nullcontext():
                 rest = self._units(sweep, looped, self._widths(sweep.width - looped))
             terms = [own + value.apart() for own, value in zip(terms, rest, strict=True)]
         for store, own in zip(folds, terms, strict=True):
-            _folded(store.fold, own).store(self._addresses(store.slot, 0, [1]))
+            folded(store.fold, own).store(self._addresses(store.slot, 0, [1]))
+
+    def _panels(self, sweep: Sweep, looped: int, folds: list[Store]) -> list[list[Lanes]]:
+        """This share's among the first `looped` units. Returns each fold's terms."""
+        start, stop = self.function.word(0), self.function.word(looped)
+        if self._by_units:
+            start, stop = (self._first_unit(sweep.width, self._block.share + n) for n in (0, 1))
+            stop = stop.equals(looped + self._panel).select(looped, stop)
+        if not folds and looped > self._panel and _has_long_chains(sweep):
+            pair = 2 * self._panel
+            middle = start + (stop - start) // pair * pair
+            for unit in loop(start, middle, pair):
+                self._units(sweep, unit, self._widths(pair))
+            start = middle
+        widths = self._widths(self._panel)
+        totals = [self.function.number(NEUTRAL[store.fold], widths) for store in folds]
+        for unit in loop(start, stop, self._panel, totals):
+            for n, value in enumerate(self._units(sweep, unit, widths)):
+                totals[n] = computed(folds[n].fold, totals[n], value)
+        return [total.apart() for total in totals]
 
     def _first_unit(self, width: int, share: Word) -> Word:
         """As `indexmath.share` has it. The last share gets the last panel."""
@@ -156,7 +169,7 @@ class _Writer:
             return self.function.splat(self._addresses(node.settings[0], 0, [1])[0], widths)
         if node.op == "load":
             return self.function.load(self._touch(node.settings[0], unit, widths), widths)
-        return _computed(node.op, *args)
+        return computed(node.op, *args)
 
     def _touch(self, slot: Slot, unit: Number, widths: list[int]) -> list[Word]:
         """The addresses. A sequence outgrows the caches, so its next step is asked for now."""
@@ -172,7 +185,7 @@ class _Writer:
         most = vector_unit().registers * 3 // 4
         panels = ceil_div(vectors, 2)
         at_once = 2 * ceil_div(panels, ceil_div(panels, most // 2))
-        whole, matrix = vectors // at_once, self._block.matrices[product.matrix]
+        whole, matrix = vectors // at_once, self._block.matrices[product.matrix][0]
         for group in loop(0, self.function.word(whole)) if whole > 1 else range(whole):
             self._columns(product, matrix, group * (at_once * self._lanes), at_once)
         if vectors % at_once:
@@ -202,17 +215,17 @@ class _Writer:
         _in_pairs("add", totals).store(self._addresses(result, column, widths))
 
 
-def _computed(op: str, *args: Lanes) -> Lanes:
+def computed(op: str, *args: Lanes) -> Lanes:
     return PRIMITIVES[op].code(elementary, *args)
 
 
 def _in_pairs(op: str, terms: list[Lanes]) -> Lanes:
     while len(terms) > 1:
-        terms = [*terms[2:], _computed(op, *terms[:2])]
+        terms = [*terms[2:], computed(op, *terms[:2])]
     return terms[0]
 
 
-def _folded(op: str, vectors: list[Lanes]) -> Lanes:
+def folded(op: str, vectors: list[Lanes]) -> Lanes:
     """One item from vectors of any lengths: the longest are combined, and then halved."""
     while True:
         width = max(each.width for each in vectors)

@@ -8,12 +8,12 @@ import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn.packing import pack
-from numbakit.backends.cpu.rnn.product import DEPTH_BLOCK, product, product_work
+from numbakit.backends.cpu.rnn.product import DEPTH_BLOCK, Task, product, product_work
 from numbakit.backends.pieces import PIECE_NS
-from numbakit.compiler.frame import Kept, member_of
+from numbakit.compiler.frame import Kept, frame_of, member_of
 from numbakit.compiler.jit import routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
-from numbakit.compiler.pointer import CACHE_LINE, Items, keep_rolled, pointer_to, prefetch, stack
+from numbakit.compiler.pointer import CACHE_LINE, Items, address_of, keep_rolled, prefetch, stack
 from numbakit.compiler.target import lanes
 from numbakit.compiler.unboxing import kept
 from numbakit.compiler.vector import Vector, add_each, load_each, store_each, transpose, zeros
@@ -80,10 +80,12 @@ def weight_gradients(
 
 @routine
 def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
-    multiply, element, side = product(dtype), numba.from_dtype(dtype), lanes(dtype)
+    multiply, element, side = product(dtype, dtype), numba.from_dtype(dtype), lanes(dtype)
     square, one = Vector(element, side).times(side), Vector(element, side).times(1)
     line = CACHE_LINE // dtype.itemsize
     turned_row = DEPTH_BLOCK + line
+    size = dtype.itemsize
+    panel_row = 2 * side * size
     turned_size = _BAND * turned_row
 
     def run(job: _Job, band: int, bands: int) -> int:
@@ -112,15 +114,18 @@ def weight_gradient_kernel(dtype: np.dtype) -> threads.KernelRoutine:
             for n in range(job.product_count):
                 keep_rolled()
                 each = member_of(job.products, n)
-                out = each.result + first * each.columns
-                multiply(
-                    outputs, each.columns, depth,
-                    turned, turned_row,
-                    each.packed + row * 2 * side, job.rows,
-                    out if row or job.adds else pointer_to(element, 0), each.columns,
-                    out, each.columns,
-                    False,
-                )  # fmt: skip
+                task = Task(
+                    rows=outputs,
+                    column=0,
+                    columns=each.columns,
+                    a=address_of(turned),
+                    a_row=turned_row * size,
+                    out=address_of(each.result + first * each.columns),
+                    out_row=each.columns * size,
+                    adds=row + job.adds > 0,
+                    backwards=False,
+                )
+                multiply(frame_of(task), address_of(each.packed) + row * panel_row, job.rows, depth)
         restore_mode(mode)
         return ALL_GOOD
 

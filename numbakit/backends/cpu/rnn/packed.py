@@ -9,7 +9,7 @@ import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn import linear_grad
-from numbakit.backends.cpu.rnn.packing import pack
+from numbakit.backends.cpu.rnn.matrices import packed_form
 from numbakit.backends.cpu.rnn.planning import Planned, Planner, planner_of
 from numbakit.backends.cpu.rnn.recurrence import Job, run_kernel
 from numbakit.backends.cpu.rnn.teams import new_board
@@ -62,17 +62,20 @@ class PackedEngine:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._packed: dict[Matrix, np.ndarray] = {}
+        self._packed: dict[Matrix, int] = {}
         self._bound: dict[tuple[int, bool], Bound] = {}
 
     def bound(self, recurrence: Recurrence, is_one_step: bool = False) -> Bound:
         if (key := (id(recurrence), is_one_step)) not in self._bound:  # hashing it would be slow
-            planner = planner_of(recurrence, self._weights.dtype, is_one_step)
+            weights = self._weights
+            planner = planner_of(
+                recurrence, weights.dtype, weights.weight_dtype.itemsize, is_one_step
+            )
             matrices = planner.program.matrices
             for matrix in matrices:
                 if matrix not in self._packed:
-                    self._packed[matrix] = pack(self._weights.value_of(matrix.node), matrix.gates)
-            arrays = self._weights.vectors_of(planner.program), *map(self._packed.get, matrices)
+                    self._packed[matrix] = packed_form(weights, matrix)
+            arrays = weights.vectors_of(planner.program), *map(self._packed.get, matrices)
             self._bound.setdefault(key, Bound(recurrence, planner, kept(arrays)))
         return self._bound[key]
 

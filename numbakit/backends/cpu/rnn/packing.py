@@ -7,7 +7,7 @@ import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import aligned_empty
-from numbakit.backends.cpu.rnn.product import panel_width
+from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import Items, keep_rolled
 from numbakit.compiler.target import lanes

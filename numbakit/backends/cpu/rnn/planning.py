@@ -9,8 +9,9 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import padded_row
 from numbakit.backends.cpu.rnn import recurrence as loop
 from numbakit.backends.cpu.rnn.kernels import code_of
-from numbakit.backends.cpu.rnn.product import panel_width, product, product_work
+from numbakit.backends.cpu.rnn.product import product_work
 from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams
+from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.backends.pieces import PIECE_NS
 from numbakit.cells.program import LOOP, Form, Product, Stage
 from numbakit.cells.recurrence import CHUNK, STEP, Recurrence
@@ -34,9 +35,12 @@ class Planned(NamedTuple):
 
 
 class Planner:
-    def __init__(self, recurrence: Recurrence, dtype: np.dtype, is_one_step: bool) -> None:
+    def __init__(
+        self, recurrence: Recurrence, dtype: np.dtype, stored_bytes: int, is_one_step: bool
+    ) -> None:
         form = Form(is_one_step, interleaves=True, inline_items=_INLINE_BYTES // dtype.itemsize)
         self.program, self._dtype = program_of(recurrence, form), dtype
+        self._stored_bytes = stored_bytes  # of a weight
         self._products = [_products_in(stages) for stages in self.program.phases]
         self._phases = [
             loop.Phase(
@@ -60,7 +64,6 @@ class Planner:
                 result_place=each.result.place,
                 result_offset=each.result.offset * size,
                 matrix=each.matrix,
-                depth=each.depth,
                 units=each.units,
                 gates=each.result.gates,
             )
@@ -73,9 +76,8 @@ class Planner:
         """The nanoseconds that a step of so many rows takes on one thread."""
         dtype, in_loop = self._dtype, _items(self._products[LOOP])
         others = sum(matrix.size for matrix in self.program.matrices) - in_loop
-        work = (
-            product_work(rows, in_loop, dtype) + product_work(rows * steps, others, dtype) / steps
-        )
+        work = product_work(rows, in_loop, dtype, self._stored_bytes)
+        work += product_work(rows * steps, others, dtype, self._stored_bytes) / steps
         return max(work, 0) + rows * self.program.pointwise_cost * _ADDITION_NS / lanes(dtype)
 
     def _teams(self, steps: int, batch: int, rows: int, work: float, allowed: int) -> Teams:
@@ -83,8 +85,10 @@ class Planner:
         meetings = sum(p.stage_count * (steps if p.is_stepwise else chunks) for p in self._phases)
         shared = self._products[LOOP] or [each for own in self._products for each in own]
         panels = ceil_div(max((each.units for each in shared), default=1), panel_width(self._dtype))
-        weight_bytes = _items(self._products[LOOP]) * self._dtype.itemsize
+        weight_bytes = _items(self._products[LOOP]) * self._stored_bytes
         teams = form_teams(meetings, batch, work * steps / meetings, weight_bytes, panels, allowed)
+        if self._stored_bytes == 1:  # each share rounds the operand anew
+            teams = teams._replace(shares_each=min(teams.shares_each, 2))
         return teams._replace(spread=teams.teams if rows < batch else 1)
 
     def _plan(self, steps: int, batch: int, rows: int, state_width: int, allowed: int) -> Planned:
@@ -100,7 +104,6 @@ class Planner:
         plan = loop.Plan(
             phases=kept(self._phases),
             phase_count=len(self._phases),
-            multiply=product(dtype) if any(self._products) else NULL,
             teams=teams,
             chunk_rows=chunk_rows,
             state_row=state_row,

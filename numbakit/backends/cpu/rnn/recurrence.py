@@ -7,13 +7,13 @@ same rows. It sets out the chunk's places, and then goes through the phases.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import types
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn.kernels import Code, Place
-from numbakit.backends.cpu.rnn.product import Multiply, panel_width
+from numbakit.backends.cpu.rnn.matrices import Packed
+from numbakit.backends.cpu.rnn.product import Task
 from numbakit.backends.cpu.rnn.teams import (
     NO_SHARE,
     Teams,
@@ -22,8 +22,9 @@ from numbakit.backends.cpu.rnn.teams import (
     rows_of_team,
     status_of,
 )
+from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.cells.recurrence import CHUNK, NEXT_STATE, SEQUENCES, STATE, STEP, VECTORS
-from numbakit.compiler.frame import Kept, frame_of, member_of
+from numbakit.compiler.frame import Kept, frame_of, member_of, numba_type
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
 from numbakit.compiler.pointer import (
@@ -32,6 +33,7 @@ from numbakit.compiler.pointer import (
     Ints,
     address_of,
     copy_items,
+    found_at,
     keep_rolled,
     pointer_to,
     stack,
@@ -49,7 +51,6 @@ class Product(NamedTuple):
     result_place: int
     result_offset: int
     matrix: int
-    depth: int
     units: int
     gates: int
 
@@ -72,7 +73,6 @@ class Plan(NamedTuple):
 
     phases: Kept[Phase]
     phase_count: int
-    multiply: Multiply  # null if no stage has products
     teams: Teams
     chunk_rows: int
     state_row: int
@@ -92,7 +92,7 @@ class Sequence(NamedTuple):
 
 class Job(NamedTuple):
     plan: Kept[Plan]
-    weights: Ints  # the addresses of the vectors, and then of each matrix
+    weights: Ints  # the addresses of the vectors, and then of each matrix's `Packed`
     scratch: int  # with a cache line to spare
     board: Ints
     turn: int  # 1 to begin with the last weights, which the last call left in the cache
@@ -265,7 +265,7 @@ def chunk_runner(dtype: np.dtype) -> Callable[..., int]:
 @routine
 def share_runner(dtype: np.dtype) -> Callable[..., None]:
     """One share of a stage, for some steps."""
-    element, width, size = numba.from_dtype(dtype), panel_width(dtype), dtype.itemsize
+    packed, width, size = numba_type(Packed, dtype), panel_width(dtype), dtype.itemsize
 
     def run(
         job: Job,
@@ -285,20 +285,21 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
             if shares > 1:
                 unit, last_unit = share(product.units, width, mine, shares)
             if unit < last_unit:
-                column, depth = unit * product.gates, product.depth
-                columns = ceil_div((last_unit - unit) * product.gates, width) * width
                 operand, operand_row = _row_at(chunk.places, product.operand_place, step)
                 result, result_row = _row_at(chunk.places, product.result_place, step)
-                operand += product.operand_offset
-                result += product.result_offset
-                job.plan.multiply(
-                    steps * chunk.rows, columns, depth,
-                    pointer_to(element, operand), operand_row // size,
-                    pointer_to(element, matrices[product.matrix]) + column * depth, depth,
-                    pointer_to(element, 0), 0,
-                    pointer_to(element, result) + column, result_row // size,
-                    turn == 1,
-                )  # fmt: skip
+                task = Task(
+                    rows=steps * chunk.rows,
+                    column=unit * product.gates,
+                    columns=ceil_div((last_unit - unit) * product.gates, width) * width,
+                    a=operand + product.operand_offset,
+                    a_row=operand_row,
+                    out=result + product.result_offset + unit * product.gates * size,
+                    out_row=result_row,
+                    adds=False,
+                    backwards=turn == 1,
+                )
+                matrix = found_at(packed, matrices[product.matrix])
+                matrix.multiply(matrix, frame_of(task))
         if stage.code:
             row, last_row = 0, chunk.rows
             if shares > 1 and not stage.by_units:
