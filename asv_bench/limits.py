@@ -1,13 +1,16 @@
 """What the machine can do at best, on all of Numba's threads."""
 
 import timeit
+from collections.abc import Callable
 
 import numba
 import numpy as np
 
-from numbakit.compiler.pointer import pointer_to
+from numbakit.compiler.emitting import Function, loop
+from numbakit.compiler.jit import emitted_routine
 from numbakit.compiler.target import lanes
-from numbakit.compiler.vector import Vector, add_outer, load, load_each, store_each
+
+_SINGLE, _CHAINS = np.dtype(np.float32), 12
 
 
 def copy_bandwidth() -> float:
@@ -19,35 +22,28 @@ def copy_bandwidth() -> float:
             target[n] = source[n]
 
     source, target = np.ones((2, 1 << 25))
-    return (
-        2
-        * source.nbytes
-        / min(timeit.repeat(lambda: copy(source, target), number=1, repeat=8))
-        / 1e9
-    )
+    seconds = min(timeit.repeat(lambda: copy(source, target), number=1, repeat=8))
+    return 2 * source.nbytes / seconds / 1e9
+
+
+@emitted_routine(Callable[[int], None])
+def _multiply_adds(name: str) -> Function:
+    function = Function(name, 1, _SINGLE)
+    zero = function.number(0, [lanes(_SINGLE)])
+    factor, totals = zero.pinned(), [zero.pinned() for _ in range(_CHAINS)]
+    for _ in loop(0, function.arguments[0], carried=totals):
+        totals[:] = [factor.times_plus(factor, total).pinned() for total in totals]
+    return function
 
 
 def fma_peak() -> float:
     """float32 GFLOP/s of independent multiply-adds that never leave the registers."""
-    width, chains, rounds = lanes(np.dtype(np.float32)), 12, 2_000_000
-    vector = Vector(numba.float32, width)
-    sums = vector.times(chains)
+    multiply_adds, threads, rounds = _multiply_adds(), numba.get_num_threads(), 2_000_000
 
     @numba.njit(parallel=True)
-    def spin(memory: np.ndarray) -> None:
-        for thread in numba.prange(len(memory)):
-            at = pointer_to(numba.float32, memory[thread].ctypes.data)
-            totals, factor = load_each(sums, at, width, width), load(vector, at)
-            scalars = (at, at, at, at, at, at, at, at, at, at, at, at)
-            for _ in range(rounds):
-                totals = add_outer(totals, scalars, 0, factor)
-            store_each(at, width, totals, width)
+    def spin() -> None:
+        for _ in numba.prange(threads):
+            multiply_adds(rounds)
 
-    memory = np.zeros((numba.get_num_threads(), chains * width), np.float32)
-    return (
-        2
-        * rounds
-        * memory.size
-        / min(timeit.repeat(lambda: spin(memory), number=1, repeat=30))
-        / 1e9
-    )
+    seconds = min(timeit.repeat(spin, number=1, repeat=30))
+    return 2 * rounds * _CHAINS * lanes(_SINGLE) * threads / seconds / 1e9
