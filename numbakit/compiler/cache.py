@@ -25,6 +25,7 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 from numbakit.compiler.target import byte_dots, byte_shuffle, vector_unit
 
@@ -116,7 +117,7 @@ class KernelCache(NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         if (payload := read_entry(self._name)) is None:
             return None
-        context.refresh()
+        rtsys.initialize(context)  # a whole `refresh` would import all that Numba can compile
         return CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

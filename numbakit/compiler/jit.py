@@ -25,6 +25,7 @@ from numbakit.compiler.building import compiled_once
 from numbakit.compiler.cache import KernelCache
 from numbakit.compiler.emitting import compiled_function
 from numbakit.compiler.frame import Callee, check_fit, hints_of, numba_type, symbol_table
+from numbakit.compiler.pipeline import HelperCompiler, RoutineCompiler
 from numbakit.core.marks import Function, Mark
 
 # Kernels never raise and never allocate. There is no fastmath, which would assume away NaN.
@@ -41,7 +42,7 @@ HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cfunc_wrapper": True}
 
 def helper(function: Function) -> Function:
     """Let compiled code call `function`, which stays plain Python."""
-    register_jitable(**HELPER_OPTIONS)(function)
+    register_jitable(**HELPER_OPTIONS, pipeline_class=HelperCompiler)(function)
     return function
 
 
@@ -77,7 +78,8 @@ def compile_routine(name: str, function: Any, dtype: np.dtype | None, role: Any 
         check_fit([numba_type(hint, dtype) for hint in wanted], signature.args)
     # Variants of one closure need names of their own, or their cached symbols could collide.
     function.__name__ = function.__qualname__ = name
-    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, OPTIONS)
+    kinds = signature.args, signature.return_type
+    compiled: Any = CFunc(function, kinds, {}, OPTIONS, RoutineCompiler)
     compiled._cache = KernelCache(name)
     with collector_paused():
         compiled.compile()
@@ -145,7 +147,9 @@ def entry_point(function: Callable[..., Any], signature: Any, **options: Any) ->
     """Compile `function` for Python to call, with no dispatch on the types of its arguments."""
     # What njit builds, without its switch for NUMBA_DISABLE_JIT: these cannot run as Python.
     options |= {"nopython": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    dispatcher = CPUDispatcher(function, locals={}, targetoptions=options)
+    dispatcher = CPUDispatcher(
+        function, locals={}, targetoptions=options, pipeline_class=RoutineCompiler
+    )
     dispatcher._cache = KernelCache(function.__name__)
     _dispatchers.append(dispatcher)
     with collector_paused():
