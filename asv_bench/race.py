@@ -96,8 +96,8 @@ def report(
     for workload in workloads:
         times = race(workload, rivals, track)
         ours = times.pop(OURS)
-        rate = f"{(workload.flops or workload.bytes) / ours / 1e9:.0f} "
-        rate += "GFLOP/s" if workload.flops else "GB/s"
+        work, unit = (workload.flops, "GFLOP/s") if workload.flops else (workload.bytes, "GB/s")
+        rate = f"{work / ours / 1e9:.0f} {unit}" if work else ""
         line = f"| {workload.name:<44} | {ours * 1e6:8,.0f} | {rate:>11} |"
         if times:
             fastest = min(times, key=times.__getitem__)

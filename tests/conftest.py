@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from numbakit.backends import shortcuts
 from numbakit.backends.cpu import cores, threads
 from tests import devices
 
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+_OF_COPIES = {
+    f"tests.test_{name}" for name in ("gather", "gather_errors", "slicing", "split", "tile")
+}
 
 
 def pytest_configure(config):
@@ -37,13 +43,17 @@ def pytest_generate_tests(metafunc):
         others = [] if is_too_slow else devices.available()
         others = [name for name in others if name != "sycl" or "not_on_sycl" not in marks]
         named = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in others]
-        metafunc.parametrize("device", ["cpu", *named], indirect=True)
+        hosts = ["cpu", "numpy"] if metafunc.module.__name__ in _OF_COPIES else ["cpu"]
+        metafunc.parametrize("device", [*hosts, *named], indirect=True)
 
 
 @pytest.fixture
-def device(request, monkeypatch):
-    """Runs a test on each device that there is, through `devices.mirror`."""
+def device(request, monkeypatch, kernels_take_all):
+    """Runs a test on each device that there is, through `devices.mirror`, and by the shortcuts."""
     name = getattr(request, "param", "cpu")
+    if name == "numpy":
+        monkeypatch.setattr(shortcuts, "forced", True)
+        return "cpu"
     if name != "cpu":
         devices.mirror(devices.available()[name], monkeypatch)
     return name
@@ -76,6 +86,12 @@ def threads_never_rest(monkeypatch):
     """Or the machine's load would decide which code a test runs."""
     monkeypatch.setattr(cores, "_LONGEST_REST", 0.0)
     threads.ledger.rest = 0.0
+
+
+@pytest.fixture(autouse=True)
+def kernels_take_all(monkeypatch):
+    """Or NumPy would answer most tests, whose arrays are small."""
+    monkeypatch.setattr(shortcuts, "forced", False)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def ranges_of(key: Any, shape: Shape) -> list[range]:
     return [range(size)[entry] for size, entry in zip(shape, as_slices, strict=True)]
 
 
-def _spelled(key: Any) -> str:
+def spelled(key: Any) -> str:
     def spell(entry: Any) -> str:
         if not isinstance(entry, slice):
             return "..." if entry is ... else str(entry)
@@ -42,20 +42,20 @@ def strided_slice(dtype: str, shape: Shape, key: Any = ..., order: Shape = ()) -
         x = np.random.default_rng(3).integers(256, size=shape, dtype=np.uint8).astype(dtype)
         return x, key, order or tuple(range(len(shape)))
 
-    name = f"slice {dtype} {shape}" + (f".transpose{order}" if order else _spelled(key))
+    name = f"slice {dtype} {shape}" + (f".transpose{order}" if order else spelled(key))
     size = 2 * math.prod(_selected(shape, key)) * np.dtype(dtype).itemsize
     return Workload(name, "strided_slice", data, bytes=size)
 
 
 def slice_grad(shape: Shape, key: Any) -> Workload:
     part = _selected(shape, key)
-    name, size = f"slice_grad {shape}{_spelled(key)}", 4 * (math.prod(shape) + math.prod(part))
+    name, size = f"slice_grad {shape}{spelled(key)}", 4 * (math.prod(shape) + math.prod(part))
     return Workload(name, "slice_grad", lambda: (random_floats(*part), key, shape), bytes=size)
 
 
 def slice_assign(shape: Shape, key: Any) -> Workload:
     part = _selected(shape, key)
-    name, size = f"slice_assign {shape}{_spelled(key)}", 8 * math.prod(part)
+    name, size = f"slice_assign {shape}{spelled(key)}", 8 * math.prod(part)
     return Workload(
         name, "slice_assign", lambda: (random_floats(*shape), key, random_floats(*part)), size
     )

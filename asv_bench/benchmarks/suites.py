@@ -15,6 +15,7 @@ from .layers import (
     training,
 )
 from .lookups import gather_columns, gather_grad, gather_rows
+from .new_shapes import NEW_SHAPES
 from .workloads import Workload
 
 _CELLS = "LSTM", "GRU"
@@ -91,6 +92,7 @@ SUITES: dict[str, list[Workload]] = {
         *split_and_concat((1000000, 4), 4),
         *split_and_concat((4096, 1024), 256),
     ],
+    "new-shapes": NEW_SHAPES,
     "lstm": [inference("LSTM", sizes) for sizes in _LAYERS],
     "lstm-training": [training("LSTM", sizes) for sizes in _LAYERS],
     "gru": [inference("GRU", sizes) for sizes in _LAYERS],

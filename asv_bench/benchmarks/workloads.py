@@ -20,11 +20,13 @@ Call = Callable[[], Any]
 Shape = tuple[int, ...]
 Weights = dict[str, np.ndarray]
 
+CASES_AT_ONCE = 40  # in one timed call, for workloads whose shapes never repeat
 
 # By job, a name in numbakit that came with it, where that is not the job's own.
 _NEEDS = {
     "slice_grad": "strided_slice_grad",
     "slice_assign": "strided_slice_assign",
+    "new_shapes": "concat",
     "layer": "GRU",
     "layer_with_options": "GRU",
     "training": "GRU",
@@ -100,6 +102,12 @@ class Ours:
         return lambda: nk.concat(parts, axis)
 
     @staticmethod
+    def new_shapes(operation: str, cases: list[tuple[Any, ...]]) -> Call:
+        if operation == "split":
+            return in_turn(lambda x, sizes: nk.split(x, sizes=sizes), cases)
+        return in_turn(getattr(nk, operation), cases)
+
+    @staticmethod
     def gemm(a: np.ndarray, b: np.ndarray) -> Call:
         return lambda: nk.gemm(a, b)
 
@@ -148,6 +156,18 @@ class Ours:
         functions = {"BlockLSTM": nk.rnn.block_lstm, "LSTMBlockCell": nk.rnn.lstm_block_cell}
         function = functions.get(op, nk.rnn.gru_block_cell)
         return lambda: function(**arguments).h
+
+
+def in_turn(operation: Callable[..., Any], cases: list[tuple[Any, ...]]) -> Call:
+    """Each call takes the next few cases, and gives the last array that they made."""
+    fresh = itertools.cycle(cases)
+
+    def call() -> Any:
+        for case in itertools.islice(fresh, CASES_AT_ONCE):
+            result = operation(*case)
+        return result[-1] if isinstance(result, list | tuple) else result
+
+    return call
 
 
 def _training_step(layer: Any, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from asv_bench.benchmarks.copies import tiles_of
-from asv_bench.benchmarks.workloads import Call, Shape, Weights
+from asv_bench.benchmarks.workloads import Call, Shape, Weights, in_turn
 from asv_bench.peers import advance
 
 VERSION = np.__version__
@@ -71,6 +71,17 @@ def split(x: np.ndarray, num: int, axis: int) -> Call:
 
 def concat(parts: list[np.ndarray], axis: int) -> Call:
     return lambda: _library(parts[0]).concatenate(parts, axis=axis)
+
+
+def new_shapes(operation: str, cases: list[tuple[Any, ...]]) -> Call:
+    ways = {
+        "strided_slice": lambda x, key: x[key].copy(),
+        "gather": lambda table, indices: table.take(indices, 0),
+        "concat": np.concatenate,
+        "split": lambda x, sizes: [part.copy() for part in np.split(x, np.cumsum(sizes[:-1]))],
+        "tile": np.tile,
+    }
+    return in_turn(ways[operation], cases)
 
 
 def gemm(a: np.ndarray, b: np.ndarray) -> Call:

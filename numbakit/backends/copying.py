@@ -1,16 +1,18 @@
 """Copying one array to another, which most strided operations come down to."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from numbakit.backends import shortcuts
 from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import needs_numpy
-from numbakit.core.host import Array, Kernel
+from numbakit.core.host import Array, Kernel, is_c_contiguous
 from numbakit.core.marks import deferred, planner, procedure, uninterrupted
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import broadcast_strides
-from numbakit.plans.strided import copy_axes, plan_copy
+from numbakit.plans.strided import STAGED_BYTES, copy_axes, plan_copy
 
 
 def as_broadcast(values: Array, name: str, shape: Shape) -> Array:
@@ -22,15 +24,25 @@ def as_broadcast(values: Array, name: str, shape: Shape) -> Array:
 
 def copier(backend: Backend, target: Array, source: Array) -> Kernel:
     """What broadcasts `source` over `target`, of the same dtype and in other memory."""
-    if needs_numpy(target.dtype):
-        return _numpy_copier(as_broadcast(source, "value", target.shape))
+    if needs_numpy(target.dtype) or shortcuts.copies(target, source):
+        return _numpy_copier(target, source)
+    return _planned_copier(backend, target, source)
+
+
+def _numpy_copier(target: np.ndarray, source: np.ndarray) -> Kernel:
+    if source.shape != target.shape:
+        broadcast_strides(source.shape, source.strides, target.shape, "value")
+    return _assign
+
+
+def _assign(arrays: Sequence[np.ndarray]) -> None:
+    arrays[0][...] = arrays[1]
+
+
+def _planned_copier(backend: Backend, target: Array, source: Array) -> Kernel:
     return _copy_kernel(
         backend, target.shape, target.strides, source.shape, source.strides, target.itemsize
     )
-
-
-def _numpy_copier(values: np.ndarray) -> Kernel:
-    return lambda arrays: np.copyto(arrays[0], values)
 
 
 @planner
@@ -58,8 +70,22 @@ def copy_rarely(backend: Backend, target: Array, source: Array) -> Array:
     return copy_into(backend, target, source)
 
 
+@procedure
 def copy_of(backend: Backend, array: Array) -> Array:
-    return copy_into(backend, backend.empty(array.shape, array.dtype), array)
+    if needs_numpy(array.dtype) or shortcuts.copies(array):
+        return array.copy()
+    copy = backend.empty(array.shape, array.dtype)
+    _planned_copier(backend, copy, array)((copy, array))
+    return copy
+
+
+@procedure
+def for_rereading(backend: Backend, array: Array, items_read: int) -> Array:
+    """`array`, or a contiguous copy if it is small, and is to be read over and over."""
+    items = math.prod(array.shape)
+    if 2 * items > items_read or items * array.itemsize > STAGED_BYTES or is_c_contiguous(array):
+        return array
+    return copy_rarely(backend, backend.empty(array.shape, array.dtype), array)
 
 
 @procedure

@@ -26,7 +26,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--steps", type=step_count, default=1500, help="updates to make (default: %(default)s)"
     )
     commands.add_parser("info", help="show versions, vector width, threads, BLAS and CUDA")
-    commands.add_parser("warmup", help="compile the usual kernels into the cache")
+    warmer = commands.add_parser("warmup", help="compile kernels into the cache")
+    warmer.add_argument(
+        "targets",
+        nargs="*",
+        metavar="FILE_OR_NAME",
+        help=f"a weight file, or one of {', '.join(warmup.BY_NAME)} (default: all those names)",
+    )
     args = parser.parse_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -37,6 +43,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif args.command == "info":
             info.run()
         else:
-            warmup.run()
+            warmup.run(args.targets)
     except KeyboardInterrupt:
         sys.exit(130)

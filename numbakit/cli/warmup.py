@@ -1,8 +1,8 @@
-"""`warmup`: compile the usual kernels now, so that no later call waits for them."""
+"""`warmup`: compile kernels now, so that no later call waits for them."""
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,21 +11,29 @@ import numpy as np
 from tqdm import tqdm
 
 import numbakit as nk
+from numbakit.backends import shortcuts
 from numbakit.backends.cpu import threads
+from numbakit.backends.cpu.lookup import walker
 from numbakit.compiler import cache
 
-_FLOATS = np.float32, np.float64
+_FLOATS, _INDICES = (np.float32, np.float64), (np.int32, np.int64)
 # A kernel is compiled for each power of two up to a cache line, and for the widths between.
 _ROW_BYTES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 
+Job = Callable[[], object]
 
-def lookups() -> None:
-    for index_dtype in (np.int32, np.int64):
-        indices = np.zeros(1000, index_dtype)
-        for width in _ROW_BYTES:
-            nk.gather(np.zeros(2, f"V{width}"), indices)
-        for dtype, width in itertools.product((*_FLOATS, np.int32, np.int64), (1, 2)):
-            nk.scatter_add(np.zeros((2, width), dtype), indices, 1)
+
+def gathers() -> None:
+    for index_dtype, width in itertools.product(_INDICES, _ROW_BYTES):
+        table, indices = np.zeros(2, f"V{width}"), np.zeros(1000, index_dtype)
+        nk.gather(table, indices, out=table[indices])
+
+
+def scatters() -> None:
+    walker.owner_filter()  # the image may be built on one core, and run on many
+    for index_dtype, dtype in itertools.product(_INDICES, (*_FLOATS, *_INDICES)):
+        for width in (1, 2, 32):
+            nk.scatter_add(np.zeros((2, width), dtype), np.zeros(1000, index_dtype), 1)
 
 
 def copies() -> None:
@@ -35,12 +43,33 @@ def copies() -> None:
         for key in (np.s_[::-1], np.s_[::2], np.s_[:, 0], np.s_[:, ::-1]):
             nk.strided_slice_assign(rows, key, nk.strided_slice(rows, key))
     for dtype in _FLOATS:
-        matrix = np.zeros((128, 128), dtype)
-        nk.tile_grad(nk.strided_slice(matrix.T, ...), (1, 128), (128, 1))
-        nk.tile_grad(matrix.T, (128, 1), (1, 128))
-        nk.tile_grad(np.zeros(1 << 17, dtype), 1 << 17, 1)
-        for parts in (2, 3, 4, 8):
-            nk.concat(nk.split(np.zeros((5000, parts), dtype), parts, 1), 1)
+        nk.strided_slice(np.zeros((128, 128), dtype).T, ...)
+
+
+def joins() -> None:
+    for dtype, parts in itertools.product(_FLOATS, (2, 3, 4, 8)):
+        nk.concat(nk.split(np.zeros((5000, parts), dtype), parts, 1), 1)
+
+
+def sums() -> None:
+    for dtype in _FLOATS:
+        matrix = np.zeros((1024, 1024), dtype)
+        nk.tile_grad(matrix[:128], (1, 128), (128, 8))
+        nk.tile_grad(matrix.T, (1024, 1), (1, 1024))
+        nk.tile_grad(matrix.ravel(), matrix.size, 1)
+
+
+def products() -> None:
+    for dtype in _FLOATS:
+        nk.gemm(*np.zeros((2, 100, 100), dtype))
+
+
+def inference(layer: Any) -> None:
+    x = np.zeros((2, 2, layer.input_size), layer.dtype)
+    layer(x)
+    layer(x, lengths=[1, 2])
+    if not (layer.reverse or layer.bidirectional):
+        layer.stream(2).step(x[0])
 
 
 def layers(dtype: type) -> None:
@@ -81,12 +110,43 @@ def compiled_calls() -> None:
         call(x, np.arange(side), out, stream)
 
 
-def run() -> None:
+BY_NAME: dict[str, list[Job]] = {
+    "gather": [gathers],
+    "gather_grad": [scatters],
+    "scatter_add": [scatters],
+    "strided_slice": [copies],
+    "strided_slice_grad": [copies],
+    "strided_slice_assign": [copies],
+    "tile": [copies],
+    "split": [copies],
+    "concat": [copies, joins],
+    "tile_grad": [sums],
+    "gemm": [products],
+    "layers": [partial(layers, dtype) for dtype in _FLOATS],
+    "njit": [compiled_calls],
+}
+
+
+def _jobs_for(target: str) -> Iterator[Job]:
+    if target in BY_NAME:
+        yield from BY_NAME[target]
+        return
+    try:
+        found = nk.load_all(target)
+    except (OSError, ValueError, ImportError) as error:
+        sys.exit(f"error: {target} is not one of {', '.join(BY_NAME)}, and as a file: {error}")
+    yield from (partial(inference, layer) for layer in found.values())
+
+
+def run(targets: Sequence[str]) -> None:
     if trouble := cache.trouble():
         sys.exit(f"error: {trouble}")
-    jobs: list[Callable[[], object]] = [threads.parallel_form, lookups, copies, compiled_calls]
-    jobs += [partial(layers, dtype) for dtype in _FLOATS]
-    for job in tqdm(jobs, desc="Compiling", unit="group"):
-        job()
+    jobs = dict.fromkeys(job for target in targets or BY_NAME for job in _jobs_for(target))
+    before, shortcuts.forced = shortcuts.forced, False
+    try:
+        for job in tqdm([threads.parallel_form, *jobs], desc="Compiling", unit="group"):
+            job()
+    finally:
+        shortcuts.forced = before
     folder = cache.directory()
     print(f"{len(list(folder.glob('*.bin')))} kernels are in {folder}")

@@ -7,6 +7,7 @@ Branches that this or an argument of None decides are dropped. What remains may 
 - lists as `compiler.lists` has them, with displays and comprehensions. A `Shape` is one too, so a
   list must not change once it has gone through `tuple`. A comprehension enters a record that way;
 - an array's `shape`, `strides`, `dtype` and `itemsize`;
+- `is None`, but not on what `:=` assigns, which Numba loses;
 - `raise` with a class and its arguments, among which a list is written `tuple(ints)`.
 """
 

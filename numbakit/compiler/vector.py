@@ -106,6 +106,19 @@ def convert(site: Site, kind: Any, value: Any) -> Any:
     return resize(value, site.llvm_type(site.result))
 
 
+@primitive(lambda bits: Vector(types.float32, bits.lanes)(bits))
+def widen_halves(site: Site, bits: Any) -> Any:
+    """From the bits of float16s. This and the next need `target.converts_halves`."""
+    halves = site.builder.bitcast(bits, ir.VectorType(ir.HalfType(), bits.type.count))
+    return site.builder.fpext(halves, site.llvm_type(site.result))
+
+
+@primitive(lambda singles: Vector(types.uint16, singles.lanes)(singles))
+def round_to_halves(site: Site, singles: Any) -> Any:
+    halves = site.builder.fptrunc(singles, ir.VectorType(ir.HalfType(), singles.type.count))
+    return site.builder.bitcast(halves, site.llvm_type(site.result))
+
+
 @primitive(lambda vectors: vectors.dtype(vectors))
 def sum_each(site: Site, vectors: Any) -> Any:
     """One vector of the sums of n vectors of n lanes, each summed as a balanced tree."""

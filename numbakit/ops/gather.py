@@ -1,18 +1,24 @@
 """Gather, its gradient, and scatter-add."""
 
+import math
 from typing import Any
 
+import numpy as np
+
+from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
-from numbakit.backends.copying import apart_from, as_broadcast, copy_rarely
+from numbakit.backends.copying import apart_from, as_broadcast, copy_of, copy_rarely, for_rereading
 from numbakit.core.dtypes import check_summable, needs_numpy
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, mark_written
-from numbakit.core.marks import by_type
+from numbakit.core.marks import by_type, python_only
 from numbakit.core.scalars import Shape, as_int, as_shape
 from numbakit.indexmath import MODES, RAISE
 from numbakit.ops.arguments import as_cast, as_indices, as_result
 from numbakit.plans.axes import check_addressable
 from numbakit.plans.lookups import Pairing, mode_number, plan_pairing
+
+_FEW_COLUMNS = 16
 
 
 def gather(
@@ -57,8 +63,17 @@ def gather(
     """
     backend = backend_of(params, out, indices)
     table, chosen = backend.as_array(params, "params"), as_indices(backend, indices)
+    if out is None:
+        taken = shortcuts.taken(table, chosen, axis, batch_dims, mode)
+        if taken is not None:
+            return taken
     pairs = _pairing(table.shape, chosen.shape, axis, batch_dims, mode)
+    if out is None:
+        columns = _as_slice(pairs, table, chosen)
+        if columns is not None:
+            return copy_of(backend, columns)
     rows = as_result(backend, out, pairs.rows_shape, table.dtype)
+    table = for_rereading(backend, table, math.prod(pairs.rows_shape))
     if out is None:
         backend.copy_rows(pairs, table, chosen, rows)
         return backend.result(rows)
@@ -173,6 +188,22 @@ def scatter_add(
     mark_written(target)
     backend.add_rows(pairs, table, chosen, rows, False)
     return target
+
+
+@python_only
+def _as_slice(pairs: Pairing, table: Array, indices: Array) -> Array | None:
+    """A few evenly spaced columns, as in a swap of channels, which a copy shuffles many at once."""
+    if not (pairs.axis and indices.ndim == 1 and 0 < len(indices) <= _FEW_COLUMNS):
+        return None
+    if pairs.batch or type(table) is not np.ndarray:
+        return None
+    columns = indices.tolist()
+    first, step = columns[0], columns[1] - columns[0] if len(columns) > 1 else 1
+    key = slice(first, first + step * len(columns), step or 1)
+    key = key if key.stop >= 0 else slice(first, None, key.step)
+    if list(range(table.shape[pairs.axis])[key][: _FEW_COLUMNS + 1]) != columns:
+        return None
+    return table[(slice(None),) * pairs.axis + (key,)]
 
 
 def _pairing(table: Shape, indices: Shape, axis: Any, batch_dims: Any, mode: Any) -> Pairing:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
-from numbakit.backends.copying import apart_from, as_broadcast, copier, copy_into, run_both
+from numbakit.backends.copying import apart_from, as_broadcast, copier, copy_into, copy_of, run_both
 from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import casts_surely, needs_numpy
 from numbakit.core.errors import BadValueError
@@ -16,12 +17,11 @@ from numbakit.core.scalars import Shape, as_shape
 from numbakit.ops.arguments import as_cast, as_result
 from numbakit.ops.keys import Key, as_key, select, selected_ranges
 from numbakit.plans.axes import Axis, check_addressable
-from numbakit.plans.strided import Range, copy_axes, plan_copy, plan_zeros_around
+from numbakit.plans.strided import STAGED_BYTES, Range, copy_axes, plan_copy, plan_zeros_around
 
 # A smaller gradient stays in the cache while it is zeroed, and a larger one comes as fresh pages,
 # which the system has zeroed already.
-_CACHED_BYTES, _FRESH_BYTES = 256 << 10, 32 << 20
-_STAGED_CAST_BYTES = 1 << 20
+_CACHED_BYTES, _FRESH_BYTES = STAGED_BYTES, 32 << 20
 
 
 def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
@@ -48,12 +48,13 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     """
     backend = backend_of(x, out)
     view = select(backend.as_array(x, "x"), as_key(key))
+    if out is None:
+        return backend.result(copy_of(backend, view))
     result = as_result(backend, out, view.shape, view.dtype)
-    if out is not None:
-        view = apart_from(backend, result, view)
-        mark_written(out)
+    view = apart_from(backend, result, view)
+    mark_written(out)
     copy_into(backend, result, view)
-    return backend.result(result) if out is None else out
+    return out
 
 
 def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> Array:
@@ -81,7 +82,8 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
     values, key, shape = backend.as_array(grad, "grad"), as_key(key), as_shape(shape)
     dtype = values.dtype
     size = check_addressable(shape, dtype.itemsize)
-    is_zeroed = out is None and not _CACHED_BYTES <= size < _FRESH_BYTES
+    is_one_pass = _CACHED_BYTES <= size < _FRESH_BYTES and not shortcuts.pads(values, shape, size)
+    is_zeroed = out is None and not is_one_pass
     result = backend.zeros(shape, dtype) if is_zeroed else as_result(backend, out, shape, dtype)
     view = select(result, key)
     if values.shape != view.shape:
@@ -157,10 +159,10 @@ def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
 @python_only
 def _cast_in_place(backend: Backend, x: Any, view: Array, value: Any) -> bool:
     """Write a large value of another dtype with no temporary, if that cannot fail halfway."""
-    if view.nbytes <= _STAGED_CAST_BYTES or not hasattr(value, "__array__"):
+    if view.nbytes <= STAGED_BYTES or not hasattr(value, "__array__"):
         return False
     given = backend.as_array(value, "value")
-    is_large_cast = given.dtype != view.dtype and given.nbytes > _STAGED_CAST_BYTES
+    is_large_cast = given.dtype != view.dtype and given.nbytes > STAGED_BYTES
     if not (is_large_cast and casts_surely(given.dtype, view.dtype)):
         return False
     given = as_broadcast(given, "value", view.shape)

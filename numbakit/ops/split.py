@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import copy_of, copy_rarely
 from numbakit.backends.interface import Backend
@@ -61,6 +62,9 @@ def split(
         cuts = plan_cuts(whole.shape, axis, as_ints(sizes, "sizes"))
     copies_all = copy is not None and as_flag(copy, "copy")
     if copies_all and not needs_numpy(whole.dtype):
+        copies = shortcuts.parts(whole, cuts)
+        if copies is not None:
+            return copies
         parts = [backend.empty(shape, whole.dtype) for shape in cuts.shapes]
         _splitter(backend, cuts, whole.strides, whole.itemsize)([whole] + parts)
         return _for_user(backend, parts)
@@ -113,6 +117,9 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     array
     """
     given = _as_sequence(arrays)
+    by_numpy = shortcuts.joins(given, axis)
+    if by_numpy and out is None and (whole := shortcuts.joined(given, axis)) is not None:
+        return whole
     backend = _backend_among(given, out)
     parts = _as_parts(backend, given)
     layouts = tuple([(part.shape, part.strides, part.dtype) for part in parts])
@@ -122,7 +129,7 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     if is_staged:
         joined = backend.empty(joining.shape, joining.dtype)
     mark_written(out)
-    if in_python(joining.converts):
+    if in_python(joining.converts or (by_numpy and type(joined) is np.ndarray)):
         np.concatenate(parts, joining.axis, joined)
     else:
         _joiner(backend, joining, joined.strides)([joined] + parts)

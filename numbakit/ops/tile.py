@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
-from numbakit.backends.copying import apart_from, copy_rarely
+from numbakit.backends.copying import apart_from, copy_rarely, for_rereading
 from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import check_summable, needs_numpy
 from numbakit.core.host import Array, Kernel, mark_written
-from numbakit.core.marks import planner
+from numbakit.core.marks import planner, procedure
 from numbakit.core.scalars import Shape, as_ints, as_shape
 from numbakit.ops.arguments import as_result
 from numbakit.plans.strided import plan_copy
-from numbakit.plans.tiling import check_gradient, plan_tile_sum, tile_axes, tiled_shape
+from numbakit.plans.tiling import check_gradient, in_stages, plan_tile_sum, tile_axes, tiled_shape
 
 
 def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
@@ -41,15 +42,22 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     """
     backend = backend_of(x, out)
     source, counts = backend.as_array(x, "x"), as_ints(multiples, "multiples")
+    if out is None:
+        tiled = shortcuts.tiled(source, counts)
+        if tiled is not None:
+            return tiled
     shape = tiled_shape(source.shape, counts, source.itemsize)
     result = as_result(backend, out, shape, source.dtype)
     if out is not None:
         source = apart_from(backend, result, source)
         mark_written(out)
     if not needs_numpy(source.dtype):
-        size = source.itemsize
-        copy = _tiler(backend, source.shape, source.strides, counts, result.strides, size)
-        copy((result, source))
+        source = for_rereading(backend, source, math.prod(shape))
+        inner, counts = in_stages(source.shape, counts, source.itemsize)
+        if len(inner):
+            staged = backend.empty(tiled_shape(source.shape, inner, source.itemsize), source.dtype)
+            source = _tile_into(backend, staged, source, inner)
+        _tile_into(backend, result, source, counts)
     elif result.size:
         result[...] = np.tile(source, counts)
     return backend.result(result) if out is None else out
@@ -88,11 +96,19 @@ def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Arra
         terms = apart_from(backend, result, terms)
         mark_written(out)
     if math.prod(terms.shape):
+        terms = for_rereading(backend, terms, 2 * math.prod(terms.shape))  # a copy reads faster
         add = _summer(backend, terms.shape, terms.strides, counts, shape, result.strides, dtype)
         add((result, terms))
     else:
         copy_rarely(backend, result, backend.zeros((1,), dtype))
     return backend.result(result) if out is None else out
+
+
+@procedure
+def _tile_into(backend: Backend, result: Array, source: Array, multiples: Shape) -> Array:
+    copy = _tiler(backend, source.shape, source.strides, multiples, result.strides, source.itemsize)
+    copy((result, source))
+    return result
 
 
 @planner

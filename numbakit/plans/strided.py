@@ -7,6 +7,8 @@ from numbakit.core.marks import procedure
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import Axis, merge_axes, merge_into_width
 
+STAGED_BYTES = 1 << 20  # a temporary this small stays in the cache
+
 
 class CopyPlan(NamedTuple):
     """Move `width` bytes at every point of `axes`, between two of the kernel's arrays.

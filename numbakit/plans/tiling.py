@@ -4,6 +4,7 @@ Both see the tiled array as having two axes for each of the input's: (m0, n0, m1
 multiples m and sizes n.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -11,7 +12,9 @@ from numbakit.core.errors import BadValueError
 from numbakit.core.marks import planner
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import Axis, check_addressable
-from numbakit.plans.strided import SumPlan, own_axes, plan_sum
+from numbakit.plans.strided import STAGED_BYTES, SumPlan, own_axes, plan_sum
+
+_LONG_RUN = 512
 
 
 def _padded(values: Sequence[int], rank: int, axis: int) -> int:
@@ -42,6 +45,21 @@ def check_gradient(grad: Shape, multiples: Shape, shape: Shape, itemsize: int) -
     if grad != tiled:
         message = "grad has shape {}, but multiples = {} tile shape {} to {}"
         raise BadValueError(message, tuple(grad), tuple(multiples), tuple(shape), tuple(tiled))
+
+
+@planner
+def in_stages(shape: Shape, multiples: Shape, itemsize: int) -> tuple[Shape, Shape]:
+    """Multiples that first make short rows long, if that pays, and those that then remain."""
+    first, run, outer = len(multiples), itemsize, list(multiples)
+    while first > 0 and run < _LONG_RUN:
+        first -= 1
+        run *= multiples[first] * _padded(shape, len(multiples), first)
+        outer[first] = 1
+    count = math.prod(multiples[first:])
+    size = count * math.prod(shape) * itemsize
+    if count > 1 and math.prod(outer) >= 4 and 0 < size <= STAGED_BYTES:
+        return multiples[first:], tuple(outer)
+    return multiples[:0], multiples
 
 
 def tile_axes(shape: Shape, strides: Shape, multiples: Shape, tiled_strides: Shape) -> list[Axis]:

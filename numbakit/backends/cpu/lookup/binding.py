@@ -15,13 +15,13 @@ from numbakit.core.scalars import Shape
 from numbakit.indexmath import power_of_two_in
 from numbakit.plans.lookups import LookupPlan, Pairing, Strides, plan_check, plan_lookups
 
-_NEAR_ROW_NS, _FAR_ROW_NS, _BYTE_NS = 2, 16, 0.1
+_NEAR_NS, _FAR_NS = (1.5, 0.04), (16.0, 0.1)  # of a row, and of each of its bytes
 _FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
 _CACHED_BYTES = 1 << 20  # a table this small is not worth prefetching
 _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a row
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
-_TAKEN_BYTES = 16 << 20  # on a larger table, the walker's prefetching beats a taker
-_MANY_ITEMS = 256  # fewer do not repay compiling one
+_TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items, or for wide rows
+_MANY_ITEMS, _WIDEST_ITEM = 256, 16  # fewer do not repay compiling one
 _BYTE = np.dtype(np.uint8)
 
 
@@ -40,7 +40,9 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
     else:
         split = jobs.BY_TABLE_ROWS if adds else jobs.BY_LOOKUPS
 
-    is_cached = plan.size * abs(plan.stride) <= _CACHED_BYTES and plan.sweeps == 1
+    is_wide_copy = plan.width >= 2 * CACHE_LINE and not adds
+    near = _TAKEN_BYTES if is_wide_copy else _CACHED_BYTES
+    is_cached = plan.size * abs(plan.stride) <= near and plan.sweeps == 1
     is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
     if is_cached or is_streamed:
         return Route(split, few_lookups or close_sweep, jobs.BLOCK // 4, 0, 0)
@@ -60,8 +62,8 @@ def _bind(
     copy_bytes: int = 0,
     blank: int = 0,
 ) -> Kernel:
-    row = _FAR_ROW_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_ROW_NS
-    workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * _BYTE_NS))
+    row, byte = _FAR_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_NS
+    workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * byte))
     route = _route(plan, workers, adds, copies)
     shares_rows = workers > 1 and route.split == jobs.BY_TABLE_ROWS
     job = Job(
@@ -83,19 +85,20 @@ def _bind(
 
 
 @procedure
-def _takes_items(plan: LookupPlan, itemsize: int, index_dtype: np.dtype) -> bool:
-    if plan.lookups < _MANY_ITEMS or plan.size * itemsize > _TAKEN_BYTES or is_swapped(index_dtype):
+def _takes_items(plan: LookupPlan, index_dtype: np.dtype) -> bool:
+    if plan.lookups * plan.sweeps < _MANY_ITEMS or is_swapped(index_dtype):
         return False
-    _, table_step, _, index_step = plan.lookup_axes[0]
+    _, table_step, rows_step, index_step = plan.lookup_axes[0]
     is_run = len(plan.lookup_axes) == 1 and index_step == index_dtype.itemsize and not table_step
-    is_word = itemsize <= 16 and itemsize & (itemsize - 1) == 0
-    return is_run and is_word and plan.sweeps == 1 and plan.width == plan.stride == itemsize
+    is_dense = plan.width == plan.stride and (plan.sweeps == 1 or abs(rows_step) <= plan.width)
+    is_small = plan.width <= _WIDEST_ITEM and plan.size * plan.width <= _TAKEN_BYTES
+    return is_run and is_dense and is_small
 
 
 @planner
 def checker(pairs: Pairing, in_indices: Shape, index_dtype: np.dtype) -> Kernel:
     plan = plan_check(pairs, in_indices)
-    taker = items.item_checker(index_dtype) if _takes_items(plan, 0, index_dtype) else NULL
+    taker = items.item_checker(index_dtype) if _takes_items(plan, index_dtype) else NULL
     return _bind(plan, index_dtype, NULL, taker)
 
 
@@ -104,8 +107,7 @@ def copier(pairs: Pairing, strides: Strides, itemsize: int, index_dtype: np.dtyp
     plan = plan_lookups(pairs, strides, itemsize)
     if not plan.sweeps:  # nothing moves, but the indices are still checked
         return checker(pairs, strides[2], index_dtype)
-    takes = _takes_items(plan, itemsize, index_dtype)
-    taker = _item_copier(itemsize, index_dtype) if takes else NULL
+    taker = _item_copier(plan.width, index_dtype) if _takes_items(plan, index_dtype) else NULL
     return _bind(plan, index_dtype, _row_copier(min(plan.width, 2 * CACHE_LINE)), taker)
 
 
@@ -123,8 +125,7 @@ def adder(
     if not plan.sweeps:
         return checker(pairs, strides[2], index_dtype)
     mover = _row_adder(dtype, plan.width == addend_size(dtype))
-    takes = _takes_items(plan, dtype.itemsize, index_dtype)
-    taker = _item_adder(dtype, index_dtype) if takes else NULL
+    taker = _item_adder(dtype, plan.width, index_dtype) if _takes_items(plan, index_dtype) else NULL
     return _bind(plan, index_dtype, mover, taker, True, copies, copy_bytes, _negative_zeros(dtype))
 
 
@@ -134,13 +135,13 @@ def offset_writer(pairs: Pairing, strides: Strides, index_dtype: np.dtype) -> Ke
 
 
 @remembered
-def _item_copier(itemsize: int, index_dtype: np.dtype) -> Taker:
-    return items.item_taker(_BYTE, itemsize, index_dtype, False)
+def _item_copier(width: int, index_dtype: np.dtype) -> Taker:
+    return items.item_taker(_BYTE, width, index_dtype, False)
 
 
 @remembered
-def _item_adder(dtype: np.dtype, index_dtype: np.dtype) -> Taker:
-    return items.item_taker(addend_dtype(dtype), dtype.itemsize, index_dtype, True)
+def _item_adder(dtype: np.dtype, width: int, index_dtype: np.dtype) -> Taker:
+    return items.item_taker(addend_dtype(dtype), width, index_dtype, True)
 
 
 @remembered

@@ -46,7 +46,7 @@ class Pass(NamedTuple):
 
 Mover = Callable[[Pass], None]
 Reader = Callable[["Call", int, int, Ints, Ints], int]
-Taker = Callable[["Call", Bytes, int, int], int]
+Taker = Callable[["Call", Bytes, int, int, int, int], int]
 OwnerFilter = Callable[["Call", int, int, Ints, int, Ints, Ints], int]
 
 

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from numbakit.backends.cpu.lookup import binding
+from numbakit.backends.cpu.strided.conversion import converted
 from numbakit.compiler.frame import NULL
 from numbakit.core.dtypes import computing_dtype, is_long_double
 from numbakit.core.host import Array
 from numbakit.core.marks import python_only
 from numbakit.indexmath import FILL
 from numbakit.plans.lookups import Pairing, plan_pairing, run_lookup
+
+_SMALL_TABLE = 16 << 10  # items, which are converted sooner than picked
 
 
 def copy_rows(pairs: Pairing, table: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
@@ -47,19 +50,28 @@ def add_rows(
 def _add_converted(
     add: Callable[..., None], pairs: Pairing, table: Array, indices: Array, rows: Array
 ) -> None:
-    """Sum in a kernel's dtype, converting no more rows of the table than there are lookups."""
+    """Sum in a kernel's dtype, converting no more rows of a large table than there are lookups."""
+    dtype, size, axis = computing_dtype(table.dtype), table.shape[pairs.axis], pairs.axis
     touched: Any = ...
-    if indices.size < table.shape[pairs.axis]:
-        named = _row_numbers(pairs, indices)
-        distinct = np.unique(named[named >= 0])
-        indices = np.where(named >= 0, np.searchsorted(distinct, named), -1)
-        touched = (slice(None),) * pairs.axis + (distinct,)
-    sums = table[touched].astype(computing_dtype(table.dtype))
+    if indices.size < size and table.size > _SMALL_TABLE:
+        distinct, indices = _renumbered(_row_numbers(pairs, indices), size)
+        touched = (slice(None),) * axis + (distinct,)
+    sums = converted(table[touched], dtype)
     if touched is not ...:
-        pairs = plan_pairing(sums.shape, indices.shape, pairs.axis, pairs.batch, FILL)
-    add(pairs, sums, indices, rows.astype(sums.dtype), False)
-    with np.errstate(over="ignore"):  # as silent as the sums of other dtypes
-        table[touched] = sums
+        pairs = plan_pairing(sums.shape, indices.shape, axis, pairs.batch, FILL)
+    add(pairs, sums, indices, converted(rows, dtype), False)
+    table[touched] = converted(sums, table.dtype)
+
+
+def _renumbered(named: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows that are named, and each lookup's place among them, or -1. With no sort."""
+    rows = np.maximum(named, -1)
+    found = rows[rows >= 0]
+    places = np.empty(size + 1, np.min_scalar_type(-1 - len(found)))
+    places[found] = order = np.arange(len(found))
+    distinct = found[places[found] == order]
+    places[distinct], places[-1] = order[: len(distinct)], -1
+    return distinct, places[rows].astype(np.intp)
 
 
 def _row_numbers(pairs: Pairing, indices: np.ndarray) -> np.ndarray:

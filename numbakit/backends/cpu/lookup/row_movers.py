@@ -8,12 +8,20 @@ from numba import types
 
 from numbakit.backends.cpu.lookup.jobs import GROUP, Mover, Pass
 from numbakit.compiler.jit import helper, routine
-from numbakit.compiler.pointer import CACHE_LINE, Bytes, keep_rolled, prefetch_far, zero_items
+from numbakit.compiler.pointer import (
+    CACHE_LINE,
+    Bytes,
+    address_of,
+    keep_rolled,
+    prefetch,
+    prefetch_far,
+    zero_items,
+)
 from numbakit.compiler.vector import Vector, load, store
 from numbakit.indexmath import NOWHERE
 
 COPY, COPY_TWICE, ADD = range(3)
-_STREAM_LEAD = 32 * CACHE_LINE
+_STREAM_LEAD, _STORE_LEAD = 32 * CACHE_LINE, 16 * CACHE_LINE
 _NO_ROW_BELOW = NOWHERE // 2
 # Where speculative store bypass is off, as on many cloud hosts, a load waits for the addresses of
 # all earlier stores. Reading the offsets of narrow rows in groups breaks that chain.
@@ -111,7 +119,10 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
                 if not adds:
                     zero_items(row, width)
                 continue
-            while at < last + adds:  # a copy's last line overlaps the one before
+            if not adds:  # stores between the first and the last fill whole cache lines
+                store(row, load(line, found))
+                at = -address_of(row) & (CACHE_LINE - 1)
+            while at < last + adds:
                 keep_rolled()
                 if head:
                     _prefetch_next(found, next_found, at + head, width)
@@ -120,6 +131,7 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
                 if adds:
                     store(found + at, load(line, found + at) + load(line, row + at))
                 else:
+                    prefetch(row + (at + _STORE_LEAD))
                     store(row + at, load(line, found + at))
                 at += CACHE_LINE
             if head:

@@ -134,7 +134,7 @@ def walker() -> threads.KernelRoutine:
         for word in range(job.copy_bytes // 8):
             pointer_to(types.int64, table)[word] = job.blank
         if job.taker and not owns_rows:
-            first = job.taker(call, table, first, last)
+            first = job.taker(call, table, first, last, point, last_point)
 
         while point < last_point and first < last:
             points = run = in_table = in_rows = 0

@@ -1,20 +1,27 @@
 """Between a contiguous segment and an array that is strided, byte-swapped or in short floats."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba import types
 
-from numbakit.backends.cpu.grids import Grid, point_at, steps_of
+from numbakit.backends.cpu import threads
+from numbakit.backends.cpu.grids import Grid, grid_of, point_at, steps_of
+from numbakit.compiler.frame import Kept
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import Bytes, Items, pointer_to, swap_bytes
-from numbakit.compiler.vector import load, store
+from numbakit.compiler.target import converts_halves
+from numbakit.compiler.unboxing import kept
+from numbakit.compiler.vector import Vector, load, round_to_halves, store, widen_halves
+from numbakit.indexmath import ALL_GOOD
 
 _INFINITY, _FLOAT16_INFINITY = 0x7F800000, 0x7C00
 _REBIAS = (127 - 15) << 23  # between the exponents of float16 and float32
-
+_LANES, _MANY_ITEMS = 16, 1024
+_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_ENDLESS = kept(grid_of([(1 << 62, _HALF.itemsize, 0, 0)]))  # walks any contiguous halves
 
 Converter = Callable[[Grid, Bytes, int, int, Items], None]
 
@@ -56,13 +63,22 @@ def converter(element: np.dtype, stored: str, is_native: bool, reads: bool) -> C
     is_float16, is_bfloat16 = stored == "float16", stored == "bfloat16"
     bits = numba.from_dtype(np.dtype(f"u{element.itemsize}"))
     stored_bits = types.uint16 if is_float16 or is_bfloat16 else bits
+    is_wide = is_float16 and is_native and converts_halves()
+    halves, singles = Vector(types.uint16, _LANES), Vector(types.float32, _LANES)
 
     def convert(grid: Grid, data: Bytes, position: int, count: int, segment: Items) -> None:
         step, words = steps_of(grid)[0], pointer_to(bits, segment)
         while count:
             run, at, _, _ = point_at(grid, position)
             run = run if run < count else count
-            for n in range(run):
+            done = run & -_LANES if is_wide and step == 2 else 0
+            if is_wide:
+                for n in range(0, done, _LANES):
+                    if reads:
+                        store(words + n, widen_halves(load(halves, data + (at + 2 * n))))
+                    else:
+                        store(data + (at + 2 * n), round_to_halves(load(singles, words + n)))
+            for n in range(done, run):
                 place = data + (at + n * step)
                 if reads:
                     value = load(stored_bits, place)
@@ -82,3 +98,36 @@ def converter(element: np.dtype, stored: str, is_native: bool, reads: bool) -> C
             words, position, count = words + run, position + run, count - run
 
     return convert
+
+
+class _Call(NamedTuple):
+    converter: Converter
+    halves: Bytes
+    singles: Items
+    count: int
+    grid: Kept[Grid]
+
+
+@routine
+def whole_converter(element: np.dtype) -> threads.KernelRoutine:
+    def convert(call: _Call, part: int, parts: int) -> int:
+        call.converter(call.grid, call.halves, 0, call.count, call.singles)
+        return ALL_GOOD
+
+    return convert
+
+
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`array.astype(dtype)`, silently. NumPy converts float16 in software, ten times slower."""
+    if (
+        array.size < _MANY_ITEMS
+        or {array.dtype, dtype} != {_HALF, _SINGLE}
+        or not converts_halves()
+    ):
+        with np.errstate(over="ignore"):
+            return array.astype(dtype)
+    source, result = np.ascontiguousarray(array), np.empty(array.shape, dtype)
+    halves, singles = (source, result) if dtype == _SINGLE else (result, source)
+    convert = converter(_SINGLE, "float16", True, dtype == _SINGLE)
+    threads.run(whole_converter(_SINGLE), _Call(convert, halves, singles, array.size, _ENDLESS))
+    return result

@@ -21,6 +21,7 @@ from numbakit.compiler.pointer import (
     Bytes,
     Ints,
     address_of,
+    copy_items,
     keep_rolled,
     prefetch,
     prefetch_far,
@@ -39,6 +40,9 @@ from numbakit.compiler.vector import (
     zeros,
 )
 from numbakit.core.marks import remembered
+
+_LONG_RUN = 8 << 10  # from where C's memcpy need not read the lines that it overwrites
+_STORE_LEAD = 16 * CACHE_LINE  # a store that misses would hold up all later ones
 
 Mover = Callable[["Loop", Bytes, Bytes, int, int, Ints], None]
 
@@ -67,10 +71,13 @@ def item_mover(unit: int) -> Mover:
 
     def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
         last = loop.width - unit
+        lead = loop.source_row * (1 if loop.source_row >= CACHE_LINE else 32)
         while rows:
             to, of, n = target, source, columns
             while n:
                 keep_rolled()
+                prefetch(to + 2 * loop.target_row)
+                prefetch(of + lead)
                 store(to, load(word, of))
                 if last:
                     store(to + last, load(word, of + last))
@@ -100,6 +107,7 @@ def joining_mover(unit: int, count: int) -> Mover:
                     next_block = of + columns * loop.source_step
                     prefetch_far(next_block + sources[n % count])
                     prefetch_far(next_block + sources[(n + count // 2) % count])
+                prefetch(to + _STORE_LEAD)
                 for k in range(count):
                     if last:
                         store(to + (k * loop.width + last), load(word, of + (sources[k] + last)))
@@ -118,16 +126,14 @@ def run_mover() -> Mover:
     def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
         last = columns - CACHE_LINE
         while rows:
-            if last < 0:  # the end of a row that two blocks share
-                at = 0
-                while at < columns:
-                    keep_rolled()
-                    target[at], at = source[at], at + 1
+            if last < 0 or columns >= _LONG_RUN:  # the first: the end of a row that blocks share
+                copy_items(target, source, columns)
             else:
                 # Stores between the first and the last fill whole cache lines.
                 store(target, load(line, source))
                 at = CACHE_LINE - (address_of(target) & (CACHE_LINE - 1))
                 while at < last:
+                    prefetch(target + (at + loop.target_row))
                     store(target + at, load(line, source + at))
                     at += CACHE_LINE
                 store(target + last, load(line, source + last))
@@ -153,6 +159,7 @@ def square_mover(width: int) -> Mover:
             while n:
                 for line in range(side):
                     prefetch(of + (line * loop.source_line + 2 * CACHE_LINE))
+                    prefetch(to + (line * loop.target_line + 2 * CACHE_LINE))
                 values = transpose(load_each(square, of, loop.source_line, side))
                 store_each(to, loop.target_line, values, side)
                 to, of, n = to + loop.target_step, of + loop.source_step, n - 1
@@ -190,6 +197,7 @@ def pattern_mover(windows: int, has_gaps: bool) -> Mover:
                         if loop.lead:
                             prefetch_far(ahead + start)
                         value = pick_bytes(instruction, load(vector, base + start), order, value)
+                    prefetch(to + (at + 2 * loop.target_step))
                     if has_gaps:
                         store_flagged(to + at, value, load(vector, orders + windows * plane))
                     else:
