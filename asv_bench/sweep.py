@@ -76,7 +76,7 @@ class Cases:
 
     def scatter_add(self) -> Case:
         x, indices, axis = self._lookups()
-        updates, other = self._array(x.take(indices, axis).shape, x.dtype), x.copy("K")
+        updates, other = self._array(x.take(indices, axis).shape, x.dtype), _twin(x)
         key = (slice(None),) * axis + (indices,)
         return Case(
             f"{_described(x)}, {len(indices)} on axis {axis}",
@@ -104,10 +104,11 @@ class Cases:
     def strided_slice_assign(self) -> Case:
         key = self._key((x := self._array()).shape)
         value = self._array(x[key].shape, x.dtype)
+        other = _twin(x)
         return Case(
             f"{_described(x)}{spelled(key)} from strides {value.strides}",
             lambda: nk.strided_slice_assign(x, key, value),
-            lambda: x.__setitem__(key, value) or x,
+            lambda: other.__setitem__(key, value) or other,
         )
 
     def tile(self) -> Case:
@@ -154,6 +155,15 @@ class Cases:
 
 
 OPERATIONS = [name for name in vars(Cases) if not name.startswith("_")]
+
+
+def _twin(x: np.ndarray) -> np.ndarray:
+    """A copy with the same strides."""
+    if x.base is None:
+        return x.copy("K")
+    return np.ndarray(
+        x.shape, x.dtype, x.base.copy("K"), x.ctypes.data - x.base.ctypes.data, x.strides
+    )
 
 
 def _described(x: np.ndarray) -> str:

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from asv_bench import peers, race
-from asv_bench.benchmarks import cells, copies, features, layers, lookups
+from asv_bench import peers, race, sweep
+from asv_bench.benchmarks import cells, copies, features, layers, lookups, new_shapes
 from numbakit import rnn
+from numbakit.backends import shortcuts
 from tests.conftest import peer
 
 WORKLOADS = [
@@ -17,6 +18,7 @@ WORKLOADS = [
     copies.slice_grad((5, 6), slice(None, None, 2)),
     copies.slice_assign((5, 6), (..., 1)),
     copies.gemm(5),
+    *new_shapes.NEW_SHAPES,
     *copies.tile_and_grad((2, 3), (4, 5)),
     *copies.split_and_concat((4, 6), 3),
     *(
@@ -47,6 +49,14 @@ def test_the_peers_do_the_same_job(workload):
     for module in ("onnx", *peers.PEERS.values()):
         peer(module)
     assert len(race.enter(workload, peers.installed(list(peers.PEERS)))) > 1
+
+
+@pytest.mark.slow
+def test_the_sweep_agrees_with_numpy(monkeypatch):
+    monkeypatch.setattr(shortcuts, "forced", None)
+    with np.errstate(over="ignore"):
+        for case in sweep.cases(180):
+            sweep.check(case)
 
 
 def test_a_report_shows_a_loss(monkeypatch, capsys):

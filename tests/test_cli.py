@@ -2,11 +2,13 @@ import re
 
 import numpy as np
 import pytest
+from llvmlite import binding
 
+import numbakit as nk
 from numbakit.cli import demo, main
 from numbakit.cli.language_model import LanguageModel
 from numbakit.compiler import cache
-from tests.processes import finish, start
+from tests.processes import ROOT, finish, run_python, start
 from tests.reference_rnn import slope
 
 TEXT = "Le cœur a ses raisons, évidemment.\n" * 60
@@ -103,3 +105,42 @@ numba.njit(function)(nk.LSTM(8, 5).stream(), np.ones((3, 4), np.float32))
 print(written)
 """
     assert finish(start("-c", inside_njit)) == "[]"
+
+
+def kernels_in(folder):
+    return {file.stem for file in folder.rglob("*.bin")}
+
+
+@pytest.mark.slow
+def test_the_container_recipe_serves_another_processor(tmp_path):
+    page = (ROOT / "docs" / "threads-and-cache.md").read_text(encoding="utf-8")
+    recipe = page.partition("```dockerfile")[2]
+    settings = dict(re.findall(r'(NUMBA_CPU_\w+)="?([\w-]*)', recipe.partition("```")[0]))
+    if not binding.get_host_cpu_features().get("avx2"):
+        pytest.skip("the recipe is for x86-64 with AVX2")
+    options = {**settings, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    np.savez(model := tmp_path / "model.npz", **nk.LSTM(40, 96, 2).state_dict())
+    finish(start("-m", "numbakit", "warmup", model, "gather", **options, NUMBA_NUM_THREADS=1))
+    warmed = kernels_in(tmp_path)
+    assert not [name for name in warmed if re.search("float64|summer|pattern|gradient", name)]
+    code = f"""
+        from llvmlite import binding
+        features = binding.get_host_cpu_features()
+        features.clear()
+        binding.get_host_cpu_name = lambda: "znver2"
+        binding.get_host_cpu_features = lambda: features
+        import numpy as np, numbakit as nk
+        layer = nk.load({str(model)!r})
+        x = nk.gather(np.ones((100_000, 40), np.float32), np.arange(6400).reshape(100, 64))
+        print(layer(x)[0].shape, layer(x[:1, :1])[0].shape, layer.stream().step(x[0, 0]).shape)
+    """
+    assert run_python(code, **options) == "(100, 64, 96) (1, 1, 96) (96,)"
+    assert kernels_in(tmp_path) == warmed
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"), [("gahter", "must end in one of"), ("missing.npz", "No such file")]
+)
+def test_warmup_refuses_what_is_neither_a_name_nor_a_file(target, cause):
+    with pytest.raises(SystemExit, match=f"^error: {target} is not one of gather, .*{cause}"):
+        main(["warmup", "gather", target])

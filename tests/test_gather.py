@@ -1,5 +1,6 @@
 """gather, gather_grad and scatter_add against plain NumPy."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -143,6 +144,42 @@ def test_every_row_width(rng):
         case = random_case(rng, (7, width), (11,), 0, mode="fill")
         check_gather(case, random_bits(rng, case.shape, "u1"), "c")
         check_sums(rng, case, "i1", "c", "c")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("count", "rows"), [(3, 101), (8, 40), (21, 19), (300, 1)])
+@pytest.mark.large
+def test_narrow_columns(rng, count, rows, mode):
+    for width in range(1, 18):
+        case = random_case(rng, (rows, 70, width), (count,), 1, mode=mode)
+        case.indices[: count // 2] = rng.integers(70, size=count // 2)  # so that a taker begins
+        check_gather(case, random_bits(rng, case.shape, "u1"), "c")
+        if width <= 4:
+            check_sums(rng, case, "f4", "c", "c")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.host_only
+def test_evenly_spaced_columns(rng, mode):
+    table = random_bits(rng, (5, 4, 2), "u2")
+    for first, step, count in itertools.product(range(-5, 6), range(-3, 4), (1, 2, 3)):
+        columns = first + step * np.arange(count)
+        if mode in ("raise", "strict") and not set(columns) <= set(
+            range(-4 * (mode == "raise"), 4)
+        ):
+            with pytest.raises(IndexError):
+                nk.gather(table, columns, 1, mode=mode)
+        else:
+            expected = Case(table.shape, columns, 1, 0, mode).gathered(table)
+            assert_same(nk.gather(table, columns, 1, mode=mode), expected)
+
+
+@pytest.mark.parametrize("mode", ["raise", "fill"])
+@pytest.mark.parametrize("count", [0, 127, 128, 129, 3000])
+@pytest.mark.large
+@pytest.mark.not_on_sycl
+def test_few_rows_of_a_large_float16_table(rng, mode, count):
+    check_sums(rng, random_case(rng, (2, 4001, 9), (count,), 1, mode=mode), "f2", "c", "c")
 
 
 # Each reaches another way to share out the work: shape, index shape, axis, batch_dims.

@@ -64,7 +64,7 @@ def test_large_arrays(key, layout, out_layout):
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 @pytest.mark.large
 def test_gradients_that_are_zeroed_around(key, dtype):
-    check_all_three((301, 403, 3), key, dtype, "c", "c")
+    check_all_three((601, 603, 3), key, dtype, "c", "c")
 
 
 @given(shapes_and_keys)

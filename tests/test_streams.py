@@ -36,6 +36,29 @@ def test_steps_and_chunks_equal_one_call(rng, kind, form, engine, batch, hidden,
     assert_same_state(stream.state, last)
 
 
+@engines
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 5), (3, 37), (1, 400)])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_chunks_of_one_shape(rng, engine, batch, hidden, batch_first, rounding):
+    layer = nk.LSTM(6, hidden, 2, batch_first=batch_first, engine=engine, rng=0)
+    axis, stream = int(batch_first), layer.stream(batch)
+    x = rng.standard_normal((30, batch, 6)).swapaxes(0, axis)
+    chunks = np.split(x, np.cumsum([3, 3, 3, 3, 1, 1, 1, 3, 4, 4]), axis)
+    y = [stream(chunk) for chunk in chunks]
+    assert_fresh(y[3], *y[:3])
+    assert_near(np.concatenate(y, axis), layer(x)[0], 1e-6 if engine == "blas" else rounding)
+    stream.state = (np.zeros((2, 2, hidden)),) * 2
+    with pytest.raises(ValueError, match="not the stream's 2"):
+        stream(chunks[-1])
+
+
+def test_unbatched_chunks_of_one_shape(rng, rounding):
+    layer, x = nk.GRU(3, 4), rng.standard_normal((4, 2, 3))
+    stream, out = layer.stream(), np.empty((4, 2, 4), np.float32)
+    y = [stream(chunk, out=row).copy() for chunk, row in zip(x, out, strict=True)]
+    assert_near(np.concatenate(y), layer(x.reshape(8, 3))[0], rounding)
+
+
 def test_layouts_of_steps_and_chunks(rng, rounding):
     layer, x = nk.GRU(3, 4, batch_first=True), rng.integers(3, size=(7, 3))
     stream = layer.stream()

@@ -338,3 +338,13 @@ def test_what_a_step_module_refuses(torch):
         module(x, x)
     with pytest.raises(NotImplementedError, match="no second"):
         torch.autograd.grad(module(x)[0].sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("options", [{}, STACK])
+def test_an_input_that_needs_no_gradient(torch, twins, options):
+    def gradients(module):
+        x = torch.linspace(-1, 1, 72).reshape(6, 4, 3)
+        module(x)[0].square().sum().backward()
+        return x.grad, *(weight.grad for weight in module.parameters())
+
+    assert_agree(*map(gradients, twins("LSTM", **options)))

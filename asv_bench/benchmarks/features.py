@@ -138,4 +138,6 @@ class ColdStart(_ByFeature):
             import os, tempfile
             os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(dir={self.cache.name!r})
         """
-        return FEATURES[name][1], textwrap.dedent(empty_cache) + _preparation(name, 64, _ON_THE_CPU)
+        return FEATURES[name][1], textwrap.dedent(empty_cache) + _preparation(
+            name, 1024, _ON_THE_CPU
+        )

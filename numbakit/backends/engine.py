@@ -62,7 +62,7 @@ class Engine(Protocol):
     def run(self, recurrence: Recurrence, run: Run) -> None: ...
 
     def stepper(self, recurrence: Recurrence, run: Run) -> Callable[[], object]:
-        """A function that makes this run of one step, on whatever its arrays then hold."""
+        """A function that makes this short run, on whatever its arrays then hold."""
 
     def sums(self, terms: Array, operands: Sequence[Array], allocate: Allocate) -> list[Array]:
         """`terms.sum(0)`, then `terms.T @ each` of the operands. Its rows have a line to spare."""

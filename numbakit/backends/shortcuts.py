@@ -11,9 +11,9 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 
-from numbakit.backends.cpu import threads
 from numbakit.core.host import Array
 from numbakit.core.marks import python_only
 from numbakit.core.scalars import Shape
@@ -26,7 +26,7 @@ _PLAN_NS, _PART_PLAN_NS = 60_000, 6000
 _LOOP_NS, _ITEM_NS, _BYTE_NS = 5, 0.5, 0.01  # of NumPy's inner loops, strided items and staging
 _NEAR_ROW_NS, _FAR_ROW_NS, _FAR_BYTES = 0.6, 5, 4 << 20
 _FEW_ITEMS, _SMALL_BYTES = 1024, 32 << 10
-_SHARED_BYTES = 512 << 10 if threads.MOST > 1 else math.inf
+_SHARED_BYTES = 512 << 10 if numba.config.NUMBA_NUM_THREADS > 1 else math.inf
 _SHORT_LOOP, _MOST_AXES, _MOST_BYTES = 8, 32, 1 << 40
 # A program that repeats its calls has each planned and compiled the first time. Only where over a
 # fifth of the layouts are new does a layout wait until it has been seen a few times.

@@ -76,6 +76,7 @@ class Sums(NamedTuple):
 class Training(NamedTuple):
     forward: Recurrence
     backward: Recurrence  # over the same steps, last first
+    backward_without_dx: Recurrence
     tape_width: int
     terms_width: int
     sums: list[Sums]
@@ -113,6 +114,7 @@ def training_of(step: Step) -> Training:
     return Training(
         forward=step.recurrence + writes(TAPE, saved),
         backward=writes(NEXT_STATE, d_state) + writes(Y, [dx]) + writes(TERMS, terms),
+        backward_without_dx=writes(NEXT_STATE, d_state) + writes(TERMS, terms),
         tape_width=offsets_of(saved_widths)[-1],
         terms_width=offsets_of(term.width for term in terms)[-1],
         sums=sums,

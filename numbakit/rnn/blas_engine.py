@@ -53,7 +53,7 @@ class BlasEngine:
             _in_turn(self._calls(bound, piece, memory))
 
     def stepper(self, recurrence: Recurrence, run: Run) -> Call:
-        bound = self._bind(recurrence, True)
+        bound = self._bind(recurrence, run.steps == 1)
         return functools.partial(_in_turn, self._calls(bound, run, self._memory(bound, run)))
 
     def _memory(self, bound: _Bound, run: Run) -> list[Array]:

@@ -105,12 +105,13 @@ class Direction:
         self._run(training.forward, run, tape)
         return tape
 
-    def pull_back(self, run: Pass, tape: Array, allocate: Allocate) -> Arrays:
+    def pull_back(self, run: Pass, tape: Array, allocate: Allocate, gives_dx: bool) -> Arrays:
         """From dy to dx, taking the state's gradient back to the start. Returns the weights'."""
         training = training_of(self.step)
         terms = self._packed(run, training.terms_width, allocate)
         sums: dict[Node, Array] = {}
-        self._run(training.backward, run, tape, terms, backwards=True)
+        backward = training.backward if gives_dx else training.backward_without_dx
+        self._run(backward, run, tape, terms, backwards=True)
         for columns, operands, results in training.sums:
             found = self.engine.sums(terms[:, columns], [tape[:, at] for at in operands], allocate)
             sums.update(zip(results, found, strict=True))

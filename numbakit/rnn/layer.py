@@ -261,13 +261,13 @@ class Layer:
             shape, rows = y.shape, states.rows
             results = forward.result(y), states.for_user(forward, rows)
 
-        def pullback(dy: Any, dstate: UserState = None) -> Gradients:
+        def pullback(dy: Any, dstate: UserState = None, *, _gives_dx: bool = True) -> Gradients:
             with forward.serving(dy, *arrays_in(dstate)) as backend:
                 if dy is None:
                     dy = backend.aligned_zeros(shape, options.dtype)
                 dy = as_reals(backend, dy, "dy", shape)
                 d_states = States(backend, options, dstate, rows, "dstate")
-                dx, grads = recording.backward(dy, d_states)
+                dx, grads = recording.backward(dy, d_states, _gives_dx)
                 grads = {key: backend.result(grad) for key, grad in grads.items()}
                 return backend.result(dx), d_states.for_user(backend, rows), grads
 

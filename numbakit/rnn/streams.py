@@ -2,7 +2,8 @@
 
 import copy
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from numbakit.backends.choice import on_host
 from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
 from numbakit.core.host import Array
+from numbakit.core.scalars import Shape
 from numbakit.ops.arguments import as_result
 from numbakit.rnn.inputs import (
     as_input,
@@ -24,6 +26,16 @@ from numbakit.rnn.inputs import (
 )
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in, parts_of
+
+_BOUND_ROWS = 128  # in a longer chunk, Python's share of the time is small
+
+
+class _Bound(NamedTuple):
+    """Calls that advance every layer, with where their input goes and their output then lies."""
+
+    x: Array
+    y: Array
+    calls: list[Callable[[], object]]
 
 
 class Stream:
@@ -50,18 +62,29 @@ class Stream:
         options, self._backend = self._stack.options, backend
         is_unbatched = batch == 1 and self._batch_of(state) == ()
         states = States(backend, options, state, () if is_unbatched else (batch,))
-        widths = options.input_size, *[options.output_size] * options.num_layers
-        values = [backend.aligned_zeros((1, batch, width), options.dtype) for width in widths]
-        runs = [Run(values[n : n + 2], states.items[n], 1) for n in range(options.num_layers)]
-        pairs = zip(self._stack.directions, runs, strict=True) if batch else ()
-        steps = [layer.engine.stepper(layer.step.recurrence, run) for layer, run in pairs]
-        x, y, before = values[0][0], values[-1][0], states.items.copy()
-        # By the shape of a step's input: where it goes, and where its output then lies.
-        ends: Any = {x.shape: (x, y)} | ({x.shape[1:]: (x[0], y[0])} if batch == 1 else {})
+        runs, before = self._runs_of(1, states), states.items.copy()
+        x, y, calls = self._bound(runs)
+        by_shape = {x.shape[1:]: _Bound(x[0], y[0], calls)}
+        if batch == 1:
+            by_shape[x.shape[2:]] = _Bound(x[0, 0], y[0, 0], calls)
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
         self._states, self._before = states, before
-        self._runs, self._steps, self._ends = runs, steps, ends
+        self._runs, self._by_shape = runs, by_shape
+        self._chunk_shape: Shape = ()  # of the last chunk, which is bound if it comes again
+        self._chunk: _Bound | None = None
+
+    def _runs_of(self, steps: int, states: States) -> list[Run]:
+        """Each layer's, over new arrays."""
+        options, batch = self._stack.options, states.items.shape[1]
+        widths = options.input_size, *[options.output_size] * options.num_layers
+        values = [self._backend.aligned_zeros((steps, batch, n), options.dtype) for n in widths]
+        return [Run(values[n : n + 2], states.items[n], steps) for n in range(options.num_layers)]
+
+    def _bound(self, runs: list[Run]) -> _Bound:
+        pairs = zip(self._stack.directions, runs, strict=True) if runs[0].total else ()
+        calls = [layer.engine.stepper(layer.step.recurrence, run) for layer, run in pairs]
+        return _Bound(runs[0].sequences[0], runs[-1].sequences[1], calls)
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
         """What lies between a state's axis for layers and its last."""
@@ -120,14 +143,17 @@ class Stream:
         """
         if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
             x_t = as_reals(self._backend, x_t, "x_t")
-        if (ends := self._ends.get(x_t.shape)) is None:
+        if x_t.shape not in self._by_shape:
             check_step(x_t.shape, self.batch_size, self._stack.options.input_size)
-        x, y = ends
-        x[...] = x_t
+        return self._advance(self._by_shape[x_t.shape], x_t, out)
+
+    def _advance(self, bound: _Bound, given: Array, out: Any) -> Array:
+        x, y, calls = bound
+        x[...] = given
         self._before[...] = self._states.items
         try:
-            for step in self._steps:
-                step()
+            for call in calls:
+                call()
             return y.copy() if out is None else self._written(y, out)
         except BaseException:
             self._states.items[...] = self._before
@@ -139,6 +165,9 @@ class Stream:
 
     def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
         """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
+        is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and lengths is None
+        if is_plain and self._chunk and x.shape == self._chunk.x.shape:
+            return self._advance(self._chunk, x, out)
         self._before[...] = self._states.items
         try:
             with self._backend.serving(x, out) as backend:
@@ -153,7 +182,21 @@ class Stream:
         x, self._backend = as_input(backend, options, value), backend
         steps, batch, _ = time_major(options, x).shape
         check_batch(x.shape, batch, self.batch_size)
+        is_short = 0 < steps * batch <= _BOUND_ROWS and not backend.is_asynchronous
+        if is_short and x.shape == self._chunk_shape and type(value) is np.ndarray:
+            self._bind_chunk(x, steps)
+        self._chunk_shape = x.shape
         return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+
+    def _bind_chunk(self, like: Array, steps: int) -> None:
+        if self._chunk and self._chunk.x.shape == like.shape:
+            return
+        x, y, calls = self._bound(self._runs_of(steps, self._states))
+        if like.ndim == 2:
+            x, y = x[:, 0], y[:, 0]
+        elif self._stack.options.batch_first:
+            x, y = x.swapaxes(0, 1), y.swapaxes(0, 1)
+        self._chunk = _Bound(x, y, calls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.

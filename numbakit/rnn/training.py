@@ -43,8 +43,11 @@ class Recording:
         states.unsort(state, lengths)
         return x
 
-    def backward(self, dy: Array, d_states: States) -> tuple[Array, Arrays]:
-        """Take `d_states` back to the start, and return the gradients of x and of the weights."""
+    def backward(self, dy: Array, d_states: States, gives_dx: bool) -> tuple[Array, Arrays]:
+        """Take `d_states` back to the start, and return the gradients of x and of the weights.
+
+        Unless it `gives_dx`, the first holds anything.
+        """
         stack, options, lengths = self._stack, self._options, self._lengths
         if not self._tapes:
             zeros, dtype = self._backend.aligned_zeros, options.dtype
@@ -53,14 +56,14 @@ class Recording:
         named: list[Arrays] = [{}] * len(self._tapes)
         d_state = d_states.sorted(lengths)
         for layer in reversed(range(options.num_layers)):
-            halves = []
+            halves, is_needed = [], gives_dx or layer > 0
             for run in stack.passes(layer, dy, dy, d_state, lengths):
                 direction = stack.directions[n := run.direction]
                 halves.append(stack.new_batch(dy, direction.step.x.width, lengths))
                 back = run._replace(source=run.target, target=time_major(options, halves[-1]))
-                named[n] = direction.pull_back(back, self._tapes[n], self._allocator())
+                named[n] = direction.pull_back(back, self._tapes[n], self._allocator(), is_needed)
             dy = halves.pop()
-            if halves:
+            if halves and is_needed:
                 dy += halves.pop()
             if layer in self._masks:
                 dy *= self._masks[layer]

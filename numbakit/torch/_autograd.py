@@ -115,14 +115,14 @@ def _prepare(job: Job, tensors: Tensors, is_training: bool) -> tuple[Layer, Any,
 
 def _record(job: Job, tensors: Tensors) -> tuple[Tensors, Pullback]:
     layer, x, state, rows = _prepare(job, tensors, is_training=True)
+    gives_dx = tensors[0].requires_grad
     (y, state), pull_arrays = layer.vjp(rows.padded(x), state, lengths=rows.lengths)
 
     def pullback(d_outputs: Tensors) -> Tensors:
         dy, *d_final = _as_arrays(d_outputs)
-        dx, d_state, grads = pull_arrays(rows.padded(dy), job.as_state(d_final))
-        return _as_tensors(
-            rows.packed(dx), *job.parts_of(d_state), *map(grads.__getitem__, job.names)
-        )
+        dx, d_state, grads = pull_arrays(rows.padded(dy), job.as_state(d_final), _gives_dx=gives_dx)
+        others = _as_tensors(*job.parts_of(d_state), *map(grads.__getitem__, job.names))
+        return torch.from_numpy(rows.packed(dx)) if gives_dx else None, *others
 
     return _as_tensors(rows.packed(y), *job.parts_of(state)), pullback
 

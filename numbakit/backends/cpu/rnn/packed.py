@@ -98,8 +98,8 @@ class PackedEngine:
             )
 
     def step_jobs(self, recurrence: Recurrence, run: Run, most_threads: int) -> list[Any]:
-        """A plan, and two jobs that each make a run of one step, and are fastest run in turn."""
-        bound = self.bound(recurrence, is_one_step=True)
+        """A plan, and two jobs that each make this run, and are fastest run in turn."""
+        bound = self.bound(recurrence, is_one_step=run.steps == 1)
         planned = bound.plan(run, most_threads)
         first = bound.job(planned, run)
         return [planned, first, (*first[:_TURN], 1, *first[_TURN + 1 :])]
@@ -107,7 +107,7 @@ class PackedEngine:
     def stepper(self, recurrence: Recurrence, run: Run) -> Callable[[], object]:
         planned, *jobs = self.step_jobs(recurrence, run, threads.MOST)
         teams, board, kernel = planned.teams, jobs[0][_BOARD], run_kernel(self._weights.dtype)
-        if 0 < planned.piece_rows * threads.MOST < len(run.state):
+        if 0 < planned.piece_rows * threads.MOST < run.total:
             return functools.partial(self.run, recurrence, run)
 
         def in_turn(planned: Planned, *jobs: Any) -> Callable[[], object]:

@@ -104,14 +104,14 @@ class _Call(NamedTuple):
     converter: Converter
     halves: Bytes
     singles: Items
-    count: int
+    size: int
     grid: Kept[Grid]
 
 
 @routine
 def whole_converter(element: np.dtype) -> threads.KernelRoutine:
     def convert(call: _Call, part: int, parts: int) -> int:
-        call.converter(call.grid, call.halves, 0, call.count, call.singles)
+        call.converter(call.grid, call.halves, 0, call.size, call.singles)
         return ALL_GOOD
 
     return convert
