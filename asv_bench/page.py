@@ -1,4 +1,4 @@
-"""Write the performance page's table and chart: `python -m asv_bench.page ALL.json ONE.json`.
+"""Write the performance pages and the README's table: `python -m asv_bench.page ALL.json ONE.json`.
 
 The files are from `asv_bench.race --save`, on all threads and on one.
 """
@@ -16,6 +16,17 @@ from asv_bench.race import Row, summary
 
 DOCS = Path(__file__).parent.parent / "docs"
 Suites = dict[str, list[Row]]
+HEADLINES = {
+    "Gather and its gradient": ["gather"],
+    "Slice, tile, split and concat": ["copies"],
+    "Those with shapes that never repeat, against NumPy": ["new-shapes"],
+    "LSTM inference, training": ["lstm", "lstm-training"],
+    "GRU inference, training": ["gru", "gru-training"],
+    "Your own cell: inference, training, against JAX": ["cells", "cells-training"],
+    "Small layers": ["small-layers"],
+    "int8 layers": ["int8"],
+    "One streaming step": ["streaming"],
+}
 
 
 def read(path: Path) -> tuple[dict[str, Any], Suites]:
@@ -40,6 +51,14 @@ def overview(many: Suites, one: Suites) -> str:
         "|---|--:|--:|--:|--:|--:|--:|",
         [[f"`{name}`", *cells(rows), *cells(one.get(name))] for name, rows in many.items()],
     )
+
+
+def headlines(many: Suites) -> str:
+    rows = [
+        [job, ", ".join(f"{summary(many[name])[0]:.2f}x" for name in names)]
+        for job, names in HEADLINES.items()
+    ]
+    return _table("| Job | Ratio |", "|---|--:|", rows)
 
 
 def every_row(many: Suites, one: Suites) -> str:
@@ -106,9 +125,13 @@ def main() -> None:
     args = parser.parse_args()
     (results, many), (alone, one) = read(args.all_threads), read(args.one_thread)
     machine = f"- {results['hardware']}\n- {alone['hardware']}\n- {results['versions']}"
-    page = DOCS / "performance.md"
-    sections = {"overview": overview(many, one), "machine": machine, "rows": every_row(many, one)}
-    page.write_text(filled(page.read_text(encoding="utf-8"), **sections), encoding="utf-8")
+    pages = {
+        DOCS / "performance.md": {"overview": overview(many, one), "machine": machine},
+        DOCS / "every-case.md": {"rows": every_row(many, one)},
+        DOCS.parent / "README.md": {"headlines": headlines(many)},
+    }
+    for page, sections in pages.items():
+        page.write_text(filled(page.read_text(encoding="utf-8"), **sections), encoding="utf-8")
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "numbakit"}):
         chart(many, one).savefig(DOCS / "speed.svg", metadata={"Date": None})
 

@@ -96,12 +96,12 @@ print(len(passes.buffer))
     inside_njit = """
 import numba, numpy as np, numbakit as nk
 from numbakit.compiler import cache
-written = []
+stream, written = nk.LSTM(8, 5).stream(), []  # with code of its own
 cache.write_entry = lambda name, payload: written.append(name)
 def function(stream, table):
     x = nk.concat((nk.gather(table, 1), nk.tile(nk.strided_slice(table, np.s_[0, ::2]), 2)))
     return nk.gather_grad(stream.step(x), np.arange(5), 9)
-numba.njit(function)(nk.LSTM(8, 5).stream(), np.ones((3, 4), np.float32))
+numba.njit(function)(stream, np.ones((3, 4), np.float32))
 print(written)
 """
     assert finish(start("-c", inside_njit)) == "[]"

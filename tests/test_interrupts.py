@@ -174,8 +174,10 @@ def test_no_kernel_of_a_long_call_gets_all_its_work(shape, monkeypatch):
     monkeypatch.setattr(threads, "allowed", lambda: 1)
     monkeypatch.setattr(threads, "run", lambda *a: kernels.append(a[0].symbol) or run(*a))
     (y, _), pullback = nk.LSTM(1024, 1024, rng=0).vjp(np.ones((*shape, 1024), np.float32))
+    assert kernels.count("numbakit.run_kernel_float32") > 1
+    kernels.clear()
     pullback(y)
-    for name in ("forward", "backward", "input_gradient", "weight_gradient"):
+    for name in ("run", "weight_gradient"):
         assert kernels.count(f"numbakit.{name}_kernel_float32") > 1
 
 
@@ -215,9 +217,11 @@ TRAINING = "nk.LSTM(32, 64, rng=0).vjp(np.ones((20, 16, 32)))[1](np.ones((20, 16
         ("_load_threading_functions", 1),
     ],
 )
-def test_a_first_call_survives_an_interrupt(where, nth):
+def test_a_first_call_survives_an_interrupt(where, nth, tmp_path):
     code = FIRST_CALL.format(where=where, nth=nth, job=TRAINING, prepare="")
-    assert run_python(code).split() == ["interrupted", str(eval(TRAINING))]
+    fills_registries = where == "sublist_iterator"  # as only compiling does
+    cache = {"NUMBA_CACHE_DIR": tmp_path} if fills_registries else {}
+    assert run_python(code, **cache).split() == ["interrupted", str(eval(TRAINING))]
 
 
 @pytest.mark.slow

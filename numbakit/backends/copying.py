@@ -82,8 +82,8 @@ def copy_of(backend: Backend, array: Array) -> Array:
 @procedure
 def for_rereading(backend: Backend, array: Array, items_read: int) -> Array:
     """`array`, or a contiguous copy if it is small, and is to be read over and over."""
-    items = math.prod(array.shape)
-    if 2 * items > items_read or items * array.itemsize > STAGED_BYTES or is_c_contiguous(array):
+    items = 0 if is_c_contiguous(array) else math.prod(array.shape)
+    if not items or 2 * items > items_read or items * array.itemsize > STAGED_BYTES:
         return array
     return copy_rarely(backend, backend.empty(array.shape, array.dtype), array)
 

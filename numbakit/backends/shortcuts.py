@@ -24,7 +24,7 @@ from numbakit.plans.strided import STAGED_BYTES
 _LAUNCH_NS, _PART_NS = 4000, 400
 _PLAN_NS, _PART_PLAN_NS = 60_000, 6000
 _LOOP_NS, _ITEM_NS, _BYTE_NS = 5, 0.5, 0.01  # of NumPy's inner loops, strided items and staging
-_NEAR_ROW_NS, _FAR_ROW_NS, _FAR_BYTES = 0.6, 5, 4 << 20
+_NEAR_ROW_NS, _FAR_ROW_NS, _FAR_BYTES = 0.6, 8, 4 << 20
 _FEW_ITEMS, _SMALL_BYTES = 1024, 32 << 10
 _SHARED_BYTES = 512 << 10 if numba.config.NUMBA_NUM_THREADS > 1 else math.inf
 _SHORT_LOOP, _MOST_AXES, _MOST_BYTES = 8, 32, 1 << 40
@@ -127,15 +127,15 @@ def tiled(source: Array, multiples: Shape) -> np.ndarray | None:
     if type(source) is not np.ndarray or not 0 < len(multiples) <= _MOST_AXES:
         return None
     count, size = math.prod(multiples), source.nbytes
-    if count < 2 or min(multiples) < 1 or not 0 < count * size < _MOST_BYTES:
+    if min(multiples) < 1 or not 0 < count * size < _MOST_BYTES:
         return None
     padding = len(multiples) - source.ndim
     sizes, counts = (1,) * padding + source.shape, (1,) * -padding + multiples
-    gain = _LOOP_NS * source.size / sizes[-1] * counts[-1] + _gain_by_layout(source)
+    gain = _LOOP_NS * source.size / sizes[-1] * (counts[-1] - 1) + _gain_by_layout(source)
     gain += _BYTE_NS * count * size / counts[0] + _gain_by_threads(count * size)
     if not _suits_numpy(gain, (sizes, counts)):
         return None
-    result, run = source, 1
+    result, run = source if count > 1 else source.copy(), 1
     for length, copies in zip(sizes[::-1], counts[::-1], strict=True):
         if copies > 1:
             result = result.reshape(-1, run * length).repeat(copies, 0)
@@ -150,9 +150,11 @@ def taken(table: Array, indices: Array, axis: Any, batch_dims: Any, mode: Any) -
     shape, size, axis = table.shape, table.nbytes, 0 if axis is None else axis
     if batch_dims or not (type(axis) is int and size and -len(shape) <= axis < len(shape)):
         return None
-    row, slowness = (_FAR_ROW_NS, 3) if size > _FAR_BYTES else (_NEAR_ROW_NS, 1)
-    gain = indices.size * row * math.prod(shape[:axis])
-    gain += _gain_by_threads(slowness * indices.size * size // shape[axis]) / slowness
+    rows = indices.size * math.prod(shape[:axis]) if axis else indices.size
+    gain, moved = rows * _NEAR_ROW_NS, indices.size * size // shape[axis]
+    if size > _FAR_BYTES:  # then threads pay sooner too
+        gain, moved = rows * _FAR_ROW_NS, 3 * moved
+    gain += _gain_by_threads(moved)
     if not _suits_numpy(gain, (shape, indices.shape)):
         return None
     # NumPy would copy a strided table, wrap unsigned indices, and give a scalar for a scalar.

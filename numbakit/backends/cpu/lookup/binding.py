@@ -29,11 +29,12 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
     table_step, rows_step = abs(plan.sweep_axes[-1][1]), abs(plan.sweep_axes[-1][2])
     few_lookups = plan.lookups < jobs.SHORT_LOOP
     close_sweep = table_step < abs(plan.stride) and plan.sweeps >= jobs.SHORT_LOOP
+    is_outer = table_step > abs(plan.stride) and rows_step > abs(plan.lookup_axes[-1][2])
 
     # Share out whichever of these keeps the threads off each other's cache lines.
     if copies > 1:
         split = jobs.BY_LOOKUPS
-    elif plan.sweeps >= 4 * workers and (few_lookups or rows_step >= 4 * CACHE_LINE):
+    elif plan.sweeps >= 4 * workers and (few_lookups or is_outer or rows_step >= 4 * CACHE_LINE):
         split = jobs.BY_SWEEP
     elif plan.width >= _WIDE_SHARE * workers and (adds or plan.lookups < 4 * workers):
         split = jobs.BY_BYTES
@@ -65,6 +66,8 @@ def _bind(
     row, byte = _FAR_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_NS
     workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * byte))
     route = _route(plan, workers, adds, copies)
+    if taker and route.split == jobs.BY_TABLE_ROWS:  # sifting lookups takes longer than adding them
+        workers = 1
     shares_rows = workers > 1 and route.split == jobs.BY_TABLE_ROWS
     job = Job(
         lookups=grid_of(plan.lookup_axes),

@@ -25,6 +25,7 @@ from numbakit.compiler.pointer import (
 from numbakit.compiler.vector import Vector, load, store
 
 _LEAD = 256  # lookups between a prefetch and its use
+_POINTS = 128  # whose items stay in the cache for another pass
 
 
 @routine
@@ -55,45 +56,46 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) ->
     """Copy items of `size` bytes out of the table, or add them into it."""
     kind = numba.from_dtype(index_dtype)
     item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
+    group = types.UniTuple(kind, GROUP)
 
     def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
         job, indices = call.job, pointer_to(kind, call.indices)
         limit, step = types.uint64(job.size), steps_of(job.lookups)[1]
         table_step, rows_step, _ = steps_of(job.sweep)
         # Random reads would keep the hardware from fetching the next point's items.
-        fetched = (
-            job.size * size if CACHE_LINE < job.size * size < (last - first) * CACHE_LINE else 0
-        )
-        run = in_table = in_rows = 0
+        fetched = job.size * size if job.size * size < (last - first) * CACHE_LINE else 0
         while point < last_point:
-            if run == 0:
-                run, in_table, in_rows, _ = point_at(job.sweep, point)
-            items, row, n = table + in_table, call.rows + (in_rows + first * step), first
-            at = 0
-            while at < fetched and run > 1:
-                keep_rolled()
-                prefetch_far(items + (table_step + at))
-                at += CACHE_LINE
-            while n + GROUP <= last:
-                prefetch(indices + (n + _LEAD))
-                prefetch(row + _LEAD * step)
-                for _ in range(GROUP):
-                    index = types.int64(indices[n])
-                    if types.uint64(index) >= limit:
+            run, in_table, in_rows, _ = point_at(job.sweep, point)
+            run = run if run < _POINTS else _POINTS
+            run = run if run < last_point - point else last_point - point
+            items, rows = table + in_table, call.rows + in_rows
+            for p in range(run if last - first >= GROUP else 0):
+                own, row, n = items + p * table_step, rows + (p * rows_step + first * step), first
+                for at in range(0, fetched if p + 1 < run else 0, CACHE_LINE):
+                    keep_rolled()
+                    prefetch_far(own + (table_step + at))
+                while n + GROUP <= last:
+                    prefetch(indices + (n + _LEAD))
+                    prefetch(row + _LEAD * step)
+                    chosen, is_outside = load(group, indices + n), False
+                    for k in range(GROUP):
+                        is_outside |= types.uint64(types.int64(chosen[k])) >= limit
+                    if is_outside:
                         last = n
                         break
-                    _move(item, adds, items + index * size, row)
-                    row, n = row + step, n + 1
-            while n < last:
-                keep_rolled()
+                    for k in range(GROUP):
+                        _move(item, adds, own + types.int64(chosen[k]) * size, row + k * step)
+                    row, n = row + GROUP * step, n + GROUP
+            # The last few run along the points instead.
+            for n in range(last - (last - first) % GROUP, last):
                 index = types.int64(indices[n])
                 if types.uint64(index) >= limit:
                     last = n
                     break
-                _move(item, adds, items + index * size, row)
-                row, n = row + step, n + 1
-            in_table, in_rows = in_table + table_step, in_rows + rows_step
-            point, run = point + 1, run - 1
+                found, row = items + index * size, rows + n * step
+                for p in range(run):
+                    _move(item, adds, found + p * table_step, row + p * rows_step)
+            point += run
         return last
 
     return take

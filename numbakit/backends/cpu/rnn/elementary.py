@@ -74,7 +74,9 @@ def _exp_minus(x: Lanes, offset: int) -> Lanes:
     info, is_large = np.finfo(x.dtype), x > 1
     x = _within(x, (info.minexp - 1) * _LN2, (info.maxexp + 0.25) * _LN2)
     power, small = _split_exp(x, is_large.select(1, 0))
-    start = power - is_large.select(offset / 2, offset) if offset else power
+    if not offset:  # without FMA, `power * small` could be flushed to zero
+        return power * (small + 1) * is_large.select(2, 1)
+    start = power - is_large.select(offset / 2, offset)
     return power.times_plus(small, start) * is_large.select(2, 1)
 
 

@@ -112,7 +112,7 @@ class PackedEngine:
 
         def in_turn(planned: Planned, *jobs: Any) -> Callable[[], object]:
             launch = threads.runner(kernel, teams.workers, planned.teams.workers)
-            return map(launch, itertools.cycle(map(kept, jobs))).__next__
+            return map(launch, itertools.cycle([kept(job) for job in jobs])).__next__
 
         together = in_turn(planned, *jobs)
         if teams.workers == 1:

@@ -61,7 +61,7 @@ class Loop(NamedTuple):
     target_line: int  # for squares, the stride between their rows in each array
     source_line: int
     pattern: Kept[Pattern]
-    lead: int  # periods of the pattern between a prefetch and its use
+    lead: int  # 0 if the arrays are cached; for a pattern, periods between a prefetch and its use
 
 
 @routine
@@ -70,18 +70,20 @@ def item_mover(unit: int) -> Mover:
     word = Vector(types.uint8, unit)
 
     def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
-        last = loop.width - unit
-        lead = loop.source_row * (1 if loop.source_row >= CACHE_LINE else 32)
+        last, target_step, source_step = loop.width - unit, loop.target_step, loop.source_step
+        target_lead, is_far = 2 * loop.target_row, loop.lead > 0
+        source_lead = loop.source_row * (1 if loop.source_row >= CACHE_LINE else 32)
         while rows:
             to, of, n = target, source, columns
             while n:
                 keep_rolled()
-                prefetch(to + 2 * loop.target_row)
-                prefetch(of + lead)
+                if is_far:
+                    prefetch(to + target_lead)
+                    prefetch(of + source_lead)
                 store(to, load(word, of))
                 if last:
                     store(to + last, load(word, of + last))
-                to, of, n = to + loop.target_step, of + loop.source_step, n - 1
+                to, of, n = to + target_step, of + source_step, n - 1
             target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
 
     return move

@@ -199,7 +199,8 @@ def _by_long_loops(box: Box, width: int) -> list[Leg]:
 def _plainly(box: Box, width: int) -> Leg:
     if width >= _RUN_BYTES:
         return _leg(movers.run_mover(), _with_axes(box, box.axes + [(width, 1, 1, 0)]), 1)
-    return _leg(movers.item_mover(power_of_two_in(width)), box, width)
+    lead = 1 if count_elements(box.axes) * max(width, _SHORT_LOOP) > _CACHED_BYTES else 0
+    return _leg(movers.item_mover(power_of_two_in(width)), box, width, 0, 0, NULL, lead)
 
 
 @procedure
