@@ -64,6 +64,11 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not ("[cuda" in item.name and "blas" in item.name)]
 
 
+def slow(values):
+    """Parameters for the slow run only, as where each compiles kernels of its own."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def peer(name):
     """Import an optional library. Where the peers must be installed, a missing one fails."""
     if os.environ.get("NUMBAKIT_REQUIRE_PEERS"):

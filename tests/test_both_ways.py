@@ -105,6 +105,7 @@ def test_a_stream_step():
     assert_refused(ValueError, r"\(1, 4\) or \(4,\), not \(3,\)", step, stream, X[0, :3])
 
 
+@pytest.mark.slow
 def test_large_copies_take_the_same_routes():
     code = """
         import numba, numpy as np, numbakit as nk

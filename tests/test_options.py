@@ -8,6 +8,7 @@ import pytest
 import numbakit as nk
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
+from tests.conftest import slow
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
@@ -104,7 +105,9 @@ def draw(seed, like_torch=False):
     return Problem(kind, options, layer.state_dict(), x, state, lengths, dy, d_state)
 
 
-@pytest.mark.parametrize("seed", [*range(72), *range(100, 121)])
+@pytest.mark.parametrize(
+    "seed", [*range(12), *range(100, 107), *slow(range(12, 72)), *slow(range(107, 121))]
+)
 def test_against_numpy_and_finite_differences(seed):
     problem, rng = draw(seed), np.random.default_rng(seed)
 
@@ -131,7 +134,9 @@ def test_against_numpy_and_finite_differences(seed):
         assert np.vdot(ours, direction) == pytest.approx(measured, rel=1e-6, abs=1e-7)
 
 
-@pytest.mark.parametrize("seed", [*range(48), *range(100, 108)])
+@pytest.mark.parametrize(
+    "seed", [*range(12), 100, 101, *slow(range(12, 48)), *slow(range(102, 108))]
+)
 def test_against_pytorch(torch, seed):
     problem = draw(seed, like_torch=True)
     options = {
@@ -163,7 +168,7 @@ def test_against_pytorch(torch, seed):
                 assert_near(ours, theirs.detach().numpy(), tolerance)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", [*range(12), *slow(range(12, 36))])
 @pytest.mark.host_only
 def test_bits_do_not_depend_on_threads(seed, on_each_thread_count):
     problem = draw(seed)

@@ -7,6 +7,7 @@ from scipy.special import expit
 import numbakit as nk
 from tests.arrays import assert_fresh, assert_near, assert_same
 from tests.cells import looped, trained
+from tests.conftest import slow
 from tests.reference_rnn import slope
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
@@ -141,9 +142,7 @@ def test_small_steps(seed):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize(
-    "seed", [*range(100, 110), *(pytest.param(n, marks=pytest.mark.slow) for n in range(110, 170))]
-)
+@pytest.mark.parametrize("seed", [*range(100, 110), *slow(range(110, 170))])
 def test_large_steps_on_any_threads(seed, on_each_thread_count):
     layer, *arguments = check(seed, [1, 17, 70, 200], 9, [1, 3, 12][seed % 3])
     for one, many in zip(*on_each_thread_count(lambda: trained(layer, *arguments)), strict=True):

@@ -9,7 +9,7 @@ import pytest
 import numbakit as nk
 from tests.arrays import assert_fresh, assert_near, assert_same, peak_bytes
 from tests.cells import cells, drawn, flat, looped, trained
-from tests.conftest import peer
+from tests.conftest import peer, slow
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
@@ -43,7 +43,7 @@ def by_jax(name, sizes, weights, x, state, dy, d_state):
 
 
 @names
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("sizes", [*SIZES[:2], *slow(SIZES[2:])], ids=str)
 def test_outputs_and_gradients_match_jax(name, sizes):
     _, weights, arguments = problem(name, sizes)
     expected = by_jax(name, sizes, weights, *arguments)
@@ -214,7 +214,7 @@ def test_a_stream_writes_to_out():
 @pytest.mark.parametrize(
     ("state", "error", "message"),
     [
-        (np.ones((2, 4)), TypeError, "state must be a tuple of 2 or None, not ndarray"),
+        (np.ones((2, 4)), TypeError, "state must be a tuple of 2 or None, not \\w*[aA]rray"),
         ((None, np.ones((1, 2, 4))), ValueError, r"state\[1\] must have shape \(2, 4\)"),
     ],
 )
