@@ -55,6 +55,14 @@ def test_a_large_interleaved_value_is_not_staged(plans):
     assert peak_bytes(lambda: nk.strided_slice_assign(x, np.s_[::2], x[1::2])) < x.nbytes / 20
 
 
+@pytest.mark.parametrize("width", [0, 1])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_lengths_that_would_wrap_around_in_numpy(plans, width, axis):
+    parts = [np.broadcast_to(np.uint8(1), (length, width)) for length in (1, *[2**62] * 4)]
+    with pytest.raises(ValueError, match="together too large to address"):
+        nk.concat([part.T for part in parts] if axis else parts, axis)
+
+
 def test_small_copies_compile_nothing(tmp_path):
     code = """
         import numpy as np, numbakit as nk

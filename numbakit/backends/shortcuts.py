@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,6 @@ _SHORT_LOOP, _MOST_AXES, _MOST_BYTES = 8, 32, 1 << 40
 # A program that repeats its calls has each planned and compiled the first time. Only where over a
 # fifth of the layouts are new does a layout wait until it has been seen a few times.
 _NEW, _MANY_NEW, _SIGHTINGS = 4, 32, 3
-_ONLY_ARRAYS = frozenset([np.ndarray])
 
 forced: bool | None = None  # for `warmup` and the tests: whether NumPy gets all it can, or nothing
 _novelty = 0
@@ -53,6 +53,10 @@ def _suits_numpy(gain: float, layout: Hashable, parts: int = 0) -> bool:
     seen = next(_sightings(layout))
     _novelty = max(_novelty - 1, 0) if seen else min(_novelty + _NEW, 2 * _MANY_NEW)
     return _novelty > _MANY_NEW and seen < _SIGHTINGS
+
+
+def _are_arrays(values: Sequence[Any]) -> bool:
+    return operator.countOf(map(type, values), np.ndarray) == len(values)
 
 
 def _gain_by_threads(size: int) -> float:
@@ -93,7 +97,7 @@ def pads(values: Array, shape: Shape, size: int) -> bool:
 @python_only
 def joins(arrays: Sequence[Any], axis: Any) -> bool:
     """Whether NumPy is to concat these. The first stands for all."""
-    if not (arrays and type(axis) is int and _ONLY_ARRAYS.issuperset(map(type, arrays))):
+    if not (arrays and type(axis) is int and _are_arrays(arrays)):
         return False
     first, count = arrays[0], len(arrays)
     gain = _gain_by_layout(first) + (count > 1) * _LOOP_NS * math.prod(first.shape[:axis])
@@ -103,8 +107,11 @@ def joins(arrays: Sequence[Any], axis: Any) -> bool:
 
 def joined(arrays: Sequence[np.ndarray], axis: int) -> np.ndarray | None:
     try:
+        lengths = [each.shape[axis] for each in arrays] if axis else map(len, arrays)
+        if sum(lengths) > sys.maxsize:  # NumPy would wrap around, and write past its result
+            return None
         return np.asarray(np.concatenate(arrays, axis), order="C")
-    except (TypeError, ValueError, OverflowError):  # for the operation to put in its own words
+    except (TypeError, ValueError, IndexError):  # for the operation to put in its own words
         return None
 
 

@@ -41,7 +41,8 @@ def plan_order(plan: SumPlan, is_complex: bool) -> Order:
     if row_length:
         work += count * (1 + row_length / 16)
     worthwhile = segments.terms.points * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
-    stretches = max(min(_ENOUGH_TASKS // segments.items.points, worthwhile), 1)
+    most = min(_ENOUGH_TASKS // segments.items.points, segments.terms.points)
+    stretches = max(min(most, worthwhile), 1)
     return Order(segments, row_length, count, stretches, results, work)
 
 
