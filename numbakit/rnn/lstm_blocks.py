@@ -93,7 +93,10 @@ def _over_time(
         state, results = (d_gates @ w[-hidden:].T, dc), [d_gates, *terms]
     else:
         x, bias, *peepholes = given
-        results = _cell(settings, np.concatenate([x, h], axis=-1) @ w, bias, c, *peepholes)
+        product = h @ w[-hidden:]
+        if shape[0] > hidden:  # a product of its own can leave the loop over time
+            product = x @ w[:-hidden] + product
+        results = _cell(settings, product, bias, c, *peepholes)
         state = results.h, results.cs
     return writes(NEXT_STATE, [part.node for part in state]) + written_after(len(given), results)
 
