@@ -139,7 +139,8 @@ def tiled(source: Array, multiples: Shape) -> np.ndarray | None:
     padding = len(multiples) - source.ndim
     sizes, counts = (1,) * padding + source.shape, (1,) * -padding + multiples
     gain = _LOOP_NS * source.size / sizes[-1] * (counts[-1] - 1) + _gain_by_layout(source)
-    gain += _BYTE_NS * count * size / counts[0] + _gain_by_threads(count * size)
+    gain += _LOOP_NS * counts[0] + _BYTE_NS * count * size / counts[0]
+    gain += _gain_by_threads(count * size)
     if not _suits_numpy(gain, (sizes, counts)):
         return None
     result, run = source if count > 1 else source.copy(), 1
@@ -160,7 +161,7 @@ def taken(table: Array, indices: Array, axis: Any, batch_dims: Any, mode: Any) -
     rows = indices.size * math.prod(shape[:axis]) if axis else indices.size
     gain, moved = rows * _NEAR_ROW_NS, indices.size * size // shape[axis]
     if size > _FAR_BYTES:  # then threads pay sooner too
-        gain, moved = rows * _FAR_ROW_NS, 3 * moved
+        gain, moved = max(rows * _FAR_ROW_NS, moved * _BYTE_NS), 3 * moved
     gain += _gain_by_threads(moved)
     if not _suits_numpy(gain, (shape, indices.shape)):
         return None

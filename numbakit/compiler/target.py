@@ -90,6 +90,11 @@ def cpu_name() -> str:
     return str(config.CPU_NAME or binding.get_host_cpu_name())
 
 
+def needs_led_stores() -> bool:
+    """Whether a run of stores gains by prefetching and aligning. A Zen loses up to 30% by it."""
+    return not cpu_name().startswith("znver")
+
+
 def is_x86() -> bool:
     return binding.get_process_triple().startswith("x86_64")
 

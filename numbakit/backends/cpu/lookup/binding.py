@@ -8,6 +8,7 @@ from numbakit.backends.cpu.lookup import items, jobs, row_movers, walker
 from numbakit.backends.cpu.lookup.jobs import Job, Mover, Route, Taker
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
+from numbakit.compiler.target import needs_led_stores
 from numbakit.core.dtypes import addend_dtype, addend_size, is_swapped
 from numbakit.core.host import Kernel
 from numbakit.core.marks import planner, procedure, remembered
@@ -20,7 +21,8 @@ _FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
 _CACHED_BYTES = 1 << 20  # a table this small is not worth prefetching
 _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a row
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
-_TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items, or for wide rows
+_TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items
+_CACHED_WIDE_BYTES = _TAKEN_BYTES if needs_led_stores() else _CACHED_BYTES
 _MANY_ITEMS, _WIDEST_ITEM = 256, 16  # fewer do not repay compiling one
 _BYTE = np.dtype(np.uint8)
 
@@ -42,7 +44,7 @@ def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
         split = jobs.BY_TABLE_ROWS if adds else jobs.BY_LOOKUPS
 
     is_wide_copy = plan.width >= 2 * CACHE_LINE and not adds
-    near = _TAKEN_BYTES if is_wide_copy else _CACHED_BYTES
+    near = _CACHED_WIDE_BYTES if is_wide_copy else _CACHED_BYTES
     is_cached = plan.size * abs(plan.stride) <= near and plan.sweeps == 1
     is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
     if is_cached or is_streamed:

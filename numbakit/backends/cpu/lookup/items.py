@@ -62,8 +62,11 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) ->
         job, indices = call.job, pointer_to(kind, call.indices)
         limit, step = types.uint64(job.size), steps_of(job.lookups)[1]
         table_step, rows_step, _ = steps_of(job.sweep)
-        # Random reads would keep the hardware from fetching the next point's items.
-        fetched = job.size * size if job.size * size < (last - first) * CACHE_LINE else 0
+        # Random reads would keep the hardware from fetching the next point's items. Each group
+        # asks for a share of their bytes, since asking for all at once would stall.
+        fetched = job.size * size * GROUP // (last - first + 1) + 1
+        if last_point - point < 2 or fetched > GROUP * CACHE_LINE:
+            fetched = 0
         while point < last_point:
             run, in_table, in_rows, _ = point_at(job.sweep, point)
             run = run if run < _POINTS else _POINTS
@@ -71,10 +74,12 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) ->
             items, rows = table + in_table, call.rows + in_rows
             for p in range(run if last - first >= GROUP else 0):
                 own, row, n = items + p * table_step, rows + (p * rows_step + first * step), first
-                for at in range(0, fetched if p + 1 < run else 0, CACHE_LINE):
-                    keep_rolled()
-                    prefetch_far(own + (table_step + at))
+                ahead = own + table_step
                 while n + GROUP <= last:
+                    for at in range(0, fetched, CACHE_LINE):
+                        keep_rolled()
+                        prefetch_far(ahead + at)
+                    ahead += fetched
                     prefetch(indices + (n + _LEAD))
                     prefetch(row + _LEAD * step)
                     chosen, is_outside = load(group, indices + n), False

@@ -17,6 +17,7 @@ from numbakit.compiler.pointer import (
     prefetch_far,
     zero_items,
 )
+from numbakit.compiler.target import needs_led_stores
 from numbakit.compiler.vector import Vector, load, store
 from numbakit.indexmath import NOWHERE
 
@@ -105,6 +106,7 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
     """Rows of any length to add, or of at least a cache line to copy."""
     size, element = dtype.itemsize, numba.from_dtype(dtype)
     number, few, line = (Vector(element, each // size) for each in (size, 16, CACHE_LINE))
+    leads_stores = not adds and needs_led_stores()
 
     def move(work: Pass) -> None:
         _begin(work, 1, True)
@@ -119,7 +121,9 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
                 if not adds:
                     zero_items(row, width)
                 continue
-            if not adds:  # stores between the first and the last fill whole cache lines
+            if leads_stores:  # those between the first and the last fill whole cache lines
+                if head:
+                    prefetch_far(next_found)
                 store(row, load(line, found))
                 at = -address_of(row) & (CACHE_LINE - 1)
             while at < last + adds:
@@ -128,10 +132,11 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
                     _prefetch_next(found, next_found, at + head, width)
                     if adds:
                         _prefetch_next(row, next_row, at + head, width)
+                if leads_stores:
+                    prefetch(row + (at + _STORE_LEAD))
                 if adds:
                     store(found + at, load(line, found + at) + load(line, row + at))
                 else:
-                    prefetch(row + (at + _STORE_LEAD))
                     store(row + at, load(line, found + at))
                 at += CACHE_LINE
             if head:

@@ -27,7 +27,7 @@ from numbakit.compiler.pointer import (
     prefetch_far,
     stack,
 )
-from numbakit.compiler.target import byte_shuffle, vector_unit
+from numbakit.compiler.target import byte_shuffle, needs_led_stores, vector_unit
 from numbakit.compiler.vector import (
     Vector,
     load,
@@ -123,7 +123,7 @@ def joining_mover(unit: int, count: int) -> Mover:
 @routine
 def run_mover() -> Mover:
     """Rows that are contiguous in both arrays. An item is a byte."""
-    line = Vector(types.uint8, CACHE_LINE)
+    line, leads_stores = Vector(types.uint8, CACHE_LINE), needs_led_stores()
 
     def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
         last = columns - CACHE_LINE
@@ -135,7 +135,8 @@ def run_mover() -> Mover:
                 store(target, load(line, source))
                 at = CACHE_LINE - (address_of(target) & (CACHE_LINE - 1))
                 while at < last:
-                    prefetch(target + (at + loop.target_row))
+                    if leads_stores:
+                        prefetch(target + (at + loop.target_row))
                     store(target + at, load(line, source + at))
                     at += CACHE_LINE
                 store(target + last, load(line, source + last))
