@@ -106,7 +106,7 @@ def draw(seed, like_torch=False):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *range(100, 107), *slow(range(12, 72)), *slow(range(107, 121))]
+    "seed", [*range(6), *range(100, 103), *slow(range(6, 72)), *slow(range(103, 121))]
 )
 def test_against_numpy_and_finite_differences(seed):
     problem, rng = draw(seed), np.random.default_rng(seed)

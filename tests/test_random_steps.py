@@ -136,7 +136,7 @@ def check(seed, widths, steps, batch):
     return layers[0], x, state, dy, d_state, lengths
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(10), *slow(range(10, 30))])
 def test_small_steps(seed):
     check(seed, [1, 2, 5, 8], 4, 3)
 

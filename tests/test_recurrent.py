@@ -59,7 +59,7 @@ def test_outputs_and_gradients_match_jax(name, sizes):
 
 
 @names
-@pytest.mark.parametrize("sizes", [*SIZES[1:], (40, 1, 100, 300)], ids=str)
+@pytest.mark.parametrize("sizes", [*slow(SIZES[1:2]), *SIZES[2:], (40, 1, 100, 300)], ids=str)
 @pytest.mark.host_only
 def test_bits_do_not_depend_on_threads_or_streaming(name, sizes, on_each_thread_count):
     layer, _, (x, state, *seeds) = problem(name, sizes)
