@@ -19,7 +19,7 @@ import numpy as np
 from asv_bench.benchmarks.workloads import Call, Workload
 from asv_bench.tracks import TRACKS, Cpu
 
-ROUNDS, PAUSE_SECONDS, TURN_SECONDS = 3, 0.1, 0.15
+ROUNDS = 3
 OURS, CPU = "numbakit", Cpu()
 
 
@@ -42,10 +42,10 @@ class Row(NamedTuple):
 
 
 def median_seconds(contender: Contender, track: Cpu) -> float:
-    time.sleep(PAUSE_SECONDS)  # until the last contender's idle threads stop spinning
+    time.sleep(track.pause_seconds)
     times: list[float] = []
     with contender.context():
-        deadline = time.perf_counter() + TURN_SECONDS
+        deadline = time.perf_counter() + track.turn_seconds
         while len(times) < 5 or time.perf_counter() < deadline:
             times.append(track.seconds(contender.call))
     return statistics.median(times)
@@ -66,8 +66,7 @@ def enter(workload: Workload, rivals: dict[str, Any], track: Cpu = CPU) -> list[
     for name, call, context in contenders[1:]:
         with context():
             result = track.fetch(call())
-        tolerance = workload.tolerance * np.abs(expected).max()
-        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
+        track.check(result, expected, workload.tolerance * float(abs(expected).max()), name)
     return contenders
 
 

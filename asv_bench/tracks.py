@@ -25,6 +25,8 @@ _ARRAY_JOBS = [
 
 class Cpu:
     suites, peer_names = SUITES, list(peers.PEERS)
+    pause_seconds = 0.1  # until the last contender's idle threads stop spinning
+    turn_seconds = 0.15
 
     def rivals(self, names: list[str]) -> dict[str, Any]:
         return peers.installed(names)
@@ -34,6 +36,9 @@ class Cpu:
 
     def fetch(self, result: Any) -> np.ndarray:
         return np.asarray(result).copy()
+
+    def check(self, result: Any, expected: Any, tolerance: float, name: str) -> None:
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
 
     def seconds(self, call: Call) -> float:
         start = time.perf_counter()
@@ -64,10 +69,15 @@ class Device(Cpu):
             return {key: self.place(value) for key, value in data.items()}
         return self.xp.asarray(data) if isinstance(data, np.ndarray) else data
 
-    def fetch(self, result: Any) -> np.ndarray:
+    def fetch(self, result: Any) -> Any:
+        """A copy, which stays on the device."""
         if isinstance(result, list | tuple):
-            return np.array([self.fetch(part) for part in result])
-        return result.numpy(force=True) if hasattr(result, "numpy") else self.xp.asnumpy(result)
+            return self.xp.stack([self.fetch(part) for part in result])
+        return self.xp.array(result.detach() if hasattr(result, "detach") else result)
+
+    def check(self, result: Any, expected: Any, tolerance: float, name: str) -> None:
+        if result.shape != expected.shape or not abs(result - expected).max() <= tolerance:
+            super().check(self.xp.asnumpy(result), self.xp.asnumpy(expected), tolerance, name)
 
     def _own_rival(self) -> SimpleNamespace:
         def placed(job: Callable[..., Call]) -> Callable[..., Call]:
@@ -86,6 +96,7 @@ class Cuda(Device):
     """Everyone works on the default stream, in full float32."""
 
     suites, peer_names = DEVICE_SUITES["cuda"], ["CuPy", "PyTorch"]
+    pause_seconds, turn_seconds = 0.0, 0.01
     _CALLS = 10  # in a row, so that launching one overlaps running the last, as in real use
 
     def __init__(self) -> None:

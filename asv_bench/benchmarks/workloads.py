@@ -6,6 +6,7 @@ a function named after its `job` that takes the same data.
 
 import functools
 import itertools
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ Shape = tuple[int, ...]
 Weights = dict[str, np.ndarray]
 
 CASES_AT_ONCE = 40  # in one timed call, for workloads whose shapes never repeat
+_MOST_DRAWN = (1 << 24) + 43  # a prime; larger arrays repeat their numbers, which saves minutes
 
 # By job, a name in numbakit that came with it, where that is not the job's own.
 _NEEDS = {
@@ -180,4 +182,5 @@ def _training_step(layer: Any, weights: Weights, x: np.ndarray, dy: np.ndarray) 
 
 
 def random_floats(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+    count = min(math.prod(shape), _MOST_DRAWN)
+    return np.resize(np.random.default_rng(shape).standard_normal(count, np.float32), shape)
