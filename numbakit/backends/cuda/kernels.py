@@ -17,13 +17,13 @@ if not hasattr(np, "row_stack"):  # numba-cuda 0.30 compiles nothing without it
     vars(np)["row_stack"] = np.vstack
 
 import numba_cuda
-from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.extending import lower_builtin, register_jitable
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from numbakit import indexmath
+from numbakit.backends.cuda import assembler
 from numbakit.compiler import cache
 from numbakit.compiler.building import once, shielded
 from numbakit.compiler.jit import variant_name
@@ -48,26 +48,15 @@ class CudaKernel:
 
     @shielded
     def compile(self, capability: tuple[int, ...]) -> Binary:
-        """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
         signature = types.void(*[types.int64] * self.arity)
         ptx, _ = cuda.compile_ptx(self.dispatcher, signature, cc=capability)
-        options = ["-arch=sm_{}{}".format(*capability), "-verbose", "-no-cache"]
-        linker, source = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
-        try:
-            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), self.name)
-            nvjitlink.complete(linker)
-            cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-            log = bytearray(nvjitlink.get_info_log_size(linker))
-            nvjitlink.get_linked_cubin(linker, cubin)
-            nvjitlink.get_info_log(linker, log)
-        finally:
-            nvjitlink.destroy(linker)
+        cubin, log = assembler.assemble(ptx, capability)
         (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
-        return Binary(entry, bytes(cubin), ptx, log.decode())
+        return Binary(entry, cubin, ptx, log)
 
     def cached(self, capability: tuple[int, ...]) -> tuple[str, bytes]:
         """The entry's name and the cubin, from the disk if they are there."""
-        versions = "_".join(map(str, (*capability, *nvjitlink.version(), numba_cuda.__version__)))
+        versions = "_".join(map(str, (*capability, *assembler.version(), numba_cuda.__version__)))
         name = f"cuda_{self.name}_{versions}"
         if (stored := cache.read_entry(name)) is None:
             binary = self.compile(capability)
