@@ -1,5 +1,6 @@
 """Which backend a call runs on. A device's package is imported only when it is first named."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -11,6 +12,7 @@ from numbakit.core.host import HOST_TYPES, device_kind
 from numbakit.core.marks import python_only
 
 
+@functools.cache
 def _package(kind: str) -> Any:
     return importlib.import_module(f"numbakit.backends.{kind}")
 

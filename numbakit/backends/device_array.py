@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.backends.copying import copy_into
 from numbakit.core.scalars import Shape
 from numbakit.plans.axes import c_strides
+
+_ANYWHERE = 1 << 62  # an address from which a view may go either way
 
 
 def _over(
@@ -20,6 +23,36 @@ def _over(
     layout = {"shape": shape, "strides": strides, "typestr": f"V{itemsize}"}
     interface = {"version": 3, "data": (address or 1, False), **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+_c_strides = functools.lru_cache(maxsize=1024)(lambda *layout: tuple(c_strides(*layout)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguity(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, bool]:
+    flags = _over(0, shape, strides, itemsize).flags
+    return flags.c_contiguous, flags.forc
+
+
+@functools.lru_cache(maxsize=4096)
+def _view(
+    shape: Shape, strides: Shape, change: Callable[..., np.ndarray], *arguments: Any
+) -> tuple[int, Shape, Shape]:
+    """The offset and layout of the view that NumPy would give, found on an array of empty items."""
+    view = change(_over(_ANYWHERE, shape, strides, 0), *arguments)
+    return view.__array_interface__["data"][0] - _ANYWHERE, view.shape, view.strides
+
+
+def _indexed(array: np.ndarray, *entries: Any) -> np.ndarray:
+    """A slice comes as a tuple, which can be hashed."""
+    key = tuple(slice(*entry) if type(entry) is tuple else entry for entry in entries)
+    return array[key if ... in key else (*key, ...)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshaped(shape: Shape, strides: Shape, itemsize: int, *wanted: Any) -> tuple[Shape, Shape]:
+    view = _over(0, shape, strides, itemsize).reshape(*wanted, copy=False)
+    return view.shape, view.strides
 
 
 class DeviceArray:
@@ -38,7 +71,7 @@ class DeviceArray:
     ) -> None:
         self.backend, self.owner, self.address = backend, owner, address
         self.shape, self.dtype, self.is_whole = shape, dtype, True  # all of `owner`, as it is
-        self.strides = tuple(c_strides(shape, dtype.itemsize)) if strides is None else strides
+        self.strides = _c_strides(shape, dtype.itemsize) if strides is None else strides
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
@@ -73,8 +106,8 @@ class DeviceArray:
     @property
     def flags(self) -> Any:
         aligned = math.gcd(self.address, *self.strides) % self.dtype.alignment == 0
-        known = self.outline().flags
-        return SimpleNamespace(c_contiguous=known.c_contiguous, forc=known.forc, aligned=aligned)
+        c_contiguous, forc = _contiguity(self.shape, self.strides, self.dtype.itemsize)
+        return SimpleNamespace(c_contiguous=c_contiguous, forc=forc, aligned=aligned)
 
     def at(
         self, offset: int, shape: Shape, strides: Shape | None, dtype: np.dtype | None = None
@@ -85,29 +118,26 @@ class DeviceArray:
         view.is_whole = False
         return view
 
-    def _viewed(self, change: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
-        """The view that NumPy would give, found on an array of empty items."""
-        view = change(_over(self.address, self.shape, self.strides, 0))
-        offset = view.__array_interface__["data"][0] - (self.address or 1)
-        return self.at(offset, view.shape, view.strides)
+    def _viewed(self, change: Callable[..., np.ndarray], *arguments: Any) -> "DeviceArray":
+        return self.at(*_view(self.shape, self.strides, change, *arguments))
 
     def swapaxes(self, first: int, second: int) -> "DeviceArray":
-        return self._viewed(lambda array: array.swapaxes(first, second))
+        return self._viewed(np.swapaxes, first, second)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         try:
-            view = self.outline().reshape(*shape, copy=False)
+            return self.at(0, *_reshaped(self.shape, self.strides, self.dtype.itemsize, *shape))
         except ValueError:
             if self.flags.c_contiguous:
                 raise
             return self.copy().reshape(*shape)
-        return self.at(0, view.shape, view.strides)
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         key = key if type(key) is tuple else (key,)
         if key and type(key[-1]) is np.ndarray:
             return self.backend.take(*self._lookup(key))
-        return self._viewed(lambda array: array[key if ... in key else (*key, ...)])
+        entries = [(k.start, k.stop, k.step) if type(k) is slice else k for k in key]
+        return self._viewed(_indexed, *entries)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key = key if type(key) is tuple else (key,)
@@ -137,6 +167,8 @@ class DeviceArray:
             if flags.aligned and (flags.forc if order == "K" else flags.c_contiguous):
                 return self
         converted = self.backend.aligned_empty(self.shape, np.dtype(dtype))
+        if converted.dtype == self.dtype:
+            return copy_into(self.backend, converted, self)
         self.backend.assign(converted, self)
         return converted
 
@@ -166,7 +198,7 @@ class DeviceArray:
 
 
 def _broadcast_to(array: DeviceArray, shape: Shape) -> DeviceArray:
-    return array._viewed(lambda outline: np.broadcast_to(outline, shape))
+    return array._viewed(np.broadcast_to, tuple(shape))
 
 
 def _copyto(target: DeviceArray, source: Any, casting: Any = "same_kind") -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from numbakit.cells.graph import Node
-from numbakit.cells.program import Kernel, Program
+from numbakit.cells.program import Kernel, Program, Stage
 from numbakit.cells.recurrence import Recurrence
 from numbakit.core.host import Allocate, Array
 
@@ -72,6 +72,7 @@ class Steps(Protocol):
     """What a backend provides for a recurrence."""
 
     packed_engine: Callable[[Weights], Engine] | None  # which beats a loop of GEMMs
+    interleaves: bool  # whether it wants programs in that `Form`, with all units as one vector
     piece_items: int  # to convert at a time in inference, so that memory does not grow with T
 
     def allocator(self, spares: deque[np.ndarray], /) -> Allocate:
@@ -96,12 +97,10 @@ class Steps(Protocol):
         A place is (steps, rows, width), or has no such axis where all steps or all rows share it.
         """
 
-    def replayable(self, bind: Callable[..., Any], /, *arguments: Any) -> Callable[[], object]:
-        """The function `bind(steps, *arguments)`, or one that replays a recording of it.
-
-        That only calls what it has bound from `steps`. The arguments are arrays, tuples and lists,
-        and values that can be hashed.
-        """
+    def bind_loop(
+        self, stages: Sequence[Stage], matrices: list[Array], places: list[Array], steps: int, /
+    ) -> Callable[[], object] | None:
+        """A loop over time as one kernel, or None where a GEMM for each step does as well."""
 
     def dropout_mask(
         self, rng: np.random.Generator, dropout: float, scale: float, x: Array, /

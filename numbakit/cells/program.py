@@ -45,6 +45,10 @@ class Product(NamedTuple):
     depth: int
     units: int  # of each of the result's gates
 
+    @property
+    def width(self) -> int:
+        return self.result.gates * self.units
+
 
 class Store(NamedTuple):
     node: Node

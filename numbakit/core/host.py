@@ -25,7 +25,7 @@ def device_kind(value: Any) -> str | None:
     kind = type(value)
     if kind in HOST_TYPES:
         return None
-    if hasattr(kind, "is_cuda"):  # a tensor, whose array interface may refuse to answer
+    if is_tensor(value):  # whose array interface may refuse to answer
         return "cuda" if value.is_cuda else None
     if hasattr(kind, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__"):
         return "cuda"
@@ -49,7 +49,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
         )
     if np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled()")
-    if _is_tensor(value):
+    if is_tensor(value):
         return _tensor_memory(value.resolve_conj().resolve_neg(), name)
     try:
         array = np.asarray(value)
@@ -84,7 +84,7 @@ def _check_faithful(array: np.ndarray, value: Any, name: str) -> None:
 @python_only
 def mark_written(value: Any) -> None:
     """Call before writing to a user's array, so that autograd refuses what it has saved of it."""
-    if type(value) is not np.ndarray and _is_tensor(value):
+    if type(value) is not np.ndarray and is_tensor(value):
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
@@ -92,7 +92,7 @@ def as_writable(value: Any, name: str) -> np.ndarray:
     """The memory of `value`, which a call will write in place."""
     if type(value) is np.ndarray:
         array = value
-    elif _is_tensor(value):
+    elif is_tensor(value):
         array = _tensor_memory(value, name)
     elif isinstance(value, np.ndarray):
         array = as_array(value, name)
@@ -138,7 +138,7 @@ def overlaps_itself(array: np.ndarray) -> bool:
     return False
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 

@@ -1,6 +1,6 @@
 """The BLAS engine: a Python loop of GEMMs and kernels, for each stage of each step.
 
-It serves the CPU and the GPU, through their `Steps`.
+It serves the CPU and the GPU, through their `Steps`, which may take the whole loop off its hands.
 """
 
 import functools
@@ -41,7 +41,8 @@ class BlasEngine:
 
     def _bind(self, recurrence: Recurrence, is_one_step: bool) -> _Bound:
         if (key := (id(recurrence), is_one_step)) not in self._bound:  # hashing it would be slow
-            program, weights = program_of(recurrence, Form(is_one_step)), self._weights
+            form = Form(is_one_step, self._steps.interleaves)
+            program, weights = program_of(recurrence, form), self._weights
             matrices = [weights.value_of(matrix.node) for matrix in program.matrices]
             self._bound[key] = _Bound(recurrence, program, matrices, weights.vectors_of(program))
         return self._bound[key]
@@ -71,7 +72,8 @@ class BlasEngine:
         before, loop, after = bound.program.phases
         calls = self._at_once(before, bound.matrices, places, flat)
         if loop:
-            calls.append(self._steps.replayable(_loop, loop, bound.matrices, places, range(steps)))
+            as_one = self._steps.bind_loop(loop, bound.matrices, places, steps)
+            calls.append(as_one or _loop(self._steps, loop, bound.matrices, places, range(steps)))
         calls += self._at_once(after, bound.matrices, places, flat)
         if steps % 2:
             calls.append(functools.partial(np.copyto, chunk.state, places[NEXT_STATE]))
@@ -86,7 +88,7 @@ class BlasEngine:
         for products, kernel in stages:
             for each in products:
                 operand = _columns(flat, each.operand, each.depth)
-                arrays = operand, matrices[each.matrix], _columns(flat, each.result, each.units)
+                arrays = operand, matrices[each.matrix], _columns(flat, each.result, each.width)
                 calls.append(functools.partial(multiply_in_pieces, self._backend, *arrays))
             if kernel:
                 apply = self._steps.bind_kernel(kernel, places, rows)
@@ -123,7 +125,7 @@ def _loop(
 
     def bind(product: Product, step: int) -> Call:
         operand = _columns(rows_of(product.operand, step), product.operand, product.depth)
-        result = _columns(rows_of(product.result, step), product.result, product.units)
+        result = _columns(rows_of(product.result, step), product.result, product.width)
         return backend.bind_gemm(operand, matrices[product.matrix], 1.0, 0.0, result)
 
     def for_each_step(product: Product) -> list[Call]:

@@ -78,5 +78,6 @@ class States:
             self.items[:, lengths.order] = ordered
 
     def for_user(self, backend: Backend, rows: tuple[int, ...]) -> UserState:
-        parts = [backend.result(part.copy()) for part in self._parts(rows)]
+        own = self._parts(rows)  # a GPU copies what it gives out of its working memory
+        parts = [backend.result(part if backend.is_asynchronous else part.copy()) for part in own]
         return tuple(parts) if self._options.has_tuple_state else parts[0]

@@ -1,4 +1,4 @@
-"""What is particular to the GPU: its routes, its memory, its recordings and its errors."""
+"""What is particular to the GPU: its routes, its memory and its errors."""
 
 import ctypes
 import gc
@@ -120,26 +120,10 @@ def test_views_of_a_split(gpu):
     assert nk.concat([right, left], 1).copy_to_host()[:2, 2:4].tolist() == [[-1, 0], [11, 6]]
 
 
-@forms
-def test_a_repeated_call_is_replayed_on_new_data(gpu, launches, rng, kind, form):
-    host = kind(3, 4, **form, dtype="f8")
-    layer, counts = host.to("cuda"), []
-    for _ in range(5):
-        x, lengths = rng.standard_normal((6, 2, 3)), [4, 6]
-        (y, _), pullback = layer.vjp(gpu.to_device(x), lengths=lengths)
-        dx = pullback(y)[0]
-        (expected, _), pullback = host.vjp(x, lengths=lengths)
-        assert_near(y.copy_to_host(), expected, 1e-12)
-        assert_near(dx.copy_to_host(), pullback(expected)[0], 1e-12)
-        counts.append(sum(name.startswith("stage") for name in launches))
-        launches.clear()
-    assert counts[-1] == 0
-
-
-def test_a_replay_reads_strided_weights_anew(gpu, rng):
+def test_a_loop_reads_strided_weights_anew(gpu, rng):
     x, h, peep, b = (gpu.to_device(rng.random(n)) for n in ((3, 2, 2), (2, 3), 3, 12))
     room = gpu.to_device(np.zeros((10, 24)))
-    for _ in range(5):
+    for _ in range(2):
         w = rng.standard_normal((5, 12))
         nk.strided_slice_assign(room, np.s_[::2, ::2], gpu.to_device(w))
         given = [x, h, h, room[::2, ::2], peep, peep, peep, b]

@@ -1,6 +1,7 @@
 """Every kernel compiles for Ampere and Hopper, to the code that it is meant to. Needs no GPU."""
 
 import importlib
+import itertools
 import pkgutil
 import re
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 
 import numbakit as nk
 from numbakit.cells.gradients import training_of
-from numbakit.cells.program import Form
+from numbakit.cells.program import LOOP, Form
 from numbakit.cells.scheduling import program_of
 from tests.cells import cells, drawn
 from tests.conftest import peer
@@ -28,10 +29,8 @@ def _every_function(x, state, w):
     return np.where(x == 1, np.minimum(total, x.max(axis=1, keepdims=True)), x <= 2), ()
 
 
-def sweep_sources():
-    """Those of some layers, forwards and backwards."""
-    from numbakit.backends.cuda.sweeps import written_out
-
+def programs():
+    """Those of some layers, forwards and backwards, with their dtypes."""
     step, shapes, sizes = cells(3, 4)["normed_lstm"]
     layers = [
         nk.LSTM(3, 4, peepholes=True, cell_clip=1, proj_size=2, dtype=F8),
@@ -39,14 +38,39 @@ def sweep_sources():
         nk.Recurrent(step, drawn(shapes, np.random.default_rng(0)), 3, sizes),
         nk.Recurrent(_every_function, {"b": np.ones(3)}, 3),
     ]
-    return {
-        written_out(sweep, layer.dtype)[0]
+    return [
+        (program_of(recurrence, Form(interleaves=True)), layer.dtype)
         for layer in layers
         for recurrence in training_of(layer._stack.directions[0].step)[:2]
-        for stages in program_of(recurrence, Form()).phases
+    ]
+
+
+def sweep_sources():
+    from numbakit.backends.cuda.sweeps import written_out
+
+    return {
+        written_out(sweep, dtype)[0]
+        for program, dtype in programs()
+        for stages in program.phases
         for stage in stages
         for sweep in (stage.kernel.work if stage.kernel else ())
     }
+
+
+def loop_sources():
+    """Between them, they have every tile and both places for the weights."""
+    from numbakit.backends.cuda import loops, teams
+    from numbakit.backends.cuda.products import Tile
+    from numbakit.backends.cuda.queues import Card
+
+    tiles, sources = itertools.cycle(teams._TILES), []
+    for n, (program, dtype) in enumerate(programs()[:6]):
+        stages = program.phases[LOOP]
+        plan = teams.best_plan(stages, 2, dtype.itemsize, Card(132, 200_000, 132))
+        gates = [product.result.gates for product in teams.products_of(stages)]
+        chosen = tuple(Tile(*next(tiles), each, n % 2 == 0, n % 3 > 0) for each in gates)
+        sources.append(loops.LoopSource(loops._Writer(stages, plan, dtype).source, chosen))
+    return sources
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +122,7 @@ def variants():
         ],
         "draw_mask": [(of("f4"),)],
         "sweep_kernel": [(source,) for source in sweep_sources()],
+        "loop_kernel": [(source,) for source in loop_sources()],
     }
 
 
@@ -128,6 +153,8 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
             assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64, name
         if "float64" not in name or "sweep" not in name:  # one that only copies moves bits
             assert (".f64" in ptx) == ("float64" in name), name
+        if name.startswith("loop"):  # what a member wrote is then seen by the others
+            assert re.search(r"red\.release\.gpu[^}]*ld\.acquire\.gpu", ptx), name
         assert not re.search(r"\bcall\b", ptx), name
         if "by16" in name or "float32x4" in name:
             for move in ("ld", "st"):

@@ -86,7 +86,7 @@ def test_arrays_of_two_streams(library, gpu, other, rng):
 def test_a_layer_follows_its_input(library, rng):
     host = nk.LSTM(8, 16, dtype="f8")
     layer = nk.LSTM.from_state_dict({k: late(library, w) for k, w in host.state_dict().items()})
-    for _ in range(3):  # the last is replayed
+    for _ in range(2):
         x = rng.random((5, 3, 8))
         (y, _), pullback = layer.vjp(late(library, x))
         grad = pullback(y)[2]["weight_hh_l0"]
@@ -94,6 +94,11 @@ def test_a_layer_follows_its_input(library, rng):
         assert type(y) is type(grad) is type(layer.state_dict()["bias_ih_l0"])
         assert_near(library.download(grad), pullback(expected)[2]["weight_hh_l0"], 1e-12)
         assert_near(library.download(layer.stream(3).step(late(library, x[0]))), expected[0], 1e-12)
+
+
+def test_every_gradient_is_in_the_library_of_the_input(library, rng):
+    (y, _), pullback = nk.LSTM(8, 16).to("cuda").vjp(late(library, rng.random((5, 3, 8))))
+    assert {type(grad) for grad in pullback(y)[2].values()} == {type(y)}
 
 
 def test_tensors_that_numpy_has_no_word_for(gpu):

@@ -17,7 +17,7 @@ from numbakit.compiler.building import once
 from numbakit.core.dtypes import computing_dtype
 
 WIDEST = 16  # bytes in one load
-_GLOBAL_SPACE = 1
+_GLOBAL_SPACE, _SHARED_SPACE = 1, 3
 _I16, _I32, _I64 = map(ir.IntType, (16, 32, 64))
 
 
@@ -27,6 +27,7 @@ class Access(NamedTuple):
     dtype: np.dtype
     lanes: int
     alignment: int
+    is_shared: bool = False  # its addresses count from the start of the block's shared memory
 
     @classmethod
     def of(cls, dtype: np.dtype, lanes: int = 1, is_aligned: bool = True) -> "Access":
@@ -60,7 +61,7 @@ class Access(NamedTuple):
 
     def __str__(self) -> str:
         swapped = "" if self.dtype.isnative else "swapped_"
-        return f"{swapped}{self.dtype.name}x{self.lanes}at{self.alignment}"
+        return f"{swapped}{self.dtype.name}x{self.lanes}at{self.alignment}" + "s" * self.is_shared
 
 
 def access_to(array: DeviceArray, dtype: np.dtype | None = None) -> Access:
@@ -76,6 +77,18 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 def global_pointer(builder: Any, address: Any, element: Any) -> Any:
     return builder.inttoptr(address, element.as_pointer(_GLOBAL_SPACE))
+
+
+def _pointer(builder: Any, access: Access, address: Any) -> Any:
+    element = _stored_type(access)
+    if not access.is_shared:
+        return global_pointer(builder, address, element)
+    if (start := builder.module.globals.get("shared_memory")) is None:
+        unsized = ir.ArrayType(ir.IntType(8), 0)
+        start = ir.GlobalVariable(builder.module, unsized, "shared_memory", _SHARED_SPACE)
+        start.linkage, start.align = "external", WIDEST
+    at = builder.gep(start, [_I32(0), builder.trunc(address, _I32)], inbounds=True)
+    return builder.bitcast(at, element.as_pointer(_SHARED_SPACE))
 
 
 def _stored_type(access: Access) -> Any:
@@ -112,11 +125,21 @@ def _encode(context: Any, builder: Any, access: Access, value: Any, kind: Any) -
     return builder.bitcast(value, stored) if access.is_float else builder.trunc(value, stored)
 
 
-def _on_host(access: Access, address: int) -> np.ndarray:
+def on_host(access: Access, address: int) -> np.ndarray:
+    """For the simulator."""
     if address % access.alignment:  # a GPU would fault
         raise ValueError(f"address {address:#x} is not a multiple of {access.alignment}")
+    if access.is_shared:
+        block = threading.current_thread().shared_memory  # type: ignore[attr-defined]
+        return np.ndarray(access.lanes, access.dtype, block, address)
     memory = (ctypes.c_char * access.size).from_address(int(address))
     return np.frombuffer(memoryview(memory), access.dtype)
+
+
+def emit_load(context: Any, builder: Any, access: Access, address: Any) -> list[Any]:
+    stored = builder.load(_pointer(builder, access, address), align=access.alignment)
+    lanes = [builder.extract_element(stored, _I32(n)) for n in range(access.lanes)]
+    return [_decode(context, builder, access, _in_order(builder, access.dtype, b)) for b in lanes]
 
 
 @once
@@ -124,15 +147,11 @@ def loader(access: Access) -> Callable[[int], Any]:
     """Short floats are read as float32, and short integers as int64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        at = global_pointer(builder, args[0], _stored_type(access))
-        stored = builder.load(at, align=access.alignment)
-        lanes = [builder.extract_element(stored, _I32(n)) for n in range(access.lanes)]
-        lanes = [_in_order(builder, access.dtype, bits) for bits in lanes]
-        return cgutils.pack_array(builder, [_decode(context, builder, access, b) for b in lanes])
+        return cgutils.pack_array(builder, emit_load(context, builder, access, args[0]))
 
     @builtin(lambda address: types.UniTuple(access.lane_type, access.lanes), emit)
     def load(address: int) -> tuple[Any, ...]:
-        return tuple(_on_host(access, address).tolist())
+        return tuple(on_host(access, address).tolist())
 
     return load
 
@@ -146,13 +165,13 @@ def storer(access: Access) -> Callable[[int, Any], None]:
         for n, kind in enumerate(signature.args[1]):
             bits = _encode(context, builder, access, builder.extract_value(args[1], n), kind)
             stored = builder.insert_element(stored, _in_order(builder, access.dtype, bits), _I32(n))
-        builder.store(stored, global_pointer(builder, args[0], stored.type), access.alignment)
+        builder.store(stored, _pointer(builder, access, args[0]), access.alignment)
 
     @builtin(lambda address, values: types.void, emit)
     def store(address: int, values: tuple[Any, ...]) -> None:
         given = values if access.is_float else np.array([int(v) % 2**64 for v in values], "u8")
         with np.errstate(all="ignore"):
-            _on_host(access, address)[...] = np.array(given).astype(access.dtype)
+            on_host(access, address)[...] = np.array(given).astype(access.dtype)
 
     return store
 
@@ -214,3 +233,14 @@ def _emit_narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 builtin(lambda value: types.int32, _emit_narrow)(indexmath.narrow)
+
+
+def _emit_anew(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = ir.FunctionType(_I32, [_I32])
+    return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", args, side_effect=True)
+
+
+@builtin(lambda number: number if number == types.int32 else None, _emit_anew)
+def anew(number: int) -> int:
+    """The same, but what follows from it is computed here, and not ahead of the loop."""
+    return number

@@ -8,17 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backends.cuda import copies, cublas, elementwise, gathering, scatter, sums, sweeps
-from numbakit.backends.cuda.gpu import Gpu, default_library, library_of, queue_type
+from numbakit.backends.cuda import (
+    copies,
+    cublas,
+    elementwise,
+    gathering,
+    loops,
+    scatter,
+    sums,
+    sweeps,
+)
+from numbakit.backends.cuda.gpu import Gpu, default_library, library_of
 from numbakit.backends.cuda.kernels import IS_SIMULATED
 from numbakit.backends.cuda.libraries import Origin, WithCurrentStream
-from numbakit.backends.cuda.queues import DEFAULT_STREAM
+from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.host import Kernel, device_kind
+from numbakit.core.lazy import lazy
 from numbakit.plans.lookups import LookupPlan
 
-if not IS_SIMULATED:
-    from numbakit.backends.cuda import driver
+if IS_SIMULATED:
+    from numbakit.backends.cuda.simulator import SimulatedQueue as StreamQueue
+else:
+    from numbakit.backends.cuda import capture, driver
+    from numbakit.backends.cuda.driver import DriverQueue as StreamQueue  # type: ignore[assignment]
 
 _WORKSPACE_ITEMS = 1 << 24  # of a layer's, for one input product or one piece of a ragged batch
 
@@ -32,11 +45,8 @@ class CudaBackend(Gpu):
         """What lives on a GPU works on its default stream, which so orders all its uses."""
         origins = [origin for origin in _origins(values) if origin.gpu == self.queue.number]
         origins = origins or [self.origin.library.renewed(self.origin)]
-        with _backend(origins[0], DEFAULT_STREAM, _streams(origins, DEFAULT_STREAM)):
-            yield _backend(origins[0], DEFAULT_STREAM, ())
-
-    def recorder(self) -> "CudaBackend":
-        return CudaBackend(self.origin, self.queue.recorder())
+        with _backend_among(origins, DEFAULT_STREAM) as waiting:
+            yield _backend(waiting.origin, waiting.queue, outlives_call=True)
 
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
         if action == "add":
@@ -49,15 +59,20 @@ class CudaBackend(Gpu):
         cublas.bind_gemm(self, *operands)()
 
     def steps(self) -> Any:
+        return self._steps
+
+    @lazy
+    def _steps(self) -> Any:
         return SimpleNamespace(
             packed_engine=None,
+            interleaves=True,
             allocator=lambda spares: self.aligned_empty,
             piece_items=_WORKSPACE_ITEMS,
             padded_row=lambda width, dtype: max(width, 1),
             chunk_rows=lambda width: _WORKSPACE_ITEMS // width,
             bind_gemm=functools.partial(cublas.bind_gemm, self),
             bind_kernel=functools.partial(sweeps.bind_kernel, self),
-            replayable=functools.partial(functools.partial, self.queue.graphs.replay, self),
+            bind_loop=functools.partial(loops.bind_loop, self),
             dropout_mask=functools.partial(elementwise.dropout_mask, self),
         )
 
@@ -77,27 +92,31 @@ def _origins(values: Sequence[Any]) -> list[Origin]:
     return origins
 
 
-def _streams(origins: list[Origin], own: int) -> tuple[int, ...]:
-    return tuple(sorted({each.stream for each in origins if each.gpu == origins[0].gpu} - {own}))
+_default_queue = functools.cache(lambda gpu: StreamQueue(gpu, DEFAULT_STREAM))
+_other_queue = functools.lru_cache(maxsize=64)(StreamQueue)
+_backend = functools.lru_cache(maxsize=64)(CudaBackend)
 
 
-_default_queue = functools.cache(lambda gpu: queue_type(gpu, DEFAULT_STREAM))
-_other_queue = functools.lru_cache(maxsize=64)(queue_type)
-
-
-@functools.lru_cache(maxsize=64)
-def _backend(origin: Origin, stream: int, others: tuple[int, ...]) -> CudaBackend:
-    queue = _other_queue(origin.gpu, stream) if stream else _default_queue(origin.gpu)
-    return CudaBackend(origin, queue, others)
+def _backend_among(origins: list[Origin], stream: int | None = None) -> CudaBackend:
+    """It works on `stream`, or else on that of its results, in order with all the others."""
+    origin = origins[0].library.for_results(origins[0])
+    stream = origin.stream if stream is None else stream
+    others = sorted({each.stream for each in origins if each.gpu == origin.gpu} - {stream})
+    queue: Queue | None = None
+    if not IS_SIMULATED and capture.queues:
+        capture.free_ended()
+    if stream or others:  # the default stream cannot be captured
+        queue, others = capture.queue_among(origin.gpu, stream, others)
+    queue = queue or (_other_queue(origin.gpu, stream) if stream else _default_queue(origin.gpu))
+    return _backend(origin, queue, tuple(others))
 
 
 def backend_for(values: Sequence[Any]) -> CudaBackend:
     """The first CUDA array among the values decides the GPU, the stream and the library."""
-    origins = _origins(values)
-    return _backend(origins[0], origins[0].stream, _streams(origins, origins[0].stream))
+    return _backend_among(_origins(values))
 
 
 def backend_on(gpu: int | None) -> CudaBackend:
     if gpu is None:
         gpu = 0 if IS_SIMULATED else driver.current_gpu()
-    return _backend(Origin(default_library, gpu, DEFAULT_STREAM), DEFAULT_STREAM, ())
+    return _backend_among([Origin(default_library, gpu, DEFAULT_STREAM)])

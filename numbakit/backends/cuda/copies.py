@@ -35,7 +35,7 @@ def _copier(walk: Walk) -> Callable[..., None]:
         to, of, _ = find(axes, rank, position)
         return target + to, load(source + of)
 
-    return mover(fetch, walk.unit)
+    return mover(fetch, Access.of_bytes(walk.unit))
 
 
 @kernel

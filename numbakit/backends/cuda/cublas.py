@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import TYPE_CHECKING, Any
@@ -55,16 +54,15 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 class Handle:
-    """cuBLAS on one stream, with its own workspace, since a recording cannot allocate."""
+    """cuBLAS on one stream, with its own workspace, since a captured graph cannot allocate."""
 
     def __init__(self, queue: "Queue") -> None:
         self._handle, self._lock = c_void_p(), threading.Lock()
-        with queue:
-            self._workspace, address = queue.allocate(_WORKSPACE_BYTES)
-            _call("cublasCreate_v2", ctypes.byref(self._handle))
-            weakref.finalize(self, _call, "cublasDestroy_v2", self._handle).atexit = False
-            _call("cublasSetStream_v2", self._handle, queue.stream)  # resets the workspace
-            _call("cublasSetWorkspace_v2", self._handle, address, _WORKSPACE_BYTES)
+        self._workspace, address = queue.allocate(_WORKSPACE_BYTES)
+        _call("cublasCreate_v2", ctypes.byref(self._handle))
+        queue.finalize(self, functools.partial(_call, "cublasDestroy_v2", self._handle))
+        _call("cublasSetStream_v2", self._handle, queue.stream)  # resets the workspace
+        _call("cublasSetWorkspace_v2", self._handle, address, _WORKSPACE_BYTES)
 
     def __call__(self, name: str, *arguments: Any) -> None:
         with self._lock:  # one product may be several kernels, which share the workspace
@@ -93,7 +91,7 @@ def bind_gemm(
     beta: float,
     out: DeviceArray,
 ) -> Callable[[], object]:
-    """An operand with no contiguous axis is copied now, so a recording must not have one."""
+    """An operand with no contiguous axis is copied now."""
     (m, k), n = a.shape, b.shape[1]
     if not (m and n and k and alpha):
         return functools.partial(backend.assign, out, beta, "multiply" if beta else "set")
@@ -107,8 +105,8 @@ def bind_gemm(
     def multiply() -> None:
         # Column-major cuBLAS sees our matrices transposed, so it computes out.T = b.T @ a.T.
         with backend:
-            backend.queue.submit(
-                handle, name, b_order, a_order, n, m, k,
+            handle(
+                name, b_order, a_order, n, m, k,
                 factors[0], b.address, b_row, a.address, a_row,
                 factors[1], result.address, result_row,
             )  # fmt: skip

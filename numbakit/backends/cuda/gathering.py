@@ -85,7 +85,7 @@ def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None
             return table + in_table + row * stride, load(rows + in_rows)
         return rows + in_rows, load(table + in_table + row * stride)
 
-    move = mover(fetch, walk.unit)
+    move = mover(fetch, word)
 
     def run(
         axes: int, rank: int, count: int, table: int, rows: int, indices: int,

@@ -2,32 +2,29 @@
 
 import math
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from numbakit.backends.copying import copy_of
+from numbakit.backends.copying import copy_into
 from numbakit.backends.cuda import libraries
 from numbakit.backends.cuda.kernels import IS_SIMULATED, CudaKernel
 from numbakit.backends.cuda.libraries import Library, Origin
-from numbakit.backends.cuda.queues import Block, Queue
+from numbakit.backends.cuda.queues import Block, Grid, Queue
 from numbakit.backends.device import DeviceBackend
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.dtypes import needs_numpy
+from numbakit.core.host import is_tensor
 from numbakit.core.scalars import Shape
 
-queue_type: Callable[[int, int], Queue]
 default_library: Library
 if IS_SIMULATED:
-    from numbakit.backends.cuda import simulator
+    from numbakit.backends.cuda.simulator import SimulatedArrays
 
-    queue_type, default_library = simulator.SimulatedQueue, simulator.SimulatedArrays()
+    default_library = SimulatedArrays()
 else:
-    from numbakit.backends.cuda import driver
-
-    queue_type, default_library = driver.DriverQueue, libraries.Numba()
-_PYTORCH, _CUPY = libraries.PyTorch(), libraries.CuPy()
+    default_library = libraries.Numba()
+_PYTORCH, _CUPY, _FOREIGN = libraries.PyTorch(), libraries.CuPy(), libraries.Foreign()
 
 
 class Gpu(DeviceBackend):
@@ -35,14 +32,21 @@ class Gpu(DeviceBackend):
 
     kind = "cuda"
 
-    def __init__(self, origin: Origin, queue: Queue, others: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        queue: Queue,
+        others: tuple[int, ...] = (),
+        outlives_call: bool = False,
+    ) -> None:
         self.origin, self.queue, self._others = origin, queue, others
-        self.device = f"cuda:{queue.number}"
+        self.device, self._outlives_call = f"cuda:{queue.number}", outlives_call
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self.queue.__enter__()
         for stream in self._others:
             self.queue.order(stream, self.queue.stream)
+        return self
 
     def __exit__(self, *error: object) -> None:
         try:
@@ -51,11 +55,13 @@ class Gpu(DeviceBackend):
         finally:
             self.queue.__exit__()
 
-    def launch(self, kernel: CudaKernel, blocks: int, *arguments: Any) -> None:
-        """An array stands for its address."""
+    def launch(self, kernel: CudaKernel, grid: int | Grid, *arguments: Any) -> None:
+        """An array stands for its address, and a number for a grid of at most so many blocks."""
         words = [each.address if type(each) is DeviceArray else each for each in arguments]
+        if isinstance(grid, int):
+            grid = Grid(min(grid, self.queue.card.most_blocks))
         with self:
-            self.queue.launch(kernel, min(blocks, self.queue.most_blocks), words)
+            self.queue.launch(kernel, grid, words)
 
     def wrap(self, value: Any, name: str, writes: bool) -> DeviceArray:
         library = library_of(value)
@@ -68,17 +74,23 @@ class Gpu(DeviceBackend):
 
     def result(self, array: DeviceArray) -> Any:
         if type(array.owner) is Block or not (array.is_whole or array.size):
-            array = copy_of(self, array)
+            array = copy_into(self, self._for_user(array.shape, array.dtype), array)
         if array.is_whole:
             return array.owner
         with self.queue:
             return self.origin.library.view(self.origin, array)
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+    def _for_user(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         with self.queue:
-            return DeviceArray(
-                self, *self.origin.library.empty(self.origin, shape, dtype), shape, dtype
-            )
+            owner, address = self.origin.library.empty(self.origin, shape, dtype)
+            if self.origin.stream != self.queue.stream:  # allocating may be work on that stream
+                self.queue.order(self.origin.stream, self.queue.stream)
+        return DeviceArray(self, owner, address, shape, dtype)
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        """A layer's later calls may have another library, or another stream to allocate on."""
+        allocate = self.aligned_empty if self._outlives_call else self._for_user
+        return allocate(shape, dtype)
 
     def aligned_empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         block = self.queue.pool.take(math.prod(shape) * dtype.itemsize)
@@ -99,11 +111,11 @@ class Gpu(DeviceBackend):
         return self._fill(self.empty(shape, dtype), 0)
 
     def upload(self, array: np.ndarray) -> DeviceArray:
-        target = self.aligned_empty(array.shape, array.dtype)
-        if array.size:
-            with self.queue:
-                self.queue.upload(target.address, array)
-        return target
+        if not array.size:
+            return self.aligned_empty(array.shape, array.dtype)
+        with self.queue:
+            block = self.queue.upload(array)
+        return DeviceArray(self, block, block.address, array.shape, array.dtype)
 
     def table(self, numbers: Any) -> DeviceArray:
         return self.upload(np.array(numbers, np.int64).ravel())
@@ -117,7 +129,9 @@ class Gpu(DeviceBackend):
 
 
 def library_of(value: Any) -> Library:
-    if hasattr(type(value), "is_cuda"):
+    if is_tensor(value):
         return _PYTORCH
     cupy = sys.modules.get("cupy")
-    return _CUPY if cupy and isinstance(value, cupy.ndarray) else default_library
+    if cupy and isinstance(value, cupy.ndarray):
+        return _CUPY
+    return default_library if hasattr(value, "__cuda_ndarray__") else _FOREIGN

@@ -31,6 +31,7 @@ from numbakit.core.marks import Function
 
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 BLOCK = 4 if IS_SIMULATED else 256  # threads; the simulator starts a Python thread for each
+WARP = 2 if IS_SIMULATED else 32
 
 
 class Binary(NamedTuple):

@@ -1,8 +1,8 @@
 """Each library's CUDA arrays: where they lie, which stream they follow, and how to make more."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names of PyTorch's short floats)
@@ -13,15 +13,21 @@ from numbakit.backends.cuda.queues import DEFAULT_STREAM
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.scalars import Shape
 
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
-@dataclass(frozen=True)
-class Origin:
+
+class Origin(NamedTuple):
     """A library, and the GPU and the stream on which it expects its arrays to be ready."""
 
     library: "Library"
     gpu: int
-    stream: int
-    holder: Any = field(default=None, compare=False)  # keeps the stream from being destroyed
+    handle: int  # of the stream
+    holder: Any = None  # Numba's own object for it, which its results need
+
+    @property
+    def stream(self) -> int:
+        """The default stream stands for its two kinds, which wait for each other."""
+        return self.handle if self.handle > _PER_THREAD_STREAM else DEFAULT_STREAM
 
 
 class Description(NamedTuple):
@@ -32,11 +38,6 @@ class Description(NamedTuple):
     strides: Shape | None
 
 
-def _stream_number(handle: int | None) -> int:
-    """1 and 2 name the legacy and the per-thread default streams, which wait for each other."""
-    return DEFAULT_STREAM if handle is None or handle <= 2 else handle
-
-
 class Library(ABC):
     @abstractmethod
     def origin(self, value: Any) -> Origin: ...
@@ -44,9 +45,13 @@ class Library(ABC):
     def gpu(self, value: Any) -> int:
         return self.origin(value).gpu
 
-    def renewed(self, origin: Origin) -> Origin:
-        """The origin that an array of that one would have now."""
+    def for_results(self, origin: Origin) -> Origin:
+        """That of the results, in a call whose first array has this one."""
         return origin
+
+    def renewed(self, origin: Origin) -> Origin:
+        """That of the results in a later call with no array, when the stream may be gone."""
+        return Origin(self, origin.gpu, min(origin.handle, _LEGACY_STREAM))
 
     @abstractmethod
     def describe(self, value: Any, name: str, writes: bool) -> Description: ...
@@ -73,13 +78,17 @@ class WithCurrentStream(Library):
         return self.current(origin.gpu)
 
 
+_numpy_dtype = functools.cache(lambda dtype: np.dtype(str(dtype).removeprefix("torch.")))
+_torch_dtype = functools.cache(lambda dtype: getattr(sys.modules["torch"], dtype.name))
+
+
 class PyTorch(WithCurrentStream):
     def gpu(self, value: Any) -> int:
         return value.get_device()
 
     def current(self, gpu: int) -> Origin:
-        stream = sys.modules["torch"].cuda.current_stream(gpu)
-        return Origin(self, gpu, _stream_number(stream.cuda_stream), stream)
+        # As Triton asks for it: the public way takes longer than a launch.
+        return Origin(self, gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
 
     def describe(self, value: Any, name: str, writes: bool) -> Description:
         if value.requires_grad:
@@ -89,15 +98,14 @@ class PyTorch(WithCurrentStream):
         if value.is_conj() or value.is_neg():
             raise TypeError(f"{name} has a pending sign; pass {name}.resolve_conj().resolve_neg()")
         try:
-            dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+            dtype = _numpy_dtype(value.dtype)
         except TypeError:
             raise TypeError(f"{name} has the dtype {value.dtype}, which NumPy lacks") from None
         strides = tuple([stride * dtype.itemsize for stride in value.stride()])
         return Description(value, value.data_ptr(), tuple(value.shape), dtype, strides)
 
     def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
-        torch = sys.modules["torch"]
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=f"cuda:{origin.gpu}")
+        tensor = sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=origin.gpu)
         return tensor, tensor.data_ptr()
 
     def view(self, origin: Origin, array: DeviceArray) -> Any:
@@ -111,8 +119,7 @@ class CuPy(WithCurrentStream):
         return value.data.device_id
 
     def current(self, gpu: int) -> Origin:
-        stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
-        return Origin(self, gpu, _stream_number(stream.ptr), stream)
+        return Origin(self, gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
     def describe(self, value: Any, name: str, writes: bool) -> Description:
         return Description(value, value.data.ptr, value.shape, value.dtype, value.strides)
@@ -120,7 +127,7 @@ class CuPy(WithCurrentStream):
     def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
         with cupy.cuda.Device(origin.gpu):
-            array = cupy.empty(shape, dtype)
+            array = cupy.ndarray(shape, dtype)
         return array, array.data.ptr
 
     def view(self, origin: Origin, array: DeviceArray) -> Any:
@@ -129,15 +136,13 @@ class CuPy(WithCurrentStream):
 
 
 class Numba(Library):
-    """Also any other array with the CUDA array interface, whose results are then Numba's."""
-
     def origin(self, value: Any) -> Origin:
         from numbakit.backends.cuda.driver import current_gpu, gpu_holding
 
         interface = value.__cuda_array_interface__
-        address, stream = interface["data"][0], _stream_number(interface.get("stream"))
+        address, handle = interface["data"][0], interface.get("stream") or DEFAULT_STREAM
         holder = value.stream if hasattr(value, "__cuda_ndarray__") else None
-        return Origin(self, gpu_holding(address) if address else current_gpu(), stream, holder)
+        return Origin(self, gpu_holding(address) if address else current_gpu(), handle, holder)
 
     def describe(self, value: Any, name: str, writes: bool) -> Description:
         interface = value.__cuda_array_interface__
@@ -155,7 +160,7 @@ class Numba(Library):
         return Description(value, address, shape, dtype, strides and tuple(strides))
 
     def _stream(self, origin: Origin) -> Any:
-        return (origin.holder or cuda.external_stream(origin.stream)) if origin.stream else 0
+        return (origin.holder or cuda.legacy_default_stream()) if origin.handle else 0
 
     def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
         array = cuda.device_array(shape, dtype, stream=self._stream(origin))
@@ -172,3 +177,11 @@ class Numba(Library):
         memory = cuda.from_cuda_array_interface(interface, array.owner).gpu_data
         layout = array.shape, array.strides, array.dtype
         return cuda.devicearray.DeviceNDArray(*layout, self._stream(origin), memory)
+
+
+class Foreign(Numba):
+    """Any other array with the CUDA array interface, whose results are Numba's."""
+
+    def for_results(self, origin: Origin) -> Origin:
+        """Its stream need not outlive it, so nothing may keep that beyond the call."""
+        return Origin(self, origin.gpu, _LEGACY_STREAM)

@@ -1,17 +1,15 @@
-"""A stream of one GPU, with the memory, the cuBLAS handle and the recordings tied to it."""
+"""A stream of one GPU, with the memory and the cuBLAS handle tied to it."""
 
 import contextlib
-import heapq
 import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakit.backends.cuda import cublas
-from numbakit.backends.cuda.graphs import Graphs
 from numbakit.backends.cuda.kernels import CudaKernel
 from numbakit.core.lazy import lazy
 
@@ -19,20 +17,35 @@ DEFAULT_STREAM = 0
 _LEAST_BLOCK = 512
 
 
+class Card(NamedTuple):
+    processors: int
+    shared_bytes: int  # that a block may ask for
+    most_blocks: int  # in a grid; kernels stride over any more work
+
+
+class Grid(NamedTuple):
+    blocks: int
+    shared_bytes: int = 0
+    is_together: bool = False  # all blocks run at once, so they may wait for each other
+
+
 class Queue(ABC):
     """Its methods are for use inside `with queue:`, which makes the GPU's context current."""
 
-    stream: int
-    most_blocks: int  # in a grid; kernels stride over any more work
-    most_spare_bytes: int
+    card: Card
+    most_spare_bytes: float
 
     def __init__(self, number: int, stream: int) -> None:
-        self.number, self.stream = number, stream
-        self.pool, self.graphs = Pool(self), Graphs()
+        self.number, self.stream, self.pool = number, stream, Pool(self)
 
     @lazy
     def cublas(self) -> cublas.Handle:
-        return cublas.Handle(self)
+        with self.setting_up():
+            return cublas.Handle(self)
+
+    def setting_up(self) -> contextlib.AbstractContextManager[Any]:
+        """Like `with queue:`, for what takes effect at once, even while a graph is captured."""
+        return self
 
     @abstractmethod
     def __enter__(self) -> None: ...
@@ -41,21 +54,21 @@ class Queue(ABC):
     def __exit__(self, *error: object) -> None: ...
 
     @abstractmethod
+    def finalize(self, owner: Any, release: Callable[[], object]) -> None:
+        """Call `release` once `owner` is gone."""
+
+    @abstractmethod
     def allocate(self, size: int) -> tuple[Any, int]:
         """What keeps the memory alive, and its address."""
 
     @abstractmethod
-    def launch(self, kernel: CudaKernel, blocks: int, arguments: Sequence[int]) -> None: ...
-
-    def submit(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call a library that puts work on the stream."""
-        function(*arguments)
+    def launch(self, kernel: CudaKernel, grid: Grid, arguments: Sequence[int]) -> None: ...
 
     @abstractmethod
     def fill(self, address: int, size: int, byte: int) -> None: ...
 
     @abstractmethod
-    def upload(self, address: int, array: np.ndarray) -> None:
+    def upload(self, array: np.ndarray) -> "Block":
         """`array` is in ordinary memory, so it has been read when this returns."""
 
     @abstractmethod
@@ -65,14 +78,6 @@ class Queue(ABC):
     @abstractmethod
     def order(self, earlier: int, later: int) -> None:
         """Make the stream `later` wait for what the stream `earlier` has been given so far."""
-
-    @abstractmethod
-    def recorder(self) -> "Queue":
-        """A new queue, for `record` alone."""
-
-    @abstractmethod
-    def record(self, work: Callable[[], None]) -> Callable[[int], None]:
-        """Note what `work` puts on this queue. The result runs that on the stream it is given."""
 
 
 class Block:
@@ -89,8 +94,7 @@ class Block:
 class Pool:
     """Working memory for one stream, whose order makes it safe to reuse a block at once.
 
-    The lowest address goes first, so that a repeated call gets the same ones and can be replayed.
-    There is no lock, which a collected block could meet held: a heap's pushes and pops are atomic.
+    There is no lock, which a collected block could meet held: a list's appends and pops are atomic.
     """
 
     def __init__(self, queue: Queue) -> None:
@@ -103,7 +107,7 @@ class Pool:
         step = max(1 << max(wanted.bit_length() - 3, 0), _LEAST_BLOCK)  # wastes under a quarter
         size = max(wanted + -wanted % step, _LEAST_BLOCK)
         try:
-            address = heapq.heappop(self._spares[size])
+            address = self._spares[size].pop()
             self._spare_bytes -= size
         except IndexError:
             memory, address = self._allocate(size)
@@ -111,7 +115,7 @@ class Pool:
         return Block(self, size, address)
 
     def _allocate(self, size: int) -> tuple[Any, int]:
-        with self._queue:
+        with self._queue.setting_up():
             try:
                 return self._queue.allocate(size)
             except MemoryError:
@@ -125,7 +129,7 @@ class Pool:
         if self._spare_bytes + block.size > self._queue.most_spare_bytes:
             self._free_spares()  # the sizes in use have changed
         self._spare_bytes += block.size
-        heapq.heappush(self._spares[block.size], block.address)
+        self._spares[block.size].append(block.address)
 
     def _free_spares(self) -> None:
         self._spare_bytes = 0

@@ -1,20 +1,20 @@
 """The queue and the arrays of Numba's simulator, where the GPU's memory is the host's."""
 
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
-from numba.cuda.simulator.kernelapi import FakeCUDAShared
+from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAModule, swapped_cuda_module
 
 from numbakit.backends.cuda.access import WIDEST
 from numbakit.backends.cuda.kernels import BLOCK, CudaKernel
 from numbakit.backends.cuda.libraries import Description, Library, Origin
-from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
+from numbakit.backends.cuda.queues import DEFAULT_STREAM, Block, Card, Grid, Queue
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.scalars import Shape
 from numbakit.indexmath import ceil_div
@@ -22,67 +22,85 @@ from numbakit.indexmath import ceil_div
 _one_launch = threading.Lock()  # the simulator keeps a launch's state in globals
 
 
-def _shared_array(shared: Any, shape: Any, dtype: Any) -> np.ndarray:
-    """The simulator's own lets threads that race each make an array of their own."""
-    return shared._allocations.setdefault(sys._getframe(1).f_lineno, np.empty(shape, dtype))
+class _Block:
+    """Numba runs its own blocks one after another, so they could not wait for each other."""
+
+    def __init__(self, number: int, shared_bytes: int, errors: list[BaseException]) -> None:
+        self.number, self.errors, self.barrier = number, errors, threading.Barrier(BLOCK)
+        self.shared_memory = np.full(shared_bytes, 0xFF, np.uint8)  # NaN until it is written
+        self.arrays: dict[int, np.ndarray] = {}  # by the line that declares them
+
+    def thread(self, number: int, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.errors.append(error)
+                self.barrier.abort()
+
+        thread = threading.Thread(target=run, daemon=True)
+        vars(thread).update(
+            vars(self),
+            blockIdx=Dim3(self.number, 0, 0),
+            threadIdx=Dim3(number, 0, 0),
+            syncthreads=self.barrier.wait,
+        )
+        return thread
+
+
+def _shared_array(shape: Any, dtype: Any) -> np.ndarray:
+    arrays = vars(threading.current_thread())["arrays"]
+    return arrays.setdefault(sys._getframe(1).f_lineno, np.empty(shape, dtype))
 
 
 class SimulatedQueue(Queue):
-    most_blocks, most_spare_bytes = 2, 64 << 20
+    card, most_spare_bytes = Card(processors=2, shared_bytes=48 << 10, most_blocks=2), 64 << 20
 
     def __init__(self, number: int, stream: int) -> None:
         if number:
             raise ValueError(f"there is no device 'cuda:{number}' in the simulator")
         super().__init__(number, stream)
-        self._recorded: list[tuple[Any, ...]] | None = None
 
     def __enter__(self) -> None:
         """There is no context."""
 
     def __exit__(self, *error: object) -> None: ...
 
+    def finalize(self, owner: Any, release: Callable[[], object]) -> None:
+        """All its memory is NumPy's."""
+
     def allocate(self, size: int) -> tuple[Any, int]:
         memory = np.empty(size + WIDEST, np.uint8)
         return memory, ceil_div(memory.ctypes.data, WIDEST) * WIDEST
 
-    def launch(self, kernel: CudaKernel, blocks: int, arguments: Sequence[int]) -> None:
-        def run() -> None:
-            with _one_launch, mock.patch.object(FakeCUDAShared, "array", _shared_array):
-                kernel.dispatcher[blocks, BLOCK](*arguments)
-
-        self.submit(run)
-
-    def submit(self, function: Callable[..., None], *arguments: Any) -> None:
-        if self._recorded is None:
-            function(*arguments)
-        else:
-            self._recorded.append((function, *arguments))
+    def launch(self, kernel: CudaKernel, grid: Grid, arguments: Sequence[int]) -> None:
+        function, errors = kernel.dispatcher.py_func, list[BaseException]()
+        module = FakeCUDAModule((grid.blocks, 1, 1), (BLOCK, 1, 1), 0)
+        module.shared.array = _shared_array
+        blocks = [_Block(number, grid.shared_bytes, errors) for number in range(grid.blocks)]
+        work = functools.partial(function, *arguments)
+        threads = [block.thread(number, work) for block in blocks for number in range(BLOCK)]
+        with _one_launch, swapped_cuda_module(function, module):
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        if errors:
+            raise errors[0]
 
     def fill(self, address: int, size: int, byte: int) -> None:
         ctypes.memset(address, byte, size)
 
-    def upload(self, address: int, array: np.ndarray) -> None:
-        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+    def upload(self, array: np.ndarray) -> Block:
+        block = self.pool.take(array.nbytes)
+        ctypes.memmove(block.address, array.ctypes.data, array.nbytes)
+        return block
 
     def download(self, array: np.ndarray, address: int) -> None:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
     def order(self, earlier: int, later: int) -> None:
         """Everything has happened already."""
-
-    def recorder(self) -> Queue:
-        return SimulatedQueue(self.number, self.stream)
-
-    def record(self, work: Callable[[], None]) -> Callable[[int], None]:
-        recorded: list[tuple[Any, ...]] = []
-        self._recorded = recorded
-        work()
-
-        def run(stream: int) -> None:
-            for function, *arguments in recorded:
-                function(*arguments)
-
-        return run
 
 
 class SimulatedArrays(Library):

@@ -88,7 +88,7 @@ def sort_pairs(backend: Gpu, pairs: DeviceArray, largest_key: int) -> DeviceArra
     """The (N, 2) `pairs` in order, in their own memory or in other."""
     count, bits = len(pairs), largest_key.bit_length()
     passes = ceil_div(bits, _DIGIT_BITS)
-    span = max(ceil_div(count, min(_MOST_SPANS, backend.queue.most_blocks)), _LEAST_SPAN)
+    span = max(ceil_div(count, min(_MOST_SPANS, backend.queue.card.most_blocks)), _LEAST_SPAN)
     blocks, digit_bits = ceil_div(count, span), ceil_div(bits, passes)
     spare = backend.aligned_empty(pairs.shape, pairs.dtype)
     tallies = backend.aligned_empty((blocks, 1 << digit_bits), pairs.dtype)

@@ -24,24 +24,30 @@ from numbakit.cells.program import NEUTRAL, Kernel, Slot, Sweep
 from numbakit.cells.recurrence import NEXT_STATE, STATE
 from numbakit.compiler.building import once
 from numbakit.compiler.emitting import Lanes
+from numbakit.core.lazy import lazy
 from numbakit.indexmath import ceil_div
 
 _POINTWISE = """
-def run(steps, rows, width, {parameters}):
+def run(first_step, steps, rows, width, {parameters}):
     item = cuda.grid(1)
     while item < steps * rows * width:
         line, unit = divmod(item, width)
         step, row = divmod(line, rows)
-{body}
+        step += first_step
+{code}
         item += cuda.gridsize(1)
 """
 _REDUCING = """
-def run(steps, rows, width, {parameters}):
+def run(first_step, steps, rows, width, {parameters}):
     partial, thread = cuda.shared.array(BLOCK, real), cuda.threadIdx.x
     for line in range(cuda.blockIdx.x, steps * rows, cuda.gridDim.x):
         step, row = divmod(line, rows)
+        step += first_step
+{code}
+"""
+_ROW = """
 {starts}
-        for unit in range(thread, width, BLOCK):
+for unit in range(thread, width, BLOCK):
 {body}
 {folds}
 """
@@ -92,40 +98,72 @@ class Source(NamedTuple):
         return f"{self.dtype}_{hashlib.sha256(self.text.encode()).hexdigest()[:32]}"
 
 
-@kernel
-def sweep_kernel(source: Source) -> Callable[..., None]:
+def function_of(source: Source, **more: Any) -> Callable[..., None]:
+    """The `run` that a source defines."""
     access = Access.of(source.dtype)
-    names = {op: _operation(op) for op, primitive in PRIMITIVES.items() if primitive.code}
-    names |= {"load": loader(access), "store": storer(access), "real": source.dtype.type}
-    scope: dict[str, Any] = {
-        "cuda": cuda,
-        "BLOCK": BLOCK,
-        "inf": math.inf,
-        "nan": math.nan,
-        **names,
-    }
+    scope: dict[str, Any] = {op: _operation(op) for op, each in PRIMITIVES.items() if each.code}
+    scope |= {"load": loader(access), "store": storer(access), "real": source.dtype.type}
+    scope |= {"cuda": cuda, "BLOCK": BLOCK, "inf": math.inf, "nan": math.nan, **more}
     exec(source.text, scope)  # it holds only our own names, and numbers
     return scope["run"]
 
 
-@functools.lru_cache(maxsize=1024)
-def written_out(sweep: Sweep, dtype: np.dtype) -> tuple[Source, list[int], list[Slot]]:
-    """The kernel takes two strides for each of the places, then the address of each slot."""
-    slots: dict[Slot, int] = {}
+@kernel
+def sweep_kernel(source: Source) -> Callable[..., None]:
+    return function_of(source)
 
-    def address(slot: Slot, unit: str) -> str:
-        number, place = slots.setdefault(slot, len(slots)), slot.place
-        return f"at{number} + step * step{place} + row * row{place} + {unit} * {dtype.itemsize}"
+
+class Addresses:
+    """Gives a kernel's code the addresses of slots, and the kernel the parameters for them."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._size = dtype.itemsize
+        self._slots: dict[tuple[int, int], int] = {}  # by place and offset in bytes
+
+    def of(self, slot: Slot, width: int = 0) -> str:
+        """At `step` and `row`. Its gates have this width, and lie one after another."""
+        place, offset = slot.place, (slot.offset + slot.gate * width) * self._size
+        number = self._slots.setdefault((place, offset), len(self._slots))
+        step = "(step & 1)" if place in (STATE, NEXT_STATE) else "step"  # they change places
+        return f"at{number} + {step} * step{place} + row * row{place}"
+
+    @lazy
+    def _places(self) -> list[int]:
+        return sorted({place for place, _ in self._slots})
+
+    def parameters(self) -> list[str]:
+        strides = [f"{axis}{place}" for place in self._places for axis in ("step", "row")]
+        return strides + [f"at{number}" for number in self._slots.values()]
+
+    def arguments(self, places: Sequence[DeviceArray]) -> list[int]:
+        strides: list[int] = []
+        for place in self._places:
+            step, row = (0, 0, *places[place].strides)[-3:-1]
+            if place in (STATE, NEXT_STATE):
+                step = places[STATE + NEXT_STATE - place].address - places[place].address
+            strides += step, row
+        return strides + [places[place].address + offset for place, offset in self._slots]
+
+
+def reduces(sweep: Sweep) -> bool:
+    return any(store.fold for store in sweep.stores)
+
+
+def code_of(sweep: Sweep, addresses: Addresses, dtype: np.dtype) -> str:
+    """For one `unit` of a `row`; or if it reduces, for a block to take that row's `width`."""
+
+    def at_unit(slot: Slot) -> str:
+        return f"{addresses.of(slot, sweep.width)} + unit * {dtype.itemsize}"
 
     names: dict[Node, str] = {}
     body, starts, folds = [], [], []
     for node in ordered(store.node for store in sweep.stores):
         if node.op == "number":
             value = f"real({node.settings[0]!r})"
-        elif node.op in ("load", "splat"):
-            value = (
-                f"real(load({address(node.settings[0], 'unit' if node.op == 'load' else '0')})[0])"
-            )
+        elif node.op == "load":
+            value = f"real(load({at_unit(node.settings[0])})[0])"
+        elif node.op == "splat":
+            value = f"real(load({addresses.of(node.settings[0], 1)})[0])"
         else:
             value = f"{node.op}({', '.join(names[arg] for arg in node.args)})"
         names[node] = f"v{len(names)}"
@@ -134,43 +172,41 @@ def written_out(sweep: Sweep, dtype: np.dtype) -> tuple[Source, list[int], list[
         if op:
             starts.append(f"total{number} = real({NEUTRAL[op]!r})")
             body.append(f"total{number} = {op}(total{number}, {names[node]})")
-            folds.append(_FOLD.format(total=f"total{number}", op=op, address=address(slot, "0")))
+            folds.append(_FOLD.format(total=f"total{number}", op=op, address=addresses.of(slot)))
         else:
-            body.append(f"store({address(slot, 'unit')}, ({names[node]},))")
-    places = sorted({slot.place for slot in slots})
-    parameters = [*(f"step{n}, row{n}" for n in places), *(f"at{n}" for n in slots.values())]
-    text = (_REDUCING if folds else _POINTWISE).format(
-        parameters=", ".join(parameters),
-        starts=_indented(starts, 2),
-        body=_indented(body, 3 if folds else 2),
-        folds=_indented(folds, 2),
-    )
-    return Source(dtype, text), places, list(slots)
+            body.append(f"store({at_unit(slot)}, ({names[node]},))")
+    if not folds:
+        return indented(body, 0)
+    return _ROW.format(starts=indented(starts, 0), body=indented(body, 1), folds=indented(folds, 0))
 
 
-def _indented(lines: list[str], depth: int) -> str:
+def indented(lines: list[str], depth: int) -> str:
     return textwrap.indent("\n".join(lines), "    " * depth)
+
+
+@functools.lru_cache(maxsize=1024)
+def written_out(sweep: Sweep, dtype: np.dtype) -> tuple[Source, Addresses]:
+    addresses = Addresses(dtype)
+    code = indented([code_of(sweep, addresses, dtype)], 2)
+    template = _REDUCING if reduces(sweep) else _POINTWISE
+    text = template.format(parameters=", ".join(addresses.parameters()), code=code)
+    return Source(dtype, text), addresses
 
 
 def bind_kernel(
     backend: Gpu, stage: Kernel, places: Sequence[DeviceArray], rows: int
 ) -> Callable[[int, int], None]:
-    dtype = places[STATE].dtype
-    sweeps = [(each, *written_out(each, dtype)) for each in stage.work if isinstance(each, Sweep)]
-    strides = [(0, 0, *place.strides)[-3:-1] for place in places]
+    launches = []
+    for sweep in stage.work:
+        assert isinstance(sweep, Sweep)  # no product is inline
+        source, addresses = written_out(sweep, places[STATE].dtype)
+        threads = rows * (BLOCK if reduces(sweep) else sweep.width)  # for each step
+        arguments = rows, sweep.width, *addresses.arguments(places)
+        launches.append((sweep_kernel(source), threads, arguments))
 
-    def launch(step: int, last_step: int) -> None:
-        starts = [place.address + step * own[0] for place, own in zip(places, strides, strict=True)]
-        if step % 2:
-            starts[STATE], starts[NEXT_STATE] = starts[NEXT_STATE], starts[STATE]
-        for sweep, source, used, slots in sweeps:
-            lines, reduces = (last_step - step) * rows, any(store.fold for store in sweep.stores)
-            backend.launch(
-                sweep_kernel(source),
-                lines if reduces else ceil_div(lines * sweep.width, BLOCK),
-                *(last_step - step, rows, sweep.width),
-                *(stride for place in used for stride in strides[place]),
-                *(starts[slot.place] + slot.offset * dtype.itemsize for slot in slots),
-            )
+    def launch(step: int, last_step: int, kept_alive: Any = places) -> None:
+        steps = last_step - step
+        for run, threads, arguments in launches:
+            backend.launch(run, ceil_div(steps * threads, BLOCK), step, steps, *arguments)
 
     return launch

@@ -65,23 +65,22 @@ def walker(walk: Walk) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 @once
-def mover(fetch: Callable[..., Any], unit: int) -> Callable[..., None]:
+def mover(fetch: Callable[..., Any], word: Access) -> Callable[..., None]:
     """`move(job, first, step, stop)`, where `fetch(job, position)` gives an address and a word."""
-    store = storer(Access.of_bytes(unit))
+    store = storer(word)
 
     @helper
     def move(job: Any, position: int, step: int, stop: int) -> None:
-        while position + 3 * step < stop:
-            a, b = fetch(job, position), fetch(job, position + step)
-            c, d = fetch(job, position + 2 * step), fetch(job, position + 3 * step)
-            for address, word in (a, b, c, d):
-                store(address, word)
+        while position < stop:
+            # One that is past the end is fetched again instead, since a branch would wait.
+            second = position + step if position + step < stop else position
+            third = second + step if second + step < stop else second
+            fourth = third + step if third + step < stop else third
+            a, b = fetch(job, position), fetch(job, second)
+            c, d = fetch(job, third), fetch(job, fourth)
+            for address, value in (a, b, c, d):
+                store(address, value)
             position += IN_FLIGHT * step
-        for _ in range(IN_FLIGHT - 1):
-            if position < stop:
-                address, word = fetch(job, position)
-                store(address, word)
-            position += step
 
     return move
 

@@ -1,6 +1,5 @@
 """The CPU's part in a recurrence. `Steps` says what the names below do."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from numbakit.indexmath import ALL_GOOD
 
 __all__ = ["bind_gemm", "packed_engine", "padded_row"]
 
+interleaves = False
 piece_items = 1 << 18
 
 
@@ -34,8 +34,8 @@ def allocator(spares: deque[np.ndarray]) -> Allocate:
     return Arena(spares).allocate
 
 
-def replayable(bind: Callable[..., Any], *arguments: Any) -> Any:
-    return bind(sys.modules[__name__], *arguments)
+def bind_loop(*arguments: Any) -> None:
+    """That is the packed engine's job."""
 
 
 def dropout_mask(rng: np.random.Generator, dropout: float, scale: float, x: np.ndarray) -> Any:

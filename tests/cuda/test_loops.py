@@ -1,0 +1,100 @@
+"""A loop over time as one kernel: every way to share it out gives the CPU's results."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numbakit as nk
+from tests import devices
+from tests.arrays import assert_near
+from tests.cells import cells, drawn, trained
+
+pytestmark = pytest.mark.cuda
+
+# (T, B, I, H). Neither fills its tiles, and the larger has several segments to a line.
+SIZES = (3, 5, 2, 5) if devices.IS_SIMULATED else (9, 37, 11, 150)
+
+
+def plans(gpu, monkeypatch, choose):
+    """Let `choose` pick among all the plans that fit. Gives the list of those taken."""
+    from numbakit.backends.cuda import teams
+
+    taken = []
+
+    def pick(*arguments):
+        taken.append(choose(teams.possible_plans(*arguments)))
+        return taken[-1]
+
+    monkeypatch.setattr(teams, "best_plan", pick)
+    return taken
+
+
+def check_against_the_cpu(name, monkeypatch, dtype="f8", sizes=SIZES):
+    (steps, batch, inputs, hidden), rng = sizes, np.random.default_rng(0)
+    step, shapes, widths = cells(inputs, hidden)[name]
+    weights, x = drawn(shapes, rng), rng.standard_normal((steps, batch, inputs))
+    state, d_state = (tuple(rng.standard_normal((batch, n)) for n in widths) for _ in range(2))
+    host = nk.Recurrent(step, weights, inputs, widths, dtype="f8")
+    arguments = x, state, rng.standard_normal(host(x)[0].shape), d_state
+    expected = trained(host, *arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(devices.available()["cuda"], "most_elements", 10**8)
+        devices.mirror(devices.available()["cuda"], patch)
+        found = trained(nk.Recurrent(step, weights, inputs, widths, dtype=dtype), *arguments)
+    for own, right in zip(found, expected, strict=True):
+        assert_near(own, right, 1e-11 if dtype == "f8" else 2e-5)
+    return found
+
+
+@pytest.mark.parametrize("name", ["amp", "normed_lstm", "denoiser"])
+@pytest.mark.parametrize("is_resident", [True, False], ids=["resident", "streamed"])
+def test_teams_of_several_members(gpu, monkeypatch, name, is_resident):
+    def widest(possible):
+        own = [plan for plan in possible if plan.is_resident == is_resident and plan.members < 20]
+        return max(own, key=lambda plan: plan.members)
+
+    taken = plans(gpu, monkeypatch, widest)
+    check_against_the_cpu(name, monkeypatch)
+    assert min(plan.members for plan in taken) > 1
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_every_tile_gives_the_same_bits(gpu, monkeypatch, dtype):
+    from numbakit.backends.cuda import teams
+
+    plans(gpu, monkeypatch, lambda possible: min(possible, key=lambda plan: plan.cycles))
+    results = []
+    for tile in teams._TILES:
+        monkeypatch.setattr(teams, "_TILES", [tile])
+        results.append(check_against_the_cpu("amp", monkeypatch, dtype))
+    for first, second in itertools.pairwise(results):
+        np.testing.assert_equal(first, second)
+
+
+def test_rows_are_staged_in_turns_where_memory_is_short(gpu, monkeypatch):
+    queue = devices.available()["cuda"].backend.queue
+    room = 400 if devices.IS_SIMULATED else 20_000
+    monkeypatch.setattr(queue, "card", queue.card._replace(processors=1, shared_bytes=room))
+    taken = plans(gpu, monkeypatch, lambda possible: possible[0])
+    check_against_the_cpu("amp", monkeypatch)
+    assert any(plan.shares[0].batch < plan.rows for plan in taken)
+
+
+@pytest.mark.parametrize("name", ["amp", "normed_lstm", "hard_gru"])
+def test_long_steps_are_left_to_cublas(gpu, monkeypatch, launches, name):
+    plans(gpu, monkeypatch, lambda possible: None)
+    check_against_the_cpu(name, monkeypatch)
+    assert launches
+    assert not any(name.startswith("loop") for name in launches)
+
+
+def test_launches_do_not_grow_with_the_steps(gpu, launches):
+    layer, counts = nk.LSTM(2, 2, 3, bidirectional=True).to("cuda"), []
+    for steps in (2, 6 if devices.IS_SIMULATED else 800):
+        (y, _), pullback = layer.vjp(gpu.to_device(np.ones((steps, 1, 2), "f4")))
+        pullback(y)
+        counts.append(sum(name.startswith(("loop", "sweep")) for name in launches))
+        assert sum(name.startswith("loop") for name in launches) == 12
+        launches.clear()
+    assert counts[0] == counts[1]
