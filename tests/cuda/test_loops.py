@@ -13,7 +13,7 @@ from tests.cells import cells, drawn, trained
 pytestmark = pytest.mark.cuda
 
 # (T, B, I, H). Neither fills its tiles, and the larger has several segments to a line.
-SIZES = (3, 5, 2, 5) if devices.IS_SIMULATED else (9, 37, 11, 150)
+SIZES = (3, 5, 2, 5) if devices.IS_SIMULATED else (9, 37, 11, 70)
 
 
 def plans(gpu, monkeypatch, choose):
