@@ -18,6 +18,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 Suites = dict[str, list[Row]]
 HEADLINES = {
     "Gather and its gradient": ["gather"],
+    "Bags, scatter and lookups along several axes": ["reducing"],
     "Slice, tile, split and concat": ["copies"],
     "Those with shapes that never repeat, against NumPy": ["new-shapes"],
     "LSTM inference, training": ["lstm", "lstm-training"],

@@ -2,9 +2,11 @@
 
 from numbakit import _renamed, njit  # noqa: F401
 from numbakit.formats import load, load_all
-from numbakit.ops.gather import gather, gather_grad, scatter_add
+from numbakit.ops.bags import gather_reduce, gather_reduce_grad
+from numbakit.ops.gather import gather, gather_grad
 from numbakit.ops.gemm import gemm
 from numbakit.ops.keys import slice_key
+from numbakit.ops.scatter import scatter, scatter_add
 from numbakit.ops.slicing import strided_slice, strided_slice_assign, strided_slice_grad
 from numbakit.ops.split import concat, split
 from numbakit.ops.tile import tile, tile_grad
@@ -20,9 +22,12 @@ __all__ = [
     "concat",
     "gather",
     "gather_grad",
+    "gather_reduce",
+    "gather_reduce_grad",
     "gemm",
     "load",
     "load_all",
+    "scatter",
     "scatter_add",
     "slice_key",
     "split",

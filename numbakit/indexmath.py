@@ -17,6 +17,10 @@ AXIS_FIELDS = 4
 MODES = ("raise", "strict", "fill", "clip", "wrap")
 RAISE, STRICT, FILL, CLIP, WRAP = range(len(MODES))
 
+# How a row is *folded* into another. The mean is a sum, and then a division.
+REDUCTIONS = ("set", "sum", "max", "min", "mean")
+SET, SUM, MAX, MIN, MEAN = range(len(REDUCTIONS))
+
 NO_ROW = -1
 NOWHERE = -(1 << 62)  # its offset, which stays far out when a real one is added
 _LARGEST = sys.maxsize
@@ -56,6 +60,18 @@ def resolve_unsigned(bits: int, size: int, mode: int) -> int:
 def row_offset(start: int, row: int, size: int, stride: int) -> int:
     """Where a row lies in its table, or NOWHERE if there is no such row."""
     return start + row * stride if 0 <= row < size else NOWHERE
+
+
+def bag_at(bounds: Axes, bags: int, position: int) -> int:
+    """The last n up to `bags` with `bounds[n] <= position`, or 0."""
+    low, high = 0, bags + 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if bounds[middle] <= position:
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 def locate(axes: Axes, rank: int, position: int) -> tuple[int, int, int, int]:
@@ -120,6 +136,7 @@ IN_KERNELS = (
     resolve_index,
     resolve_unsigned,
     row_offset,
+    bag_at,
     locate,
     inner_strides,
     ceil_div,

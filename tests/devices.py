@@ -28,10 +28,23 @@ IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 _OPERATIONS = [
     *("gather", "gather_grad", "scatter_add", "gemm", "tile", "tile_grad", "split", "concat"),
+    *("scatter", "gather_reduce", "gather_reduce_grad"),
     *("strided_slice", "strided_slice_grad", "strided_slice_assign"),
 ]
-_NOT_DATA = {"self", "shape", "key", "multiples", "num", "sizes", "seq_len_max", "alpha", "rng"}
+_NOT_DATA = {
+    "self",
+    "shape",
+    "key",
+    "multiples",
+    "num",
+    "sizes",
+    "seq_len_max",
+    "alpha",
+    "rng",
+    "axis",
+}
 _GROUPS = {"arrays", "state", "dstate"}
+_MAY_STAY = {"indices", "offsets", "lengths"}
 _PAGE = 256
 
 
@@ -140,7 +153,9 @@ class _Call:
             value = tuple(value)
         if name in _GROUPS and isinstance(value, tuple):
             return tuple(self.place("", each) for each in value)
-        if name in _NOT_DATA or (name in ("indices", "lengths") and type(value) is not np.ndarray):
+        if name == "indices" and isinstance(value, tuple):
+            return tuple(self.place(name, each) for each in value)
+        if name in _NOT_DATA or (name in _MAY_STAY and type(value) is not np.ndarray):
             return value
         if name in ("out", "target") and value is not None and not _is_writable(value):
             _pass_over("a device has no lists, and its arrays here are all writable")

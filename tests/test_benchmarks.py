@@ -13,6 +13,10 @@ from tests.conftest import peer
 WORKLOADS = [
     lookups.gather_columns(5, 7, 9),
     lookups.gather_grad(50, 3, 7),
+    *(lookups.bags(reduce, 9, 2, (5, 3), reduce == "sum") for reduce in ("sum", "mean", "max")),
+    lookups.scatter_max(50, 3, 7),
+    lookups.gather_points(50, (3, 7, 2)),
+    lookups.add_points(50, (3, 7)),
     copies.strided_slice("u1", (5, 6, 3), (slice(None, None, 2), ..., slice(None, None, -1))),
     copies.strided_slice("f4", (5, 6), order=(1, 0)),
     copies.slice_grad((5, 6), slice(None, None, 2)),

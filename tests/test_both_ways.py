@@ -39,6 +39,21 @@ CALLS = {
         added(X, AT, X[1:2]),
         ValueError(r"updates of shape \(5, 4\) does not broadcast to \(6, 4\)"),
     ),
+    "scatter": (
+        lambda x, n: nk.scatter(x, (AT[:2], n), 30.5, (0, 1), reduce="max"),
+        assigned(X, (AT[:2], 2), 30.5),
+        IndexError(r"indices\[1\] = 7 is not in \[-4, 4\)"),
+    ),
+    "gather_reduce": (
+        lambda x, n: nk.gather_reduce(x, AT, (0, n, 6), reduce="mean"),
+        np.array([X[AT[:2]].mean(0), X[AT[2:]].mean(0)]),
+        ValueError(r"offsets\[1\] = 7 is not in \[0, 6\]"),
+    ),
+    "gather_reduce_grad": (
+        lambda x, n: nk.gather_reduce_grad(x[:n], x, AT, (0, 2, 6)),
+        added(ZEROS, AT, X[[0, 0, 1, 1, 1, 1]]),
+        ValueError(r"grad has shape \(6, 4\), but these bags .* give \(2, 4\)"),
+    ),
     "strided_slice": (
         lambda x, n: nk.strided_slice(x, np.s_[::-2, None, n]),
         X[::-2, None, 2],

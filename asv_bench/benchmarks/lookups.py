@@ -1,11 +1,12 @@
-"""Workloads for gather and its gradient."""
+"""Workloads for the lookups."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from .workloads import Workload, random_floats
+from .workloads import Shape, Workload, random_floats
 
 TABLE_BYTES = 512 << 20
 
@@ -50,3 +51,47 @@ def gather_grad(count: int, width: int, rows: int) -> Workload:
 
     name = f"gather_grad {count} x {width} into {rows}"
     return Workload(name, "gather_grad", data, bytes=4 * width * (count + rows) + 8 * count)
+
+
+def bags(reduce: str, count: int, length: int, shape: Shape, weighted: bool = False) -> Workload:
+    """Their lengths are Poisson's."""
+
+    def data() -> tuple[Any, ...]:
+        rng = np.random.default_rng(4)
+        offsets = np.cumsum([0, *rng.poisson(length, count)])
+        draws = _draws(shape[0], offsets[-1], offsets[-1] * max(4 * shape[1], 64))
+        weights = rng.random(offsets[-1], np.float32) if weighted else None
+        return _table()[: math.prod(shape)].reshape(shape), list(draws), offsets, reduce, weights
+
+    name = f"{'weighted ' * weighted}{reduce} of {count} bags of {length} from {shape}"
+    return Workload(name, "gather_reduce", data, bytes=count * (length + 1) * 4 * shape[1])
+
+
+def scatter_max(count: int, width: int, rows: int) -> Workload:
+    def data() -> tuple[Any, ...]:
+        indices = np.random.default_rng(5).integers(rows, size=count)
+        return np.zeros((rows, width), np.float32), indices, random_floats(count, width)
+
+    name = f"scatter max {count} x {width} into {rows}"
+    return Workload(name, "scatter_max", data, bytes=count * (4 * width + 8))
+
+
+def _points(count: int, shape: Shape) -> tuple[np.ndarray, ...]:
+    return tuple(
+        np.random.default_rng(size + n).integers(size, size=count)
+        for n, size in enumerate(shape[:2])
+    )
+
+
+def gather_points(count: int, shape: Shape) -> Workload:
+    name, size = f"gather {count} points of {shape}", count * (8 * math.prod(shape[2:]) + 16)
+    return Workload(
+        name, "gather_points", lambda: (random_floats(*shape), _points(count, shape)), size
+    )
+
+
+def add_points(count: int, shape: Shape) -> Workload:
+    def data() -> tuple[Any, ...]:
+        return np.zeros(shape, np.float32), _points(count, shape), random_floats(count)
+
+    return Workload(f"add {count} points to {shape}", "add_points", data, bytes=20 * count)

@@ -14,7 +14,15 @@ from .layers import (
     stack,
     training,
 )
-from .lookups import gather_columns, gather_grad, gather_rows
+from .lookups import (
+    add_points,
+    bags,
+    gather_columns,
+    gather_grad,
+    gather_points,
+    gather_rows,
+    scatter_max,
+)
 from .new_shapes import NEW_SHAPES
 from .workloads import Workload
 
@@ -73,6 +81,20 @@ SUITES: dict[str, list[Workload]] = {
         gather_grad(200000, 64, 50000),
         gather_grad(4096, 128, 256),
         gather_grad(1000000, 1, 1000),
+    ],
+    "reducing": [
+        bags("sum", 2048, 30, (1000000, 64)),
+        bags("mean", 4096, 20, (1000000, 16)),
+        bags("sum", 100000, 10, (100000, 128), weighted=True),
+        bags("max", 100000, 10, (100000, 32)),
+        bags("sum", 200000, 8, (1000000, 3), weighted=True),
+        bags("sum", 32, 20, (10000, 64)),
+        scatter_max(1000000, 32, 100000),
+        scatter_max(2000000, 1, 1000),
+        gather_points(1000000, (2048, 2048)),
+        gather_points(200000, (512, 512, 16)),
+        add_points(2000000, (256, 256)),
+        add_points(2000000, (4096, 4096)),
     ],
     "copies": [
         strided_slice("f4", (256, 256, 256), np.s_[::2, ::2, ::2]),
@@ -139,6 +161,16 @@ SUITES: dict[str, list[Workload]] = {
         gather_columns(2500, 777, 1999),
         gather_grad(30011, 50, 9973),
         gather_grad(250007, 3, 100003),
+    ],
+    "reducing-odd": [
+        bags("sum", 777, 13, (50021, 37)),
+        bags("mean", 30011, 3, (9973, 100)),
+        bags("sum", 50, 4001, (200003, 20), weighted=True),
+        bags("sum", 100003, 11, (100003, 1), weighted=True),
+        bags("max", 5003, 29, (70001, 7)),
+        scatter_max(300007, 5, 20011),
+        gather_points(70001, (301, 777, 3)),
+        add_points(500009, (1001, 613)),
     ],
     "copies-odd": [
         strided_slice("u1", (1081, 1923, 4), np.s_[:, ::-1, 2::-1]),

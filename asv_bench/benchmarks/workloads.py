@@ -19,6 +19,7 @@ from . import modules
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
+Points = tuple[np.ndarray, ...]
 Weights = dict[str, np.ndarray]
 
 CASES_AT_ONCE = 40  # in one timed call, for workloads whose shapes never repeat
@@ -26,6 +27,9 @@ _MOST_DRAWN = (1 << 24) + 43  # a prime; larger arrays repeat their numbers, whi
 
 # By job, a name in numbakit that came with it, where that is not the job's own.
 _NEEDS = {
+    "scatter_max": "scatter",
+    "gather_points": "scatter",
+    "add_points": "scatter",
     "slice_grad": "strided_slice_grad",
     "slice_assign": "strided_slice_assign",
     "new_shapes": "concat",
@@ -73,6 +77,25 @@ class Ours:
     @staticmethod
     def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
         return lambda: nk.gather_grad(grad, indices, shape)
+
+    @staticmethod
+    def gather_reduce(
+        table: Any, draws: list[Any], offsets: Any, reduce: str, weights: Any
+    ) -> Call:
+        fresh = itertools.cycle(draws)
+        return lambda: nk.gather_reduce(table, next(fresh), offsets, reduce=reduce, weights=weights)
+
+    @staticmethod
+    def scatter_max(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Call:
+        return functools.partial(nk.scatter, target.copy(), indices, updates, reduce="max")
+
+    @staticmethod
+    def gather_points(grid: np.ndarray, points: Points) -> Call:
+        return lambda: nk.gather(grid, points, (0, 1))
+
+    @staticmethod
+    def add_points(grid: np.ndarray, points: Points, updates: np.ndarray) -> Call:
+        return functools.partial(nk.scatter_add, grid.copy(), points, updates, (0, 1))
 
     @staticmethod
     def strided_slice(x: np.ndarray, key: Any, order: tuple[int, ...]) -> Call:

@@ -9,13 +9,21 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 PEERS = {
     "NumPy": "numpy",
     "PyTorch": "torch",
     "JAX": "jax",
     "TensorFlow": "tensorflow",
     "onnxruntime": "onnxruntime",
+    "SciPy": "scipy",
+    "@njit loop": "numba",
 }
+
+
+def bag_numbers(offsets: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
 def advance(cell: str, xp: Any, sigmoid: Any, from_x: Any, from_h: Any, h: Any, c: Any) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 
 from asv_bench.benchmarks.cells import cells
 from asv_bench.benchmarks.copies import tiles_of
-from asv_bench.benchmarks.workloads import Call, Shape, Weights
-from asv_bench.peers import advance
+from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights
+from asv_bench.peers import advance, bag_numbers
 
 VERSION = jax.__version__
 
@@ -28,6 +28,43 @@ def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
 
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
     return _jitted(lambda rows, at: jnp.zeros(shape, rows.dtype).at[at].add(rows), grad, indices)
+
+
+def gather_reduce(table: Any, draws: list[Any], offsets: Any, reduce: str, weights: Any) -> Call:
+    @jax.jit
+    def reduced(table: Any, indices: Any, numbers: Any, sizes: Any, weights: Any) -> Any:
+        rows = jnp.take(table, indices, 0, mode="clip")
+        rows = rows if weights is None else rows * weights[:, None]
+        fold = jax.ops.segment_max if reduce == "max" else jax.ops.segment_sum
+        result = fold(rows, numbers, len(sizes), indices_are_sorted=True)
+        return jnp.where(sizes > 0, result / sizes if reduce == "mean" else result, 0)
+
+    array, fresh = jnp.array(table), itertools.cycle([jnp.array(draw) for draw in draws])
+    rest = jax.tree.map(jnp.array, (bag_numbers(offsets), np.diff(offsets)[:, None], weights))
+    return lambda: reduced(array, next(fresh), *rest).block_until_ready()
+
+
+def _in_place(update: Callable[..., Any], target: np.ndarray, *arrays: Any) -> Call:
+    compiled = jax.jit(update, donate_argnums=0)
+    own, inputs = jax.tree.map(jnp.array, (target, arrays))
+
+    def call() -> Any:
+        nonlocal own
+        return (own := compiled(own, *inputs).block_until_ready())
+
+    return call
+
+
+def scatter_max(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Call:
+    return _in_place(lambda own, at, rows: own.at[at].max(rows), target, indices, updates)
+
+
+def gather_points(grid: np.ndarray, points: Points) -> Call:
+    return _jitted(lambda grid, points: grid[points], grid, points)
+
+
+def add_points(grid: np.ndarray, points: Points, updates: np.ndarray) -> Call:
+    return _in_place(lambda own, at, values: own.at[at].add(values), grid, points, updates)
 
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from asv_bench.benchmarks.copies import tiles_of
-from asv_bench.benchmarks.workloads import Call, Shape, Weights, in_turn
+from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights, in_turn
 from asv_bench.peers import advance
 
 VERSION = np.__version__
@@ -35,6 +35,21 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
         return total
 
     return call
+
+
+def scatter_max(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Call:
+    own = target.copy()
+    into, values = (own[:, 0], updates[:, 0]) if own.shape[1] == 1 else (own, updates)
+    return lambda: np.maximum.at(into, indices, values) or own
+
+
+def gather_points(grid: np.ndarray, points: Points) -> Call:
+    return lambda: grid[points]
+
+
+def add_points(grid: np.ndarray, points: Points, updates: np.ndarray) -> Call:
+    own, (rows, columns) = grid.copy(), points
+    return lambda: np.add.at(own.ravel(), rows * own.shape[1] + columns, updates) or own
 
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:

@@ -5,7 +5,8 @@ import numpy as np
 import tensorflow as tf
 
 from asv_bench.benchmarks.copies import tiles_of
-from asv_bench.benchmarks.workloads import Call, Shape, Weights
+from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights
+from asv_bench.peers import bag_numbers
 
 VERSION = tf.__version__
 
@@ -19,6 +20,30 @@ def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> Call:
 def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -> Call:
     rows, at, count = tf.constant(grad), tf.constant(indices), tf.constant(shape[0])
     return lambda: tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=at, num_segments=count)
+
+
+def gather_reduce(table: Any, draws: list[Any], offsets: Any, reduce: str, weights: Any) -> Any:
+    if reduce == "max" or weights is not None:  # it would store the rows
+        return []
+    params, numbers = tf.constant(table), tf.constant(bag_numbers(offsets))
+    fresh = itertools.cycle([tf.constant(draw) for draw in draws])
+    fold = getattr(tf.sparse, f"segment_{reduce}")
+    return lambda: fold(params, next(fresh), numbers, num_segments=len(offsets) - 1)
+
+
+def scatter_max(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Call:
+    given = tf.constant(target), tf.constant(indices[:, None]), tf.constant(updates)
+    return lambda: tf.tensor_scatter_nd_max(*given)
+
+
+def gather_points(grid: np.ndarray, points: Points) -> Call:
+    params, at = tf.constant(grid), tf.constant(np.stack(points, 1))
+    return lambda: tf.raw_ops.GatherNd(params=params, indices=at)
+
+
+def add_points(grid: np.ndarray, points: Points, updates: np.ndarray) -> Call:
+    given = tf.constant(grid), tf.constant(np.stack(points, 1)), tf.constant(updates)
+    return lambda: tf.tensor_scatter_nd_add(*given)
 
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:

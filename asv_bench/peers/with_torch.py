@@ -1,3 +1,4 @@
+import functools
 import itertools
 import warnings
 from typing import Any
@@ -7,7 +8,7 @@ import torch
 
 from asv_bench.benchmarks import modules
 from asv_bench.benchmarks.copies import ranges_of, tiles_of
-from asv_bench.benchmarks.workloads import Call, Shape, Weights
+from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights
 
 VERSION = torch.__version__
 timing_context = torch.inference_mode
@@ -24,6 +25,34 @@ def gather_grad(grad: np.ndarray, indices: np.ndarray, shape: tuple[int, int]) -
         lambda: torch.zeros(shape).index_add_(0, at, rows),
         lambda: torch.ops.aten.embedding_dense_backward(rows, at, shape[0], -1, False),
     ]
+
+
+def gather_reduce(table: Any, draws: list[Any], offsets: Any, reduce: str, weights: Any) -> Call:
+    tensor, fresh = torch.as_tensor(table), itertools.cycle(map(torch.as_tensor, draws))
+    bag = functools.partial(
+        torch.nn.functional.embedding_bag,
+        offsets=torch.as_tensor(offsets),
+        mode=reduce,
+        per_sample_weights=None if weights is None else torch.as_tensor(weights),
+        include_last_offset=True,
+    )
+    return lambda: bag(next(fresh), tensor)
+
+
+def scatter_max(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Call:
+    own, values = torch.tensor(target), torch.as_tensor(updates)
+    at = torch.as_tensor(indices)[:, None].expand_as(values)
+    return lambda: own.scatter_reduce_(0, at, values, "amax")
+
+
+def gather_points(grid: np.ndarray, points: Points) -> Call:
+    tensor, at = torch.as_tensor(grid), tuple(map(torch.as_tensor, points))
+    return lambda: tensor[at]
+
+
+def add_points(grid: np.ndarray, points: Points, updates: np.ndarray) -> Call:
+    own, at = torch.tensor(grid), tuple(map(torch.as_tensor, points))
+    return functools.partial(own.index_put_, at, torch.as_tensor(updates), accumulate=True)
 
 
 def strided_slice(x: np.ndarray, key: Any, order: Shape) -> Call:

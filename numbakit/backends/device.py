@@ -1,5 +1,6 @@
 """The part of a backend that is the same for every device."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -9,12 +10,12 @@ from numbakit.backends.copying import apart_from, as_broadcast, copy_into
 from numbakit.backends.device_array import DeviceArray
 from numbakit.backends.interface import Backend
 from numbakit.core import host
-from numbakit.core.dtypes import needs_numpy
+from numbakit.core.dtypes import int64, needs_numpy
 from numbakit.core.host import Array, Kernel, device_kind
 from numbakit.core.marks import planner
-from numbakit.indexmath import CLIP
+from numbakit.indexmath import ALL_GOOD, CLIP, FILL, NOWHERE, REDUCTIONS
 from numbakit.plans import lookups
-from numbakit.plans.lookups import LookupPlan, Pairing, Strides
+from numbakit.plans.lookups import LookupPlan, Pairing, Strides, along
 
 
 class DeviceBackend(Backend):
@@ -37,42 +38,100 @@ class DeviceBackend(Backend):
 
     @abstractmethod
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
-        """To "check", "copy", "add" or "put". It takes the table, the indices and the rows."""
+        """It takes the table, the indices and the rows.
+
+        To "check"; to "copy", or "pick" and leave missing rows; to "put" at distinct indices; or
+        to fold, by one of `REDUCTIONS`.
+        """
+
+    def _status(
+        self,
+        action: str,
+        pairs: Pairing,
+        table: Array,
+        indices: Array,
+        rows: Array,
+        number: int = 0,
+    ) -> int:
+        strides = table.strides, rows.strides, indices.strides
+        return _lookup_kernel(self, action, pairs, strides, table.dtype, number)(
+            (table, indices, rows)
+        )
 
     def _look_up(
-        self, action: str, pairs: Pairing, table: Array, indices: Array, rows: Array
+        self, action: str, pairs: Pairing, table: Array, indices: list[Array], rows: Array
     ) -> None:
-        strides = table.strides, rows.strides, indices.strides
-        kernel = _lookup_kernel(self, action, pairs, strides, table.dtype)
-        lookups.run_lookup(kernel, pairs, table, indices, rows)
+        if len(indices) > 1:
+            pairs, table, indices = self._along_one_axis(pairs, table, indices)
+        if (status := self._status(action, pairs, table, indices[0], rows)) != ALL_GOOD:
+            lookups.refuse_index(pairs, indices[0], status)
 
-    def check_indices(self, pairs: Pairing, indices: Array) -> None:
-        if pairs.may_refuse:
-            self._look_up("check", pairs, indices, indices, indices)
+    def _along_one_axis(
+        self, pairs: Pairing, table: Array, indices: list[Array]
+    ) -> tuple[Pairing, Array, list[Array]]:
+        """The same lookups in a view with one axis that runs through all the indexed ones."""
+        self.check_indices(pairs, indices)
+        first, last = pairs.axis, pairs.axis + len(indices)
+        step, start, size = math.gcd(*table.strides[first:last]) or 1, 0, 1
+        flat = self.aligned_zeros(pairs.index_shape, int64())
+        for length, stride, own in zip(
+            pairs.sizes, table.strides[first:last], indices, strict=True
+        ):
+            offsets = np.arange(length) * (stride // step)
+            lowest = int(offsets.min(initial=0))
+            start, size = start + lowest * step, size + int(offsets.max(initial=0)) - lowest
+            found = self.aligned_empty(pairs.index_shape, int64())
+            found[...] = NOWHERE // len(indices)
+            alone = lookups.plan_pairing((length,), own.shape, along(0), 0, pairs.mode)
+            self.copy_rows(alone, self.from_host(offsets - lowest), [own], found, False)
+            flat += found
+        shape = *table.shape[:first], size * all(pairs.sizes), *table.shape[last:]
+        view = table.at(start, shape, (*table.strides[:first], step, *table.strides[last:]))
+        return (
+            lookups.plan_pairing(shape, flat.shape, along(first), pairs.batch, FILL),
+            view,
+            [flat],
+        )
 
-    def copy_rows(self, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
-        self._look_up("copy", pairs, table, indices, rows)
+    def check_indices(self, pairs: Pairing, indices: list[Array]) -> None:
+        found = []
+        for number, own in enumerate(indices if pairs.may_refuse else ()):
+            if (position := self._status("check", pairs, own, own, own, number)) != ALL_GOOD:
+                found.append(position * len(indices) + number)
+        if found:
+            lookups.refuse_index(pairs, indices[min(found) % len(indices)], min(found))
 
-    def add_rows(
-        self, pairs: Pairing, table: Array, indices: Array, rows: Array, replaces: bool
+    def copy_rows(
+        self, pairs: Pairing, table: Array, indices: list[Array], rows: Array, clears: bool
     ) -> None:
-        sums = self.zeros(table.shape, table.dtype) if replaces else table
-        self._look_up("add", pairs, sums, indices, rows)
+        self._look_up("copy" if clears else "pick", pairs, table, indices, rows)
+
+    def fold_rows(
+        self,
+        pairs: Pairing,
+        table: Array,
+        indices: list[Array],
+        rows: Array,
+        fold: int,
+        replaces: bool,
+    ) -> None:
+        folded = self.zeros(table.shape, table.dtype) if replaces else table
+        self._look_up(REDUCTIONS[fold], pairs, folded, indices, rows)
         if replaces:
-            table[...] = sums
+            table[...] = folded
 
     def take(self, table: DeviceArray, indices: np.ndarray, axis: int) -> DeviceArray:
         """`table.take(indices, axis)`, for indices that are known to be good."""
-        pairs = lookups.plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
+        pairs = lookups.plan_pairing(table.shape, indices.shape, along(axis), 0, CLIP)
         rows = self.aligned_empty(pairs.rows_shape, table.dtype)
-        self.copy_rows(pairs, table, self.from_host(indices), rows)
+        self.copy_rows(pairs, table, [self.from_host(indices)], rows, True)
         return rows
 
     def put(self, table: DeviceArray, indices: np.ndarray, axis: int, value: Any) -> None:
         """The reverse of `take`. `value` is a number, or an array of the table's dtype."""
-        pairs = lookups.plan_pairing(table.shape, indices.shape, axis, 0, CLIP)
+        pairs = lookups.plan_pairing(table.shape, indices.shape, along(axis), 0, CLIP)
         rows = as_broadcast(self._as_value(value, table.dtype), "value", pairs.rows_shape)
-        self._look_up("put", pairs, table, self.from_host(indices), rows)
+        self._look_up("put", pairs, table, [self.from_host(indices)], rows)
 
     def _as_value(self, value: Any, dtype: np.dtype) -> DeviceArray:
         return value if type(value) is DeviceArray else self.from_host(np.asarray(value, dtype))
@@ -117,9 +176,15 @@ class DeviceBackend(Backend):
 
 @planner
 def _lookup_kernel(
-    backend: DeviceBackend, action: str, pairs: Pairing, strides: Strides, dtype: np.dtype
+    backend: DeviceBackend,
+    action: str,
+    pairs: Pairing,
+    strides: Strides,
+    dtype: np.dtype,
+    coordinate: int,
 ) -> Kernel:
     if action == "check":
-        return backend.lookup_kernel(action, lookups.plan_check(pairs, strides[2]), dtype)
-    plan = lookups.plan_lookups(pairs, strides, dtype.itemsize)
+        plan = lookups.plan_check(pairs, strides[2], coordinate)
+    else:
+        plan = lookups.plan_lookups(pairs, strides, dtype.itemsize, coordinate)
     return backend.lookup_kernel(action, plan, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from numbakit.backends.engine import Steps
 from numbakit.core.host import Array, Kernel
-from numbakit.plans.lookups import Pairing
+from numbakit.plans.lookups import Bags, Pairing
 from numbakit.plans.strided import CopyPlan, SumPlan
 
 
@@ -44,19 +44,46 @@ class Backend(Protocol):
     def may_overlap(self, a: Array, b: Array, /) -> bool:
         """False only if the arrays share no memory."""
 
-    def check_indices(self, pairs: Pairing, indices: Array, /) -> None:
-        """Refuse a bad index, as the next two do only once they have begun to write."""
+    def check_indices(self, pairs: Pairing, indices: list[Array], /) -> None:
+        """Refuse a bad index, as the other lookups do only once they have begun to write."""
 
-    def copy_rows(self, pairs: Pairing, table: Array, indices: Array, rows: Array, /) -> None:
-        """Fill `rows` from `table`."""
-
-    def add_rows(
-        self, pairs: Pairing, table: Array, indices: Array, rows: Array, replaces: bool, /
+    def copy_rows(
+        self, pairs: Pairing, table: Array, indices: list[Array], rows: Array, clears: bool, /
     ) -> None:
-        """Add `rows` into `table`, in an order that the indices alone decide.
+        """Fill `rows` from `table`. Those that are missing it `clears`, or leaves as they are."""
+
+    def fold_rows(
+        self,
+        pairs: Pairing,
+        table: Array,
+        indices: list[Array],
+        rows: Array,
+        fold: int,
+        replaces: bool,
+        /,
+    ) -> None:
+        """Fold `rows` into `table`, in an order that the indices alone decide.
 
         If it `replaces` what the table holds, that is untouched until nothing more can fail.
         """
+
+    def reduce_bags(
+        self, pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, fold: int, /
+    ) -> None:
+        """Fold each bag into its row of a matrix of the computing dtype: of zeros, for a sum."""
+
+    def finish_bags(self, rows: Array, sizes: Array, fold: int, /) -> None:
+        """Clear the rows of empty bags, and divide means. `sizes` may be bounds instead."""
+
+    def spread_bags(
+        self, pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, /
+    ) -> None:
+        """Add each bag's row to all those in `table` that it names."""
+
+    def find_best(
+        self, pairs: Pairing, table: Array, indices: Array, best: Array, bags: Bags, fold: int, /
+    ) -> None:
+        """Which item of a contiguous table each bag's "max" or "min" is, or a negative number."""
 
     def strided_copy(self, copies: list[CopyPlan], /) -> Kernel:
         """For all these plans at once, whose targets overlap nothing that they use."""

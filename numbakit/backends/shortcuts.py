@@ -152,12 +152,13 @@ def tiled(source: Array, multiples: Shape) -> np.ndarray | None:
 
 
 @python_only
-def taken(table: Array, indices: Array, axis: Any, batch_dims: Any, mode: Any) -> Array | None:
+def taken(table: Array, given: list[Array], axis: Any, batch_dims: Any, mode: Any) -> Array | None:
     if type(table) is not np.ndarray or mode is not MODES[RAISE] or type(batch_dims) is not int:
         return None
     shape, size, axis = table.shape, table.nbytes, 0 if axis is None else axis
     if batch_dims or not (type(axis) is int and size and -len(shape) <= axis < len(shape)):
         return None
+    (indices,) = given
     rows = indices.size * math.prod(shape[:axis]) if axis else indices.size
     gain, moved = rows * _NEAR_ROW_NS, indices.size * size // shape[axis]
     if size > _FAR_BYTES:  # then threads pay sooner too

@@ -56,6 +56,28 @@ def _plus(site: Site, a: Any, b: Any) -> Any:
     return _add(site, a, b)
 
 
+@primitive(lambda a, b, _: a(a, b, types.boolean))
+def extreme(site: Site, a: Any, b: Any, is_greatest: Any) -> Any:
+    """`np.maximum` or `np.minimum`, which both give NaN if they meet one."""
+    builder, element = site.builder, site.result.dtype
+    if isinstance(element, types.Float):
+        compare, is_nan = builder.fcmp_ordered, builder.fcmp_unordered("uno", a, a)
+    else:
+        compare, is_nan = builder.icmp_signed if element.signed else builder.icmp_unsigned, None
+    stays = builder.select(is_greatest, compare(">=", a, b), compare("<=", a, b))
+    return builder.select(builder.or_(stays, is_nan) if is_nan else stays, a, b)
+
+
+@primitive(_like_first)
+def scaled(site: Site, value: Any, pointer: Any) -> Any:
+    """Times the one number at `pointer`."""
+    factor = _broadcast(
+        site.builder, _load(site, value.type.element, pointer, None), value.type.count
+    )
+    is_integer = isinstance(value.type.element, ir.IntType)
+    return (site.builder.mul if is_integer else site.builder.fmul)(value, factor)
+
+
 @primitive(_of_given_kind)
 def zeros(site: Site, kind: Any) -> Any:
     return site.llvm_type(site.result)(None)

@@ -176,5 +176,21 @@ def cut(array: Array, axis: int, start: int, size: int) -> Array:
     return array[(slice(None),) * axis + (slice(start, start + size),)]
 
 
+def coordinate(array: Array, number: int) -> Array:
+    return array[..., number]
+
+
+def as_column(array: Array) -> Array:
+    return array[:, None]
+
+
+def reshaped(contiguous: Array, shape: Shape) -> Array:
+    return contiguous.reshape(shape)
+
+
+def integer_at(contiguous: np.ndarray, position: int) -> int:
+    return int(contiguous[position])
+
+
 def set_to_zero(array: np.ndarray) -> None:
     array.fill(0)

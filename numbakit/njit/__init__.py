@@ -12,13 +12,16 @@ from numba.extending import typeof_impl
 
 from numbakit.compiler.primitives import Site, import_typed, typed_late
 from numbakit.core.lazy import lazy
-from numbakit.ops import gather, gemm, slicing, split, tile
+from numbakit.ops import bags, gather, gemm, scatter, slicing, split, tile
 from numbakit.rnn.streams import Stream
 
 OPERATIONS: tuple[Callable[..., Any], ...] = (
     gather.gather,
     gather.gather_grad,
-    gather.scatter_add,
+    scatter.scatter,
+    scatter.scatter_add,
+    bags.gather_reduce,
+    bags.gather_reduce_grad,
     slicing.strided_slice,
     slicing.strided_slice_grad,
     slicing.strided_slice_assign,
@@ -54,7 +57,8 @@ def _register(operation: Callable[..., Any], module: str) -> None:
 
 
 for _operation in OPERATIONS:
-    _register(_operation, "operations")
+    _is_lookup = _operation.__name__.startswith(("gather", "scatter"))
+    _register(_operation, "lookups" if _is_lookup else "operations")
 for _operation in (
     Stream.step,
     Stream.__call__,

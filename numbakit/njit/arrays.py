@@ -15,13 +15,15 @@ from numbakit.compiler.lists import as_list
 from numbakit.compiler.pointer import pointer_to, zero_items
 from numbakit.compiler.procedures import run_on, stand_in
 from numbakit.compiler.views import DType, View, kept_in_arena
-from numbakit.core import host
+from numbakit.core import dtypes, host
 from numbakit.core.marks import procedure
 from numbakit.core.scalars import Shape
-from numbakit.ops import arguments
+from numbakit.ops import arguments, bags
 from numbakit.plans import axes, parts
 from numbakit.plans.axes import Axis
 from numbakit.plans.strided import own_axes
+
+_INTEGER = ord("i")
 
 run_on(cpu, [name for name in vars(Backend) if not name.startswith("_")])
 stand_in(tuple)(as_list)
@@ -95,6 +97,18 @@ def _bytes(count: int) -> View:
     return _empty((count,), DType(0, 1))
 
 
+@stand_in(dtypes.int64)
+def _int64() -> DType:
+    return DType(_INTEGER, 8)
+
+
+@stand_in(bags.ones)
+def _ones(backend: Any) -> View:
+    one = _empty((1,), _int64())
+    pointer_to(types.int64, one.address)[0] = 1
+    return one
+
+
 def zero_bytes(address: int, count: int) -> None:
     zero_items(pointer_to(types.uint8, address), count)
 
@@ -122,6 +136,7 @@ def _as_apart(backend: Any, value: View, name: str, target: View) -> View:
 
 
 @stand_in(np.asarray)
+@stand_in(dtypes.computing_dtype)
 def _itself(array: View) -> View:
     return array
 
@@ -147,6 +162,27 @@ def _transposed(matrix: View) -> View:
 def _cut(array: View, axis: int, start: int, size: int) -> View:
     shape = parts.resized(array.shape, axis, size)
     return viewed(array, start * array.strides[axis], shape, array.strides)
+
+
+@stand_in(host.coordinate)
+def _coordinate(array: View, number: int) -> View:
+    return viewed(array, number * array.strides[-1], array.shape[:-1], array.strides[:-1])
+
+
+@stand_in(host.as_column)
+def _as_column(array: View) -> View:
+    shape, strides = array.shape, array.strides
+    return viewed(array, 0, shape[:1] + [1] + shape[1:], strides[:1] + [0] + strides[1:])
+
+
+@stand_in(host.reshaped)
+def _reshaped(contiguous: View, shape: Shape) -> View:
+    return viewed(contiguous, 0, shape, axes.c_strides(shape, contiguous.itemsize))
+
+
+@stand_in(host.integer_at)
+def _integer_at(contiguous: View, position: int) -> int:
+    return pointer_to(types.int64, contiguous.address)[position]
 
 
 def integers_in(array: View) -> list[int]:

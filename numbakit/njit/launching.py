@@ -48,20 +48,23 @@ def _refuse_size(a: View, b: View, alpha: float, beta: float, out: View) -> None
 
 
 class BadLookupError(IndexError):
-    """Made of an index's shape, position and bits, its `DType`, and the axis's size and mode."""
+    """Made of an index's bits and `DType`, and then the other arguments of `index_message`."""
 
     def __str__(self) -> str:
-        shape, position, bits, (kind, itemsize), size, mode = self.args
+        bits, (kind, itemsize), shape, status, *rest = self.args
         index = int(np.int64(bits).astype(f"{chr(kind)}{itemsize}"))
-        return lookups.index_message(shape, position, index, size, mode)
+        return lookups.index_message(shape, status, index, *rest)
 
 
 @stand_in(lookups.refuse_index)
 @procedure
-def _refuse_index(pairs: lookups.Pairing, indices: View, position: int) -> None:
+def _refuse_index(pairs: lookups.Pairing, indices: View, status: int) -> None:
+    position, (form, _, ranks) = status // len(pairs.sizes), pairs.indexing
     walked, bits = own_axes(indices.shape, indices.strides), stack(types.int64, 1)
     at = locate(pointer_to(types.int64, unboxing.kept(walked)), len(walked), position)[1]
     index, bits[0] = pointer_to(types.uint8, indices.address + at), 0
     copy_items(pointer_to(types.uint8, bits), index, indices.itemsize)
-    size, dtype = pairs.table_shape[pairs.axis], (indices.dtype.kind, indices.itemsize)
-    raise BadLookupError(tuple(indices.shape), position, bits[0], dtype, size, pairs.mode)
+    dtype, shape = (indices.dtype.kind, indices.itemsize), indices.shape
+    raise BadLookupError(
+        bits[0], dtype, tuple(shape), status, tuple(pairs.sizes), pairs.mode, form, tuple(ranks)
+    )

@@ -1,4 +1,4 @@
-"""Each operation's overload: what the types decide, and the type of the result.
+"""Each copy's and product's overload: what the types decide, and the type of the result.
 
 It then calls the operation itself, which is compiled for `View`s.
 """
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numba
-import numpy as np
 from numba import types
 
 from numbakit.compiler import values
@@ -15,19 +14,16 @@ from numbakit.compiler.lists import new_list
 from numbakit.compiler.values import Value, constant
 from numbakit.compiler.views import arrays_from, numpy_dtype, view_of, views_of
 from numbakit.core.dtypes import check_summable
-from numbakit.indexmath import MODES
 from numbakit.njit import checks, launching  # noqa: F401
 from numbakit.njit.arrays import integers_in
 from numbakit.njit.checks import as_array, as_int, dtype_of, element_of, is_given, rank_of
 from numbakit.njit.indexing import as_key
-from numbakit.ops import gather as lookups
 from numbakit.ops import gemm as products
 from numbakit.ops import slicing
 from numbakit.ops import split as parting
 from numbakit.ops import tile as tiling
-from numbakit.ops.arguments import check_out_dtype, not_indices, warn_of_tuple
+from numbakit.ops.arguments import check_out_dtype
 from numbakit.plans.axes import normalize_axis
-from numbakit.plans.lookups import mode_number
 from numbakit.plans.matrices import check_dtypes, check_real
 from numbakit.plans.parts import check_any, common_dtype
 
@@ -46,40 +42,6 @@ def result_of(operation: Any, args: Sequence[Value], out: Value, element: Any, r
         return values.call(operation, *args, view(out)).then(out)
     kind = types.Array(element, checks.checked_rank(max(rank, 0), "the result"), "C")
     return values.call(operation, *args, out).through(arrays_from, constant(kind))
-
-
-def gather(
-    params: Value, indices: Value, axis: Value, batch_dims: Value, mode: Value, out: Value
-) -> Value:
-    table, indices = as_array(params), _as_indices(indices)
-    args = view(table), view(indices), *_options(axis, batch_dims, mode)
-    added = 0 if is_given(out) else rank_of(indices) - _batch_axes(batch_dims, indices)
-    return result_of(lookups.gather, args, out, element_of(table), rank_of(table) - 1 + added)
-
-
-def gather_grad(
-    grad: Value,
-    indices: Value,
-    shape: Value,
-    axis: Value,
-    batch_dims: Value,
-    mode: Value,
-    out: Value,
-) -> Value:
-    rows, indices, (shape, rank) = as_array(grad), _as_indices(indices), checks.as_ints(shape)
-    args = view(rows), view(indices), shape, *_options(axis, batch_dims, mode)
-    check_summable(dtype_of(rows), "grad")
-    return result_of(lookups.gather_grad, args, out, element_of(rows), rank)
-
-
-def scatter_add(
-    target: Value, indices: Value, updates: Value, axis: Value, batch_dims: Value, mode: Value
-) -> Value:
-    table, indices = checks.as_writable(target), _as_indices(indices)
-    options = _options(axis, batch_dims, mode)
-    check_summable(dtype_of(table), "target")
-    arrays = map(view, (table, indices, checks.as_cast(updates, element_of(table))))
-    return values.call(lookups.scatter_add, *arrays, *options).then(table)
 
 
 def strided_slice(x: Value, key: Value, out: Value) -> Value:
@@ -162,39 +124,6 @@ def gemm(
     flags, factors = map(checks.as_flag, (trans_a, trans_b)), map(checks.as_real, (alpha, beta))
     args = view(a), view(b), *flags, *factors
     return result_of(products.gemm, args, out, element_of(a), 2)
-
-
-def _as_indices(value: Value) -> Value:
-    indices = as_array(value)
-    if (dtype := dtype_of(indices)).kind not in "iu":
-        raise not_indices(dtype)
-    if isinstance(value.kind, types.BaseTuple) and rank_of(indices) > 1:
-        warn_of_tuple(len(value.kind), stacklevel=1)
-    return indices
-
-
-def _options(axis: Value, batch_dims: Value, mode: Value) -> tuple[Value, Value, Value]:
-    if is_given(axis):
-        number = as_int(axis)
-        is_optional = isinstance(axis.kind, types.Optional)
-        axis = axis.cast(types.Optional(types.int64)) if is_optional else number
-    if isinstance(mode.kind, types.StringLiteral):
-        mode = constant(mode_number(mode.kind.literal_value))
-    elif isinstance(mode.kind, types.UnicodeType):
-        mode = mode.through(mode_number)
-    else:
-        raise ValueError(f"mode is of type {checks.described(mode.kind)}, not one of {MODES}")
-    return axis, as_int(batch_dims), mode
-
-
-def _batch_axes(batch_dims: Value, indices: Value) -> int:
-    if not isinstance(batch_dims.kind, types.IntegerLiteral):
-        raise TypeError(
-            "in compiled code, batch_dims sets the rank of the result, so it must be a constant "
-            "unless out is given"
-        )
-    count: int = batch_dims.kind.literal_value
-    return int(np.clip(count + rank_of(indices) * (count < 0), 0, rank_of(indices)))
 
 
 def _as_sizes(value: Value) -> Value:

@@ -1,49 +1,15 @@
 """Turning users' arguments into checked arrays."""
 
 import numbers
-import warnings
 from typing import Any
 
 import numpy as np
 
-from numbakit.backends import cpu
 from numbakit.backends.interface import Backend
 from numbakit.core.errors import BadValueError
-from numbakit.core.host import Array, device_kind
-from numbakit.core.marks import by_type, procedure, python_only
+from numbakit.core.host import Array
+from numbakit.core.marks import procedure, python_only
 from numbakit.core.scalars import Shape
-
-
-def warn_of_tuple(count: int, stacklevel: int) -> None:
-    warnings.warn(
-        f"indices is a tuple of {count} index arrays, which are stacked and all index one axis. "
-        f"NumPy would give each an axis of its own, as if with axis={tuple(range(count))}, but "
-        "axis takes only one: flatten those axes and use np.ravel_multi_index. To stack them "
-        "without this warning, pass np.stack(indices)",
-        stacklevel=stacklevel + 1,
-    )
-
-
-@by_type
-def as_indices(backend: Backend, value: Any) -> Array:
-    if isinstance(value, tuple) and value and np.iterable(value[0]):
-        warn_of_tuple(len(value), stacklevel=3)
-    owner = backend if device_kind(value) else cpu  # indices may stay on the host
-    indices = owner.as_array(value, "indices")
-    if indices.dtype.kind not in "iu":
-        if indices.size or hasattr(value, "dtype"):  # NumPy takes [] for floats
-            raise not_indices(indices.dtype, value)
-        indices = indices.astype(np.intp)
-    return indices if owner is backend else backend.from_host(indices)
-
-
-def not_indices(dtype: np.dtype, value: Any = None) -> TypeError:
-    advice = ""
-    if dtype.kind == "b":
-        advice = "; for a boolean mask, pass np.flatnonzero(mask)"
-    elif hasattr(value, "isna") and np.asarray(value.isna()).any():
-        advice = "; they have missing values (NA): pass indices.fillna(-1), with mode='fill'"
-    return TypeError(f"indices must be integers of at most 64 bits, but read as {dtype}{advice}")
 
 
 @procedure

@@ -100,7 +100,7 @@ def test_skewed_sums_take_several_rounds_and_keep_their_bits(mirrored, launches,
     first, second = (nk.gather_grad(rows, indices, (size, 2), mode="fill") for _ in range(2))
     assert first.tobytes() == second.tobytes()
     assert_near(first, expected[:-1], 2**-11 if dtype == "f2" else 1e-6)
-    assert sum(name.startswith("add_runs") for name in launches) == 2 * 3
+    assert sum(name.startswith("fold_runs") for name in launches) == 2 * 3
 
 
 @pytest.mark.parametrize(("shape", "multiples"), [((3,), (700,)), ((3, 1), (2, 300))], ids=str)

@@ -14,6 +14,7 @@ import numbakit as nk
 from numbakit.cells.gradients import training_of
 from numbakit.cells.program import LOOP, Form
 from numbakit.cells.scheduling import program_of
+from numbakit.indexmath import MAX, MIN, SET, SUM
 from tests.cells import cells, drawn
 from tests.conftest import peer
 from tests.devices import IS_SIMULATED
@@ -78,6 +79,7 @@ def variants():
     """By a kernel's name, its arguments for each way through its code."""
     peer("numba_cuda")
     from numbakit.backends.cuda.access import Access
+    from numbakit.backends.cuda.scatter import Folding
     from numbakit.backends.cuda.walks import Walk
 
     def of(dtype, *more):
@@ -95,19 +97,25 @@ def variants():
         "transpose": [(Walk(True, 2, 4),), (Walk(False, 0, 8),)],
         "read_rows": [(flat, of("i4")), (wide, of(">u8", 1, False))],
         "copy_rows": [
-            (Walk(True, 2, 16), of("i8"), False),
-            (Walk(False, 0, 4), of("u1"), False),
-            (Walk(True, 3, 16), of("i8"), True),
+            (Walk(True, 2, 16), of("i8"), "copy"),
+            (Walk(False, 0, 4), of("u1"), "pick"),
+            (Walk(True, 3, 16), of("i8"), "put"),
         ],
         "tally": [()],
         "distribute": [()],
-        "add_runs": [
-            (of("f4", 4), True),
-            (of("f4", 4), False),
-            (of("f2", 4), True),
-            (of("u8", 1, False), True),
-            (of("f8", 2), False),
+        "fold_runs": [
+            (of("f4", 4), Folding(SUM), True),
+            (of("f4", 4), Folding(SUM), False),
+            (of("f2", 4), Folding(MAX), True),
+            (of("u8", 1, False), Folding(MIN), True),
+            (of("f8", 2), Folding(SUM), False),
+            (of("u4", 4), Folding(SET), True),
+            (of("f4", 4), Folding(SUM, has_bags=True, into_bags=True, is_weighted=True), True),
+            (of("i2", 8), Folding(MIN, has_bags=True, into_bags=True), True),
+            (of("u8", 2), Folding(SUM, has_bags=True, is_weighted=True), True),
         ],
+        "finish_rows": [(of("f4"), True), (of("u1"), False)],
+        "best_items": [(of("f2"), MAX), (of("i4"), MIN)],
         "add_terms": [
             (of("f4"), of("f4"), Walk(True, 2, 1), flat),
             (of(ml_dtypes.bfloat16), of(ml_dtypes.bfloat16), deep, wide),

@@ -11,7 +11,14 @@ from numpy import empty, zeros
 from numpy import ndarray as array_type
 
 from numbakit.backends.cpu.blas import gemm
-from numbakit.backends.cpu.lookup.rows import add_rows, check_indices, copy_rows
+from numbakit.backends.cpu.lookup.bags import (
+    bag_bounds,
+    find_best,
+    finish_bags,
+    reduce_bags,
+    spread_bags,
+)
+from numbakit.backends.cpu.lookup.rows import check_indices, copy_rows, fold_rows
 from numbakit.backends.cpu.memory import aligned_empty, aligned_zeros
 from numbakit.backends.cpu.rnn import steps as _steps
 from numbakit.backends.cpu.strided.legs import strided_copy

@@ -14,7 +14,8 @@ from numbakit import indexmath
 from numbakit.backends.cuda.kernels import builtin
 from numbakit.backends.device_array import DeviceArray
 from numbakit.compiler.building import once
-from numbakit.core.dtypes import computing_dtype
+from numbakit.core.dtypes import computing_dtype, neutral
+from numbakit.indexmath import MAX, SET, SUM
 
 WIDEST = 16  # bytes in one load
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
@@ -177,31 +178,75 @@ def storer(access: Access) -> Callable[[int, Any], None]:
 
 
 @once
-def zeros(access: Access) -> Callable[[], Any]:
-    """They are negative if they are floats, so that adding them changes no bit."""
-    zero = -0.0 if access.is_float else 0
+def blanks(access: Access, fold: int) -> Callable[[], Any]:
+    """The numbers that change no bit when they are folded in. For a sum, negative zeros."""
+    blank = neutral(access.wide, fold)[0].item()
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.pack_array(
-            builder, [context.get_value_type(access.lane_type)(zero)] * access.lanes
+            builder, [context.get_value_type(access.lane_type)(blank)] * access.lanes
         )
 
     @builtin(lambda: types.UniTuple(access.lane_type, access.lanes), emit)
     def nothing() -> tuple[Any, ...]:
-        return (zero,) * access.lanes
+        return (blank,) * access.lanes
 
     return nothing
 
 
-def _emit_added(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    add = builder.add if isinstance(signature.return_type.dtype, types.Integer) else builder.fadd
-    a, b = (cgutils.unpack_tuple(builder, each) for each in args)
-    return cgutils.pack_array(builder, list(map(add, a, b)))
+def zeros(access: Access) -> Callable[[], Any]:
+    return blanks(access, SUM)
 
 
-@builtin(lambda a, b: a if a == b else None, _emit_added)
-def added(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x + y for x, y in zip(a, b, strict=True))
+def _emit_fold(builder: Any, kind: Any, fold: int, a: Any, b: Any) -> Any:
+    is_float = isinstance(kind, types.Float)
+    if fold == SUM:
+        return (builder.fadd if is_float else builder.add)(a, b)
+    relation = ">=" if fold == MAX else "<="
+    if is_float:
+        stays = builder.or_(
+            builder.fcmp_ordered(relation, a, b), builder.fcmp_unordered("uno", a, a)
+        )
+    else:
+        stays = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(relation, a, b)
+    return builder.select(stays, a, b)
+
+
+@once
+def folder(fold: int) -> Callable[[Any, Any], Any]:
+    """Folds a later tuple of numbers into an earlier one, as NumPy's ufunc would."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if fold == SET:
+            return args[1]
+        pairs = zip(*(cgutils.unpack_tuple(builder, each) for each in args), strict=True)
+        kind = signature.return_type.dtype
+        return cgutils.pack_array(builder, [_emit_fold(builder, kind, fold, *p) for p in pairs])
+
+    def one(a: Any, b: Any) -> Any:
+        if fold in (SET, SUM):
+            return b if fold == SET else a + b
+        return a if a != a or (a >= b if fold == MAX else a <= b) else b
+
+    @builtin(lambda a, b: a if a == b else None, emit)
+    def folded(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(one, a, b))
+
+    return folded
+
+
+added = folder(SUM)
+
+
+def _emit_scaled(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    multiply = builder.fmul if isinstance(signature.args[1], types.Float) else builder.mul
+    numbers = cgutils.unpack_tuple(builder, args[0])
+    return cgutils.pack_array(builder, [multiply(each, args[1]) for each in numbers])
+
+
+@builtin(lambda numbers, factor: numbers if numbers.dtype == factor else None, _emit_scaled)
+def scaled(numbers: tuple[Any, ...], factor: Any) -> tuple[Any, ...]:
+    return tuple(each * factor for each in numbers)
 
 
 def _emit_words(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.backends.cuda import (
+    bags,
     copies,
     cublas,
     elementwise,
@@ -25,6 +26,7 @@ from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.host import Kernel, device_kind
 from numbakit.core.lazy import lazy
+from numbakit.indexmath import REDUCTIONS
 from numbakit.plans.lookups import LookupPlan
 
 if IS_SIMULATED:
@@ -39,6 +41,8 @@ _WORKSPACE_ITEMS = 1 << 24  # of a layer's, for one input product or one piece o
 class CudaBackend(Gpu):
     strided_copy, strided_sum = copies.strided_copy, sums.strided_sum
     combine = elementwise.combine
+    reduce_bags, finish_bags = bags.reduce_bags, bags.finish_bags
+    spread_bags, find_best = bags.spread_bags, bags.find_best
 
     @contextlib.contextmanager
     def serving(self, *values: Any) -> Iterator["CudaBackend"]:
@@ -49,11 +53,13 @@ class CudaBackend(Gpu):
             yield _backend(waiting.origin, waiting.queue, outlives_call=True)
 
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
-        if action == "add":
-            return scatter.indexed_add(self, plan, dtype)
+        if action in REDUCTIONS:
+            return scatter.indexed_fold(
+                self, plan, dtype, scatter.Folding(REDUCTIONS.index(action))
+            )
         if action == "check":
             return gathering.index_check(self, plan)
-        return gathering.indexed_copy(self, plan, into_table=action == "put")
+        return gathering.indexed_copy(self, plan, action)
 
     def gemm(self, *operands: Any) -> None:
         cublas.bind_gemm(self, *operands)()

@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from numbakit import indexmath
-from numbakit.backends.cuda.access import Access, access_to, loader, lower_to, storer, zeros
+from numbakit.backends.cuda.access import Access, access_to, loader, lower_to, storer, words, zeros
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import BLOCK, helper, kernel
 from numbakit.backends.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit
@@ -18,7 +18,7 @@ from numbakit.compiler.building import once
 from numbakit.core.host import Kernel
 from numbakit.indexmath import ALL_GOOD, NO_ROW, ceil_div
 from numbakit.plans.axes import count_elements
-from numbakit.plans.lookups import LookupPlan
+from numbakit.plans.lookups import Bags, LookupPlan
 
 PAIR = Access.of(np.dtype(np.int64), 2)
 
@@ -40,7 +40,8 @@ def _row_reader(index: Access) -> Callable[[int, int, int], int]:
 def read_rows(walk: Walk, index: Access) -> Callable[..., None]:
     """Lower `status` to the first bad position. Write (row, position) `pairs`, unless it is null.
 
-    The row of an index that names none is `size`.
+    The row of an index that names none is `size`. Given `bounds`, it writes each position's bag to
+    `numbers`; one that is in none has NO_ROW there, and its index counts for nothing.
     """
     (open_axes, find), read_row, store = walker(walk), _row_reader(index), storer(PAIR)
 
@@ -53,10 +54,18 @@ def read_rows(walk: Walk, index: Access) -> Callable[..., None]:
         mode: int,
         status: int,
         pairs: int,
+        bounds: int,
+        bags: int,
+        numbers: int,
     ) -> None:
         axes, position = open_axes(table), cuda.grid(1)
         while position < count:
             row = read_row(indices + find(axes, rank, position)[2], size, mode)
+            if bounds:
+                bag = indexmath.bag_at(words(bounds), bags, position)
+                is_in_bag = bag < bags and words(bounds)[0] <= position
+                words(numbers)[position] = bag if is_in_bag else NO_ROW
+                row = row if is_in_bag else size
             if row == NO_ROW and status:
                 lower_to(status, position)
             if pairs:
@@ -67,10 +76,11 @@ def read_rows(walk: Walk, index: Access) -> Callable[..., None]:
 
 
 @kernel
-def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None]:
-    """A bad index gives zeros, and lowers `status` unless that is null."""
+def copy_rows(walk: Walk, index: Access, action: str) -> Callable[..., None]:
+    """A bad index gives zeros to a "copy", and lowers `status` unless that is null."""
     (open_axes, find), read_row, word = walker(walk), _row_reader(index), Access.of_bytes(walk.unit)
     load, nothing = loader(word), zeros(word)
+    into_table, clears = action == "put", action == "copy"
 
     @helper
     def fetch(job: Any, position: int) -> tuple[int, Any]:
@@ -80,7 +90,7 @@ def copy_rows(walk: Walk, index: Access, into_table: bool) -> Callable[..., None
         if row == NO_ROW:
             if status:
                 lower_to(status, position)
-            return rows + in_rows, nothing()
+            return rows + in_rows, nothing() if clears else load(rows + in_rows)
         if into_table:
             return table + in_table + row * stride, load(rows + in_rows)
         return rows + in_rows, load(table + in_table + row * stride)
@@ -109,15 +119,37 @@ def bad_position(status: DeviceArray | int) -> int:
 
 
 def row_reading(backend: Gpu, plan: LookupPlan) -> Callable[..., None]:
-    """`read_rows` as a function of the indices, the status and the pairs."""
+    """`read_rows` as a function of the indices, the status, the pairs and any bags."""
     axes = [(size, 0, 0, stride) for size, _, _, stride in plan.lookup_axes]
     walk = Walk.over([axes])
     sizes = backend.table(walk.table(axes)), len(axes), plan.lookups
-    return lambda indices, status, pairs: backend.launch(
+    return lambda indices, status, pairs, bags=(0, 0, 0): backend.launch(
         read_rows(walk, access_to(indices)),
         ceil_div(plan.lookups, BLOCK),
-        *(*sizes, indices, plan.size, plan.mode, status, pairs),
+        *(*sizes, indices, plan.size, plan.mode, status, pairs, *bags),
     )
+
+
+def entries_of(
+    backend: Gpu,
+    plan: LookupPlan,
+    read: Callable[..., None],
+    indices: DeviceArray,
+    bags: Bags | None = None,
+) -> tuple[DeviceArray, DeviceArray | int, DeviceArray | int]:
+    """By `row_reading`: the pairs, the bags' numbers and the status."""
+    entries, status = (
+        backend.aligned_empty((plan.lookups, 2), PAIR.dtype),
+        new_status(backend, plan),
+    )
+    numbers = backend.aligned_empty((plan.lookups,), PAIR.dtype) if bags else 0
+    read(
+        indices,
+        status,
+        entries,
+        (bags.bounds, len(bags.bounds) - 1, numbers) if bags else (0, 0, 0),
+    )
+    return entries, numbers, status
 
 
 def index_check(backend: Gpu, plan: LookupPlan) -> Kernel:
@@ -133,7 +165,7 @@ def index_check(backend: Gpu, plan: LookupPlan) -> Kernel:
     return check
 
 
-def indexed_copy(backend: Gpu, plan: LookupPlan, into_table: bool) -> Kernel:
+def indexed_copy(backend: Gpu, plan: LookupPlan, action: str) -> Kernel:
     check = index_check(backend, plan)
     if not plan.lookups * plan.sweeps:
         return check
@@ -151,7 +183,7 @@ def indexed_copy(backend: Gpu, plan: LookupPlan, into_table: bool) -> Kernel:
     def copy(arrays: Sequence[DeviceArray]) -> int:
         table, indices, rows = arrays
         walk, axes, rank, count = by_units(math.gcd(widest, table.address, rows.address))
-        run, status = copy_rows(walk, access_to(indices), into_table), new_status(backend, plan)
+        run, status = copy_rows(walk, access_to(indices), action), new_status(backend, plan)
         arguments = axes, rank, count, table, rows, indices, plan.size, plan.stride, plan.mode
         backend.launch(run, ceil_div(count, BLOCK * IN_FLIGHT), *arguments, status)
         return ALL_GOOD if bad_position(status) == ALL_GOOD else check(arrays)

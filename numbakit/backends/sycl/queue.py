@@ -15,6 +15,7 @@ from numbakit.backends.sycl import taking
 from numbakit.backends.sycl.usm import along, view, with_width
 from numbakit.core.host import Kernel, device_kind
 from numbakit.core.scalars import Shape
+from numbakit.indexmath import REDUCTIONS
 from numbakit.plans.axes import count_elements
 from numbakit.plans.lookups import LookupPlan
 from numbakit.plans.strided import CopyPlan, SumPlan
@@ -67,11 +68,22 @@ class SyclBackend(DeviceBackend):
         view(target)[...] = view(source)  # only the layers add or multiply
 
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
-        if action == "add":
-            raise NotImplementedError(f"scatter_add and gather_grad do not run on {self.device}")
+        if action in REDUCTIONS:
+            self._refuse("scatter, scatter_add and gather_grad")
         if action == "check":
             return lambda arrays: taking.first_bad(plan, arrays[1])
-        return lambda arrays: taking.copy_rows(plan, *arrays)
+        return lambda arrays: taking.copy_rows(plan, action == "copy", *arrays)
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise NotImplementedError(f"{what} do not run on {self.device}")
+
+    def _along_one_axis(self, *arguments: Any) -> NoReturn:
+        self._refuse("lookups along several axes")
+
+    def reduce_bags(self, *arguments: Any) -> NoReturn:
+        self._refuse("gather_reduce and gather_reduce_grad")
+
+    finish_bags = spread_bags = find_best = reduce_bags
 
     def strided_copy(self, plans: Sequence[CopyPlan]) -> Kernel:
         plans = [plan for plan in plans if count_elements(plan.axes) * plan.width]

@@ -32,7 +32,9 @@ def first_bad(plan: LookupPlan, indices: DeviceArray) -> int:
     return int(((given < lowest) | (given >= plan.size)).argmax())
 
 
-def copy_rows(plan: LookupPlan, table: DeviceArray, indices: DeviceArray, rows: DeviceArray) -> int:
+def copy_rows(
+    plan: LookupPlan, clears: bool, table: DeviceArray, indices: DeviceArray, rows: DeviceArray
+) -> int:
     if (bad := first_bad(plan, indices)) != ALL_GOOD or not rows.size:
         return bad
     # The axes keep the order that they have in the rows, so that those are written in order.
@@ -41,8 +43,9 @@ def copy_rows(plan: LookupPlan, table: DeviceArray, indices: DeviceArray, rows: 
     before = [axis for axis in sweep if abs(axis[2]) > abs(lookups[0][2])]
     after = [axis for axis in sweep if abs(axis[2]) <= abs(lookups[0][2])]
     out = along(rows, before + lookups + after, 2)
+    missing = dpnp.zeros_like(out, shape=()) if clears else out.copy()
     if not plan.size:
-        out.fill(0)
+        out[...] = missing
         return ALL_GOOD
     given = _widened(plan, indices)
     named = dpnp.remainder(given, plan.size) if plan.mode == WRAP else given
@@ -55,7 +58,7 @@ def copy_rows(plan: LookupPlan, table: DeviceArray, indices: DeviceArray, rows: 
     )
     if plan.mode == FILL:
         is_missing = ((given < 0) | (given >= plan.size))[(..., *[None] * len(after))]
-        out[...] = dpnp.where(is_missing, dpnp.zeros_like(out, shape=()), out)
+        out[...] = dpnp.where(is_missing, missing, out)
     return ALL_GOOD
 
 

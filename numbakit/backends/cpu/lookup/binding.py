@@ -1,20 +1,34 @@
-"""Binding a `LookupPlan` to routines. The kernels take the table, the indices and the rows."""
+"""Binding lookups to routines. A kernel takes the arrays of a `Call`."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import grid_of
-from numbakit.backends.cpu.lookup import items, jobs, row_movers, walker
-from numbakit.backends.cpu.lookup.jobs import Job, Mover, Route, Taker
+from numbakit.backends.cpu.lookup import compound, items, jobs, row_movers, walker
+from numbakit.backends.cpu.lookup.jobs import (
+    Bagging,
+    Copies,
+    Job,
+    Mover,
+    Reader,
+    Route,
+    Sources,
+    Taker,
+)
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import needs_led_stores
-from numbakit.core.dtypes import addend_dtype, addend_size, is_swapped
-from numbakit.core.host import Kernel
+from numbakit.compiler.unboxing import kept
+from numbakit.core.dtypes import is_swapped, lane_dtype, neutral_word
+from numbakit.core.host import Array, Kernel
 from numbakit.core.marks import planner, procedure, remembered
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import power_of_two_in
-from numbakit.plans.lookups import LookupPlan, Pairing, Strides, plan_check, plan_lookups
+from numbakit.indexmath import SET, SUM, power_of_two_in
+from numbakit.plans.lookups import LookupPlan, Pairing, plan_check, plan_lookups
 
 _NEAR_NS, _FAR_NS = (1.5, 0.04), (16.0, 0.1)  # of a row, and of each of its bytes
 _FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
@@ -24,54 +38,97 @@ _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 _TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items
 _CACHED_WIDE_BYTES = _TAKEN_BYTES if needs_led_stores() else _CACHED_BYTES
 _MANY_ITEMS, _WIDEST_ITEM = 256, 16  # fewer do not repay compiling one
-_BYTE = np.dtype(np.uint8)
+_MOST_SPARES, _MOST_SPARE_BYTES = 64, 4 << 20
 
 
-def _route(plan: LookupPlan, workers: int, adds: bool, copies: int) -> Route:
+class Layout(NamedTuple):
+    """A call's strides and dtypes."""
+
+    table: Shape
+    rows: Shape
+    dtype: np.dtype
+    indices: tuple[Shape, ...]  # of each coordinate; with bags, of the indices and any weights
+    index_dtypes: tuple[np.dtype, ...]
+
+
+def layout_of(table: Shape, rows: Shape, dtype: np.dtype, indices: list[Array]) -> Layout:
+    strides, dtypes = [each.strides for each in indices], [each.dtype for each in indices]
+    return Layout(table, rows, dtype, tuple(strides), tuple(dtypes))
+
+
+class Task(NamedTuple):
+    """What is to become of each row."""
+
+    fold: int
+    way: int = INTO_ROWS
+    clears: int = 0
+    copies: int = 1  # of the table, which follow each other and share the lookups out
+    copy_bytes: int = 0
+    bags: int = -1
+    bag_bytes: int = 0
+    spares: int = 0
+
+
+CHECK, WRITE_OFFSETS, FIND_BEST = -1, -2, 8  # in place of a fold; the last is added to one
+
+
+def _route(plan: LookupPlan, workers: int, task: Task) -> Route:
+    adds, is_bagged = task.way & INTO_TABLE, task.bags >= 0
     table_step, rows_step = abs(plan.sweep_axes[-1][1]), abs(plan.sweep_axes[-1][2])
     few_lookups = plan.lookups < jobs.SHORT_LOOP
     close_sweep = table_step < abs(plan.stride) and plan.sweeps >= jobs.SHORT_LOOP
     is_outer = table_step > abs(plan.stride) and rows_step > abs(plan.lookup_axes[-1][2])
 
     # Share out whichever of these keeps the threads off each other's cache lines.
-    if copies > 1:
+    if task.copies > 1:
         split = jobs.BY_LOOKUPS
+    elif task.spares or task.fold >= FIND_BEST:
+        split = jobs.BY_BAGS
     elif plan.sweeps >= 4 * workers and (few_lookups or is_outer or rows_step >= 4 * CACHE_LINE):
         split = jobs.BY_SWEEP
     elif plan.width >= _WIDE_SHARE * workers and (adds or plan.lookups < 4 * workers):
         split = jobs.BY_BYTES
     else:
-        split = jobs.BY_TABLE_ROWS if adds else jobs.BY_LOOKUPS
+        split = jobs.BY_TABLE_ROWS if adds else jobs.BY_BAGS if is_bagged else jobs.BY_LOOKUPS
 
-    is_wide_copy = plan.width >= 2 * CACHE_LINE and not adds
+    is_wide_copy = plan.width >= 2 * CACHE_LINE and not adds and not is_bagged
     near = _CACHED_WIDE_BYTES if is_wide_copy else _CACHED_BYTES
     is_cached = plan.size * abs(plan.stride) <= near and plan.sweeps == 1
     is_streamed = few_lookups and table_step <= CACHE_LINE and plan.sweeps > 1
+    sweeps_inside = (few_lookups or close_sweep) and not is_bagged  # weights go with the lookups
     if is_cached or is_streamed:
-        return Route(split, few_lookups or close_sweep, jobs.BLOCK // 4, 0, 0)
+        return Route(split, sweeps_inside, jobs.BLOCK // 4, 0, 0)
     head = min(plan.width // (workers if split == jobs.BY_BYTES else 1), _ROW_HEAD)
     ahead = jobs.LINES_AHEAD // (1 + head // CACHE_LINE) + 1
-    return Route(split, few_lookups or close_sweep, jobs.BLOCK, ahead, head)
+    return Route(split, sweeps_inside, jobs.BLOCK, ahead, head)
+
+
+def _work(plan: LookupPlan) -> float:
+    row, byte = _FAR_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_NS
+    return plan.lookups * plan.sweeps * (row + plan.width * byte)
+
+
+@planner
+def spares_for(pairs: Pairing, bag_bytes: int) -> int:
+    """Into how many parts to cut bags' lookups, or 0. The bits depend on it, and it on shapes."""
+    lookups = math.prod(pairs.index_shape)
+    worthwhile = min(lookups * max(bag_bytes, CACHE_LINE) >> 20, lookups // jobs.BLOCK)
+    parts = min(worthwhile, _MOST_SPARES, _MOST_SPARE_BYTES // max(bag_bytes, 1))
+    return power_of_two_in(parts) if parts > 1 and bag_bytes else 0
 
 
 @procedure
-def _bind(
+def _job(
     plan: LookupPlan,
-    index_dtype: np.dtype,
-    mover: Mover,
-    taker: Taker = NULL,
-    adds: bool = False,
-    copies: int = 1,
-    copy_bytes: int = 0,
-    blank: int = 0,
-) -> Kernel:
-    row, byte = _FAR_NS if plan.size * abs(plan.stride) > _FAR_BYTES else _NEAR_NS
-    workers = threads.most_workers(plan.lookups * plan.sweeps * (row + plan.width * byte))
-    route = _route(plan, workers, adds, copies)
-    if taker and route.split == jobs.BY_TABLE_ROWS:  # sifting lookups takes longer than adding them
-        workers = 1
-    shares_rows = workers > 1 and route.split == jobs.BY_TABLE_ROWS
-    job = Job(
+    reader: Reader,
+    task: Task,
+    route: Route,
+    routines: tuple[Mover, Taker, int],
+    blank: int,
+    sources: list[int],
+) -> Job:
+    mover, taker, owner_filter = routines
+    return Job(
         lookups=grid_of(plan.lookup_axes),
         sweep=grid_of(plan.sweep_axes),
         width=plan.width,
@@ -79,14 +136,58 @@ def _bind(
         stride=plan.stride,
         mode=plan.mode,
         route=route,
-        reader=walker.reader(index_dtype),
+        reader=reader,
         mover=mover,
         taker=taker,
-        owner_filter=walker.owner_filter() if shares_rows else NULL,
-        copy_bytes=copy_bytes,
-        blank=blank,
+        owner_filter=owner_filter,
+        clears=task.clears,
+        copies=Copies(task.copy_bytes, blank),
+        sources=Sources(kept(sources) if sources else NULL, len(sources)),
+        bags=Bagging(task.bags, task.bag_bytes, task.spares > 0),
     )
-    return threads.bind(walker.walker(), job, workers, copies if copies > 1 else 0)
+
+
+@procedure
+def _plan(pairs: Pairing, layout: Layout, task: Task, n: int) -> LookupPlan:
+    coordinate, own = n if task.bags < 0 else 0, layout.indices[n]
+    if task.fold == CHECK:
+        return plan_check(pairs, own, coordinate)
+    return plan_lookups(pairs, (layout.table, layout.rows, own), layout.dtype.itemsize, coordinate)
+
+
+@planner
+def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
+    plan, index_dtype = _plan(pairs, layout, task, 0), layout.index_dtypes[0]
+    if not plan.sweeps:  # nothing moves, but the indices are still checked
+        task = Task(CHECK, bags=task.bags)
+        plan = _plan(pairs, layout, task, 0)
+    reader, sources, idle = walker.reader(index_dtype), [0][:0], Route(0, False, 0, 0, 0)
+    if len(layout.indices) > 1 or task.bags >= 0:
+        for n, dtype in enumerate(layout.index_dtypes):
+            own = _plan(pairs, layout, task, n)
+            is_weight = n > 0 and task.bags >= 0
+            read = _weight_reader(layout.dtype, dtype) if is_weight else walker.reader(dtype)
+            sources.append(kept(_job(own, read, task, idle, (NULL, NULL, NULL), 0, sources[:0])))
+            if own.size * abs(own.stride) > plan.size * abs(plan.stride):
+                plan = own  # whose reach says how near the rows are
+        reader = compound.coordinate_reader() if task.bags < 0 else compound.bag_reader()
+
+    mover = taker = blank = NULL
+    if task.fold != CHECK:
+        mover = _mover(layout.dtype, min(plan.width, 2 * CACHE_LINE), task.fold, task.way)
+    if not sources and task.fold != WRITE_OFFSETS and _takes_items(plan, index_dtype):
+        taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way)
+    if task.copies > 1:
+        blank = neutral_word(layout.dtype, task.fold)
+    workers = threads.most_workers(_work(plan) * len(pairs.sizes))
+    route = _route(plan, workers, task)
+    if taker and route.split == jobs.BY_TABLE_ROWS:  # sifting lookups takes longer than adding them
+        workers = 1
+    shares_rows = workers > 1 and route.split == jobs.BY_TABLE_ROWS
+    routines = mover, taker, walker.owner_filter() if shares_rows else NULL
+    job = _job(plan, reader, task, route, routines, blank, sources)
+    parts = task.copies if task.copies > 1 else task.spares
+    return threads.bind(walker.walker(), job, workers, parts)
 
 
 @procedure
@@ -100,73 +201,27 @@ def _takes_items(plan: LookupPlan, index_dtype: np.dtype) -> bool:
     return is_run and is_dense and is_small
 
 
-@planner
-def checker(pairs: Pairing, in_indices: Shape, index_dtype: np.dtype) -> Kernel:
-    plan = plan_check(pairs, in_indices)
-    taker = items.item_checker(index_dtype) if _takes_items(plan, index_dtype) else NULL
-    return _bind(plan, index_dtype, NULL, taker)
-
-
-@planner
-def copier(pairs: Pairing, strides: Strides, itemsize: int, index_dtype: np.dtype) -> Kernel:
-    plan = plan_lookups(pairs, strides, itemsize)
-    if not plan.sweeps:  # nothing moves, but the indices are still checked
-        return checker(pairs, strides[2], index_dtype)
-    taker = _item_copier(plan.width, index_dtype) if _takes_items(plan, index_dtype) else NULL
-    return _bind(plan, index_dtype, _row_copier(min(plan.width, 2 * CACHE_LINE)), taker)
-
-
-@planner
-def adder(
-    pairs: Pairing,
-    strides: Strides,
-    dtype: np.dtype,
-    index_dtype: np.dtype,
-    copies: int,
-    copy_bytes: int,
-) -> Kernel:
-    """Several `copies` of the table follow each other, and share the lookups out."""
-    plan = plan_lookups(pairs, strides, dtype.itemsize)
-    if not plan.sweeps:
-        return checker(pairs, strides[2], index_dtype)
-    mover = _row_adder(dtype, plan.width == addend_size(dtype))
-    taker = _item_adder(dtype, plan.width, index_dtype) if _takes_items(plan, index_dtype) else NULL
-    return _bind(plan, index_dtype, mover, taker, True, copies, copy_bytes, _negative_zeros(dtype))
-
-
-def offset_writer(pairs: Pairing, strides: Strides, index_dtype: np.dtype) -> Kernel:
-    """It writes where in the table each lookup leads, or NOWHERE."""
-    return _bind(plan_lookups(pairs, strides, 8), index_dtype, row_movers.offset_writer())
+@remembered
+def _weight_reader(dtype: np.dtype, weight_dtype: np.dtype) -> Reader:
+    return compound.weight_reader(lane_dtype(dtype, SUM), weight_dtype)
 
 
 @remembered
-def _item_copier(width: int, index_dtype: np.dtype) -> Taker:
-    return items.item_taker(_BYTE, width, index_dtype, False)
+def _taker(dtype: np.dtype, width: int, index_dtype: np.dtype, fold: int, way: int) -> Taker:
+    if fold == CHECK:
+        return items.item_checker(index_dtype)
+    return items.item_taker(lane_dtype(dtype, fold), width, index_dtype, fold, way)
 
 
 @remembered
-def _item_adder(dtype: np.dtype, width: int, index_dtype: np.dtype) -> Taker:
-    return items.item_taker(addend_dtype(dtype), width, index_dtype, True)
-
-
-@remembered
-def _row_adder(dtype: np.dtype, is_narrow: bool) -> Mover:
-    addend = addend_dtype(dtype)
-    if is_narrow:
-        return row_movers.narrow_mover(addend, addend.itemsize, row_movers.ADD)
-    return row_movers.wide_mover(addend, True)
-
-
-@remembered
-def _row_copier(width: int) -> Mover:
-    if width >= 2 * CACHE_LINE:
-        return row_movers.wide_mover(_BYTE, False)
-    unit = power_of_two_in(width)
-    action = row_movers.COPY if width == unit else row_movers.COPY_TWICE
-    return row_movers.narrow_mover(_BYTE, unit, action)
-
-
-@remembered
-def _negative_zeros(dtype: np.dtype) -> int:
-    """A word of addends that change no bit."""
-    return int((-np.zeros(8, addend_dtype(dtype))).view(np.int64)[0])
+def _mover(dtype: np.dtype, width: int, fold: int, way: int) -> Mover:
+    if fold == WRITE_OFFSETS:
+        return row_movers.offset_writer()
+    if fold >= FIND_BEST:
+        return row_movers.best_finder(lane_dtype(dtype, fold - FIND_BEST), fold - FIND_BEST)
+    lane, unit = lane_dtype(dtype, fold), power_of_two_in(width)
+    if fold == SET and width < 2 * CACHE_LINE:
+        return row_movers.narrow_mover(lane, unit, width != unit, fold, way)
+    if fold != SET and width == lane.itemsize:
+        return row_movers.narrow_mover(lane, width, False, fold, way)
+    return row_movers.wide_mover(lane, fold, way)

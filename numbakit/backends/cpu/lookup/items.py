@@ -5,15 +5,14 @@ lie in [0, size). It says where it has stopped, and the rest are for the walker.
 The indices, and the table's items, are contiguous.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
 from numba import types
 
 from numbakit.backends.cpu.grids import point_at, steps_of
 from numbakit.backends.cpu.lookup.jobs import GROUP, Call, Taker
-from numbakit.compiler.jit import helper, routine
+from numbakit.backends.cpu.lookup.row_movers import fold_item
+from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
     Bytes,
@@ -22,7 +21,7 @@ from numbakit.compiler.pointer import (
     prefetch,
     prefetch_far,
 )
-from numbakit.compiler.vector import Vector, load, store
+from numbakit.compiler.vector import Vector, load
 
 _LEAD = 256  # lookups between a prefetch and its use
 _POINTS = 128  # whose items stay in the cache for another pass
@@ -43,17 +42,9 @@ def item_checker(index_dtype: np.dtype) -> Taker:
     return check
 
 
-@helper
-def _move(item: Any, adds: bool, found: Bytes, row: Bytes) -> None:
-    if adds:
-        store(found, load(item, found) + load(item, row))
-    else:
-        store(row, load(item, found))
-
-
 @routine
-def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) -> Taker:
-    """Copy items of `size` bytes out of the table, or add them into it."""
+def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way: int) -> Taker:
+    """Fold items of `size` bytes, one way or the other."""
     kind = numba.from_dtype(index_dtype)
     item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
     group = types.UniTuple(kind, GROUP)
@@ -89,7 +80,8 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) ->
                         last = n
                         break
                     for k in range(GROUP):
-                        _move(item, adds, own + types.int64(chosen[k]) * size, row + k * step)
+                        found = own + types.int64(chosen[k]) * size
+                        fold_item(item, fold, way, found, row + k * step, row)
                     row, n = row + GROUP * step, n + GROUP
             # The last few run along the points instead.
             for n in range(last - (last - first) % GROUP, last):
@@ -99,7 +91,7 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, adds: bool) ->
                     break
                 found, row = items + index * size, rows + n * step
                 for p in range(run):
-                    _move(item, adds, found + p * table_step, row + p * rows_step)
+                    fold_item(item, fold, way, found + p * table_step, row + p * rows_step, row)
             point += run
         return last
 

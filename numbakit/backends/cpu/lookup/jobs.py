@@ -11,8 +11,11 @@ BLOCK = 1024  # lookups, or sweep points, whose offsets are held at once
 GROUP = 8  # narrow rows that a mover takes at once
 LINES_AHEAD = 96  # cache lines requested before they are needed
 SHORT_LOOP = 8
+# For a block's offsets, which movers pad to prefetch past the last. The weights, if there are any,
+# lie this far after the offsets in the rows, each at the start of a word.
+ROOM = BLOCK + LINES_AHEAD + 2 * GROUP
 
-BY_LOOKUPS, BY_SWEEP, BY_BYTES, BY_TABLE_ROWS = range(4)
+BY_LOOKUPS, BY_SWEEP, BY_BYTES, BY_TABLE_ROWS, BY_BAGS = range(5)
 
 
 class Route(NamedTuple):
@@ -42,12 +45,33 @@ class Pass(NamedTuple):
     next_base: int
     ahead: int
     head: int
+    clears: bool  # whether a copy gives zeros for a missing row, or leaves it out
 
 
 Mover = Callable[[Pass], None]
 Reader = Callable[["Call", int, int, Ints, Ints], int]
 Taker = Callable[["Call", Bytes, int, int, int, int], int]
 OwnerFilter = Callable[["Call", int, int, Ints, int, Ints, Ints], int]
+
+
+class Copies(NamedTuple):
+    """Of the table, if each part folds into one of its own."""
+
+    bytes: int
+    blank: int  # the word with which it first fills that
+
+
+class Sources(NamedTuple):
+    """The jobs that read for a reader of coordinates or of bags."""
+
+    jobs: Ints
+    number: int
+
+
+class Bagging(NamedTuple):
+    number: int  # or -1
+    row_bytes: int
+    has_spares: bool  # whether parts may share a long bag
 
 
 class Job(NamedTuple):
@@ -62,12 +86,19 @@ class Job(NamedTuple):
     mover: Mover  # null to only check the indices
     taker: Taker  # may be null
     owner_filter: OwnerFilter  # given if threads own rows of the table
-    copy_bytes: int  # given if each part sums in a table of its own, which it first fills
-    blank: int  # with this word
+    clears: bool
+    copies: Copies
+    sources: Sources
+    bags: Bagging
 
 
 class Call(NamedTuple):
+    """Any further coordinates, or the weights, follow."""
+
     job: Kept[Job]
     table: Bytes
-    indices: Bytes
     rows: Bytes
+    bounds: Ints
+    spares: Bytes  # for each part, a row for the rest of a bag that another has begun
+    shared: Ints  # and that bag's number
+    indices: Bytes

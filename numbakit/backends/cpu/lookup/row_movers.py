@@ -1,4 +1,4 @@
-"""The inner loops of gather and scatter-add: what happens to each row that a lookup finds."""
+"""The inner loops of the lookups: what happens to each row that a lookup finds."""
 
 from typing import Any
 
@@ -6,22 +6,24 @@ import numba
 import numpy as np
 from numba import types
 
-from numbakit.backends.cpu.lookup.jobs import GROUP, Mover, Pass
+from numbakit.backends.cpu.lookup.jobs import GROUP, ROOM, Mover, Pass
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
     Bytes,
     address_of,
     keep_rolled,
+    pointer_to,
     prefetch,
     prefetch_far,
     zero_items,
 )
 from numbakit.compiler.target import needs_led_stores
-from numbakit.compiler.vector import Vector, load, store
-from numbakit.indexmath import NOWHERE
+from numbakit.compiler.vector import Vector, extreme, load, scaled, store
+from numbakit.indexmath import MAX, NOWHERE, SET, SUM
 
-COPY, COPY_TWICE, ADD = range(3)
+# Which way a mover folds, and whether it first multiplies by the lookup's weight.
+INTO_ROWS, INTO_TABLE, WEIGHTED = 0, 1, 2
 _STREAM_LEAD, _STORE_LEAD = 32 * CACHE_LINE, 16 * CACHE_LINE
 _NO_ROW_BELOW = NOWHERE // 2
 # Where speculative store bypass is off, as on many cloud hosts, a load waits for the addresses of
@@ -53,31 +55,36 @@ def _prefetch_next(row: Bytes, next_row: Bytes, lead: int, width: int) -> None:
 
 
 @helper
-def _add_run(kind: Any, size: int, target: Bytes, source: Bytes, at: int, width: int) -> int:
-    """Add from byte `at` on, as long as whole vectors of `size` bytes fit."""
-    while at + size <= width:
-        keep_rolled()
-        store(target + at, load(kind, target + at) + load(kind, source + at))
-        at += size
-    return at
+def fold_item(kind: Any, fold: int, way: int, found: Bytes, row: Bytes, weight: Any) -> None:
+    """Its callers' constants leave one branch."""
+    target, source = (found, row) if way & INTO_TABLE else (row, found)
+    value = scaled(load(kind, source), weight) if way & WEIGHTED else load(kind, source)
+    if fold == SUM:
+        value = load(kind, target) + value
+    elif fold != SET:
+        value = extreme(load(kind, target), value, fold == MAX)
+    store(target, value)
 
 
 @routine
-def narrow_mover(dtype: np.dtype, unit: int, action: int) -> Mover:
-    """Rows of `unit` bytes, or of fewer than twice that in two moves that overlap."""
+def narrow_mover(dtype: np.dtype, unit: int, has_rest: bool, fold: int, way: int) -> Mover:
+    """Rows of `unit` bytes, or to copy fewer than twice that in two moves that overlap."""
     word = Vector(numba.from_dtype(dtype), unit // dtype.itemsize)
-    adds, has_rest = action == ADD, action == COPY_TWICE
+    gathers = fold == SET and way == INTO_ROWS
 
     def move(work: Pass) -> None:
-        _begin(work, GROUP, not adds)
+        _begin(work, GROUP, fold != SUM)
         table, next_table = work.table + work.base, work.table + work.next_base
         rows, base, head = work.rows, work.base, work.head
         width, n = work.width if has_rest else unit, 0
         while n < work.length:
             keep_rolled()
             in_table, in_rows = load(_OFFSETS, work.table_at + n), load(_OFFSETS, work.rows_at + n)
-            upcoming = load(_OFFSETS, work.table_at + (n + work.ahead))
-            if adds:
+            upcoming, weights = (
+                load(_OFFSETS, work.table_at + (n + work.ahead)),
+                work.rows_at + ROOM,
+            )
+            if way & INTO_TABLE:
                 prefetch_far(rows + (in_rows[0] + _STREAM_LEAD))
             for k in range(GROUP):
                 found, row = table + in_table[k], rows + in_rows[k]
@@ -88,25 +95,27 @@ def narrow_mover(dtype: np.dtype, unit: int, action: int) -> Mover:
                     if has_rest or unit > 8:
                         prefetch_far(next_table + (upcoming[k] + head - 1))
                 if base + in_table[k] < _NO_ROW_BELOW:
-                    if not adds:
+                    if gathers and work.clears:
                         zero_items(row, width)
-                elif adds:
-                    store(found, load(word, found) + load(word, row))
                 else:
-                    store(row, load(word, found))
+                    fold_item(word, fold, way, found, row, weights + (n + k))
                     if has_rest:
-                        store(row + (width - unit), load(word, found + (width - unit)))
+                        fold_item(
+                            word, fold, way, found + (width - unit), row + (width - unit), row
+                        )
             n += GROUP
 
     return move
 
 
 @routine
-def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
-    """Rows of any length to add, or of at least a cache line to copy."""
+def wide_mover(dtype: np.dtype, fold: int, way: int) -> Mover:
+    """Rows of any length to fold, or of at least a cache line to copy."""
     size, element = dtype.itemsize, numba.from_dtype(dtype)
     number, few, line = (Vector(element, each // size) for each in (size, 16, CACHE_LINE))
-    leads_stores = not adds and needs_led_stores()
+    copies, reads_rows = fold == SET, bool(way & INTO_TABLE)
+    gathers = copies and not reads_rows
+    leads_stores = gathers and needs_led_stores()
 
     def move(work: Pass) -> None:
         _begin(work, 1, True)
@@ -117,8 +126,9 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
             keep_rolled()
             found, row, at = table + table_at[n], rows + rows_at[n], 0
             next_found, next_row = next_table + table_at[n + ahead], rows + rows_at[n + ahead]
+            weight = rows_at + (ROOM + n)
             if base + table_at[n] < _NO_ROW_BELOW:
-                if not adds:
+                if gathers and work.clears:
                     zero_items(row, width)
                 continue
             if leads_stores:  # those between the first and the last fill whole cache lines
@@ -126,29 +136,55 @@ def wide_mover(dtype: np.dtype, adds: bool) -> Mover:
                     prefetch_far(next_found)
                 store(row, load(line, found))
                 at = -address_of(row) & (CACHE_LINE - 1)
-            while at < last + adds:
+            while at <= last - copies:
                 keep_rolled()
                 if head:
                     _prefetch_next(found, next_found, at + head, width)
-                    if adds:
+                    if reads_rows:
                         _prefetch_next(row, next_row, at + head, width)
                 if leads_stores:
                     prefetch(row + (at + _STORE_LEAD))
-                if adds:
-                    store(found + at, load(line, found + at) + load(line, row + at))
-                else:
-                    store(row + at, load(line, found + at))
+                fold_item(line, fold, way, found + at, row + at, weight)
                 at += CACHE_LINE
             if head:
                 prefetch_far(next_found + (at if at < head else 0))
                 prefetch_far(next_found + (head - 1))
-                if adds:
+                if reads_rows:
                     prefetch_far(next_row + (head - 1))
-            if adds:
-                at = _add_run(few, 16, found, row, at, width)
-                _add_run(number, size, found, row, at, width)
-            else:
-                store(row + last, load(line, found + last))
+            if copies:
+                fold_item(line, fold, way, found + last, row + last, weight)
+                continue
+            while at + 16 <= width:
+                keep_rolled()
+                fold_item(few, fold, way, found + at, row + at, weight)
+                at += 16
+            while at < width:
+                keep_rolled()
+                fold_item(number, fold, way, found + at, row + at, weight)
+                at += size
+
+    return move
+
+
+@routine
+def best_finder(dtype: np.dtype, fold: int) -> Mover:
+    """In each column of a bag's int64 row, keeps which item of a contiguous table is the best yet.
+
+    It begins negative. A NaN beats any number, and of equals the first stays.
+    """
+    element, size = numba.from_dtype(dtype), dtype.itemsize
+
+    def move(work: Pass) -> None:
+        items = pointer_to(element, work.table)
+        for n in range(work.length):
+            if work.table_at[n] >= 0:
+                best = pointer_to(types.int64, work.rows + work.rows_at[n])
+                first = work.table_at[n] // size
+                for column in range(work.width // size):
+                    own, held = first + column, best[column]
+                    value, rival = items[own], items[own if held < 0 else held]
+                    stays = value <= rival if fold == MAX else value >= rival
+                    best[column] = held if (held >= 0) & (stays | (rival != rival)) else own
 
     return move
 

@@ -5,66 +5,83 @@ import math
 import numpy as np
 
 from numbakit.backends.cpu.lookup import binding, odd_dtypes
+from numbakit.backends.cpu.lookup.binding import Task, layout_of
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE
 from numbakit.backends.cpu.memory import aligned_empty
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, set_to_zero
 from numbakit.core.marks import deferred, procedure, uninterrupted
-from numbakit.indexmath import RAISE, ceil_div
+from numbakit.indexmath import RAISE, SET, ceil_div
 from numbakit.plans.axes import c_strides
-from numbakit.plans.lookups import Pairing, copies_for, plan_pairing, run_lookup
+from numbakit.plans.lookups import Pairing, along, copies_for, plan_pairing, run_lookup
 
 
-def check_indices(pairs: Pairing, indices: Array) -> None:
+def _run(kernel: Kernel, pairs: Pairing, table: Array, indices: list[Array], rows: Array) -> None:
+    run_lookup(kernel, pairs, [table, rows, rows, rows, rows], indices)  # it has no bags
+
+
+@procedure
+def check_indices(pairs: Pairing, indices: list[Array]) -> None:
     if pairs.may_refuse:
-        check = binding.checker(pairs, indices.strides, indices.dtype)
-        run_lookup(check, pairs, indices, indices, indices)  # the table and the rows go unused
+        unused = indices[0]
+        layout = layout_of(unused.strides, unused.strides, unused.dtype, indices)
+        _run(binding.kernel_for(pairs, layout, Task(binding.CHECK)), pairs, unused, indices, unused)
 
 
 @procedure
-def copy_rows(pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
-    strides = table.strides, rows.strides, indices.strides
+def copy_rows(
+    pairs: Pairing, table: Array, indices: list[Array], rows: Array, clears: bool
+) -> None:
     if needs_numpy(table.dtype):
-        odd_dtypes.copy_rows(pairs, table, indices, rows)
+        odd_dtypes.copy_rows(pairs, table, indices, rows, clears)
     else:
-        copy = binding.copier(pairs, strides, table.itemsize, indices.dtype)
-        run_lookup(copy, pairs, table, indices, rows)
+        layout = layout_of(table.strides, rows.strides, table.dtype, indices)
+        copy = binding.kernel_for(pairs, layout, Task(SET, INTO_ROWS, int(clears)))
+        _run(copy, pairs, table, indices, rows)
 
 
 @procedure
-def add_rows(pairs: Pairing, table: Array, indices: Array, rows: Array, replaces: bool) -> None:
-    if odd_dtypes.is_added_otherwise(table.dtype):
-        odd_dtypes.add_rows(add_rows, pairs, table, indices, rows, replaces)
+def fold_rows(
+    pairs: Pairing, table: Array, indices: list[Array], rows: Array, fold: int, replaces: bool
+) -> None:
+    if odd_dtypes.is_folded_otherwise(table.dtype, fold):
+        odd_dtypes.fold_rows(fold_rows, pairs, table, indices, rows, fold, replaces)
         return
-    strides = table.strides, rows.strides, indices.strides
-    copies = copies_for(pairs, table.itemsize)
+    in_table, in_rows = table.strides, rows.strides
+    copies = 1 if fold == SET else copies_for(pairs, table.itemsize)
     if copies > 1:
-        # Each copy is then a row to add to the only row of a table of tables.
-        rows, fixed = _sums_in_copies(pairs, indices, rows, copies), tuple([0])
-        indices = np.zeros((1,), indices.dtype)
-        pairs = plan_pairing(tuple([1]) + table.shape, tuple([copies]), 0, 0, RAISE)
+        # Each copy is then a row to fold into the only row of a table of tables.
+        rows = _folded_in_copies(pairs, indices, rows, fold, copies)
+        indices = [np.zeros((copies,), indices[0].dtype)]
+        pairs = plan_pairing(tuple([1]) + table.shape, tuple([copies]), along(0), 0, RAISE)
+        in_table = tuple([0]) + table.strides
         in_rows = rows.strides[:1] + tuple(c_strides(table.shape, table.itemsize))
-        strides = fixed + table.strides, in_rows, fixed
-    add = binding.adder(pairs, strides, table.dtype, indices.dtype, 1, 0)
+    layout = layout_of(in_table, in_rows, table.dtype, indices)
+    kernel = binding.kernel_for(pairs, layout, Task(fold, INTO_TABLE))
     if replaces:
-        _overwrite(add, pairs, table, indices, rows)
+        _overwrite(kernel, pairs, table, indices, rows)
     else:
-        run_lookup(add, pairs, table, indices, rows)
+        _run(kernel, pairs, table, indices, rows)
 
 
 @uninterrupted
-def _overwrite(add: Kernel, pairs: Pairing, table: Array, indices: Array, rows: Array) -> None:
+def _overwrite(
+    add: Kernel, pairs: Pairing, table: Array, indices: list[Array], rows: Array
+) -> None:
     set_to_zero(table)
-    run_lookup(add, pairs, table, indices, rows)
+    _run(add, pairs, table, indices, rows)
 
 
 @deferred
-def _sums_in_copies(pairs: Pairing, indices: Array, rows: Array, copies: int) -> Array:
+def _folded_in_copies(
+    pairs: Pairing, indices: list[Array], rows: Array, fold: int, copies: int
+) -> Array:
     """Each copy of the table is contiguous, and has cache lines of its own."""
     shape, size = pairs.table_shape, rows.itemsize
     copy_bytes = ceil_div(math.prod(shape) * size, CACHE_LINE) * CACHE_LINE
-    sums = aligned_empty((copies, copy_bytes // size), rows.dtype)
-    strides = tuple(c_strides(shape, size)), rows.strides, indices.strides
-    add = binding.adder(pairs, strides, rows.dtype, indices.dtype, copies, copy_bytes)
-    run_lookup(add, pairs, sums, indices, rows)
-    return sums
+    tables = aligned_empty((copies, copy_bytes // size), rows.dtype)
+    layout = layout_of(tuple(c_strides(shape, size)), rows.strides, rows.dtype, indices)
+    task = Task(fold, INTO_TABLE, copies=copies, copy_bytes=copy_bytes)
+    _run(binding.kernel_for(pairs, layout, task), pairs, tables, indices, rows)
+    return tables

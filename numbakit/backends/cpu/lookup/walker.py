@@ -1,6 +1,6 @@
-"""The kernel that walks a `LookupPlan`, for gather and scatter-add alike.
+"""The kernel that walks a `LookupPlan`, for every kind of lookup.
 
-A *reader* turns a block of indices into checked byte offsets, and a *mover* copies or adds the
+A *reader* turns a block of indices into checked byte offsets, and a *mover* copies or folds the
 rows at those offsets. So the readers grow with the index dtypes and the movers with the row
 widths, and no code is compiled per pair. Only the checked offsets are ever used: indices that
 another thread changes cannot lead outside an array.
@@ -14,12 +14,13 @@ from numbakit import indexmath
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import point_at, steps_of
 from numbakit.backends.cpu.lookup import jobs
-from numbakit.backends.cpu.lookup.jobs import Call, OwnerFilter, Pass, Reader
+from numbakit.backends.cpu.lookup.jobs import ROOM, Call, OwnerFilter, Pass, Reader
 from numbakit.compiler.frame import frame_of
-from numbakit.compiler.jit import routine
+from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
     Ints,
+    address_of,
     keep_rolled,
     pointer_to,
     prefetch_far,
@@ -27,7 +28,7 @@ from numbakit.compiler.pointer import (
     swap_bytes,
 )
 from numbakit.compiler.vector import load
-from numbakit.indexmath import ALL_GOOD, FILL, NO_ROW, NOWHERE, row_offset, share
+from numbakit.indexmath import ALL_GOOD, FILL, NO_ROW, NOWHERE, bag_at, row_offset, share
 
 _SAMPLES = 64
 
@@ -89,50 +90,70 @@ def owner_filter() -> OwnerFilter:
         if count == 0:
             sample = stack(types.int64, _SAMPLES)
             for n in range(_SAMPLES):
-                bounds[0] = 0
+                table_at[0] = 0
                 position = n * (call.job.lookups.points // _SAMPLES)
-                call.job.reader(call, position, 1, bounds, bounds + 1)
+                call.job.reader(call, position, 1, table_at, rows_at)
                 at = n
-                while at > 0 and sample[at - 1] > bounds[0]:
+                while at > 0 and sample[at - 1] > table_at[0]:
                     sample[at] = sample[at - 1]
                     at -= 1
-                sample[at] = bounds[0]
+                sample[at] = table_at[0]
             bounds[0] = sample[owner * _SAMPLES // owners] if owner > 0 else NOWHERE
             bounds[1] = sample[(owner + 1) * _SAMPLES // owners] if owner + 1 < owners else -NOWHERE
         low, high, owned = bounds[0], bounds[1], 0
         for n in range(count):
             offset = table_at[n]
             table_at[owned], rows_at[owned] = offset, rows_at[n]
+            if call.job.bags.number >= 0:
+                rows_at[ROOM + owned] = rows_at[ROOM + n]
             owned += (low <= offset) & (offset < high)
         return owned
 
     return keep
 
 
+@helper
+def _cut(call: Call, part: int, parts: int) -> tuple[int, int]:
+    """The bag and the lookup at which a part begins. Only a long bag is ever cut."""
+    bounds, bags = call.bounds, call.job.bags.number
+    position = bounds[0] + share(bounds[bags] - bounds[0], 1, part, parts)[0]
+    bag = bag_at(bounds, bags, position)
+    is_cut = call.job.bags.has_spares and bag < bags and bounds[bag + 1] - bounds[bag] > jobs.BLOCK
+    return bag, position if is_cut else bounds[bag]
+
+
 @routine
 def walker() -> threads.KernelRoutine:
-    # Movers pad the offsets, to prefetch past the last.
-    room = jobs.BLOCK + jobs.LINES_AHEAD + 2 * jobs.GROUP
+    room = 2 * ROOM
 
     def walk(call: Call, part: int, parts: int) -> int:
         job, route = call.job, call.job.route
         table_step, rows_step, _ = steps_of(job.sweep)
         first, last, point, last_point = 0, job.lookups.points, 0, job.sweep.points
-        byte, last_byte, table = 0, job.width, call.table + part * job.copy_bytes
+        byte, last_byte, table = 0, job.width, call.table + part * job.copies.bytes
         lookups = stack(types.int64, room), stack(types.int64, room)
-        sweep = stack(types.int64, room), stack(types.int64, room)
+        sweep = stack(types.int64, ROOM), stack(types.int64, ROOM)
         bounds = stack(types.int64, 2)
         owns_rows = parts > 1 and route.split == jobs.BY_TABLE_ROWS
+        spare = address_of(call.spares) + part * job.bags.row_bytes - address_of(call.rows)
+        spared = 0  # the lookups before this go to the part's spare row
+        if job.bags.number >= 0:
+            first, last = call.bounds[0], call.bounds[job.bags.number]
         if owns_rows:
             job.owner_filter(call, part, parts, bounds, 0, *lookups)
+        elif parts > 1 and route.split == jobs.BY_BAGS:
+            (bag, first), (_, last) = _cut(call, part, parts), _cut(call, part + 1, parts)
+            spared = call.bounds[bag + 1] if first > call.bounds[bag] else 0
+            if job.bags.has_spares:
+                call.shared[part] = bag if spared else NO_ROW
         elif parts > 1 and route.split == jobs.BY_LOOKUPS:
             first, last = share(last, 1, part, parts)
         elif parts > 1 and route.split == jobs.BY_SWEEP:
             point, last_point = share(last_point, 1, part, parts)
         elif parts > 1:
             byte, last_byte = share(last_byte, CACHE_LINE, part, parts)
-        for word in range(job.copy_bytes // 8):
-            pointer_to(types.int64, table)[word] = job.blank
+        for word in range(job.copies.bytes // 8):
+            pointer_to(types.int64, table)[word] = job.copies.blank
         if job.taker and not owns_rows:
             first = job.taker(call, table, first, last, point, last_point)
 
@@ -150,6 +171,8 @@ def walker() -> threads.KernelRoutine:
                 status = job.reader(call, block, count, *lookups)
                 if status != ALL_GOOD:
                     return status
+                for n in range(count if block + count < spared else spared - block):
+                    lookups[1][n] = spare
                 block += count
                 if owns_rows:
                     count = job.owner_filter(call, part, parts, bounds, count, *lookups)
@@ -171,6 +194,7 @@ def walker() -> threads.KernelRoutine:
                         next_base=outer[0][n + is_early],
                         ahead=0 if is_early else route.ahead,
                         head=route.head,
+                        clears=job.clears,
                     )
                     job.mover(frame_of(rows))
                     n += 1

@@ -1,0 +1,109 @@
+"""Writing and reducing into the slices that indices name."""
+
+from typing import Any
+
+from numbakit.backends.choice import backend_of
+from numbakit.backends.copying import apart_from, as_broadcast
+from numbakit.backends.interface import Backend
+from numbakit.core.dtypes import check_foldable
+from numbakit.core.host import Array, mark_written
+from numbakit.indexmath import MIN, SET, SUM
+from numbakit.ops.arguments import as_cast
+from numbakit.ops.indices import arrays_among, as_fold, as_indexing, as_indices, paired
+from numbakit.plans.lookups import Pairing
+
+
+def scatter(
+    target: Any,
+    indices: Any,
+    updates: Any,
+    axis: int | tuple[int, ...] | None = None,
+    *,
+    reduce: str = "set",
+    batch_dims: int = 0,
+    mode: str = "raise",
+) -> Array:
+    """Write or reduce `updates`, in place, into the slices of `target` that `indices` name.
+
+    >>> import numbakit as nk, numpy as np
+    >>> nk.scatter(np.zeros(4, int), [3, 0, 3], [7, 8, 5])
+    array([8, 0, 0, 5])
+    >>> nk.scatter(np.ones((2, 2), int), ([0, 0, 1], 1), [7, 5, -2], axis=(0, 1), reduce="max")
+    array([[1, 7],
+           [1, 1]])
+
+    Parameters
+    ----------
+    target : array
+        An error leaves it untouched.
+    indices, axis, batch_dims, mode
+        As for `gather`. Under "fill", the updates of indices outside [0, n) are dropped.
+    updates : array_like
+        Broadcasts to the shape that `gather` would return, and is cast by NumPy's "same_kind" rule.
+    reduce : {"set", "sum", "max", "min"}
+        Under "set", which takes any dtype, the last update wins. Under the others the old value
+        takes part, as in `numpy.ufunc.at`. "max" and "min" take real numbers, and spread NaN.
+
+    Returns
+    -------
+    array
+        `target`, with the same bits for any number of threads.
+    """
+    backend = backend_of(target, updates, arrays_among(indices))
+    table, given = backend.as_writable(target, "target"), as_indices(backend, indices, axis)
+    pairs, chosen = paired(table.shape, given, as_indexing(axis, indices, given), batch_dims, mode)
+    return _scatter(backend, pairs, target, table, chosen, updates, as_fold(reduce, SET, MIN))
+
+
+def scatter_add(
+    target: Any,
+    indices: Any,
+    updates: Any,
+    axis: int | tuple[int, ...] | None = None,
+    *,
+    batch_dims: int = 0,
+    mode: str = "raise",
+) -> Array:
+    """Add `updates`, in place, to the slices of `target` that `indices` name. Repeats accumulate.
+
+    >>> import numbakit as nk, numpy as np
+    >>> nk.scatter_add(np.zeros(4, int), [3, 0, 3], 1)
+    array([1, 0, 0, 2])
+
+    Parameters
+    ----------
+    target : array
+        Integer, floating or complex. float16 and bfloat16 are summed in float32. An error leaves
+        it untouched.
+    indices, axis, batch_dims, mode
+        As for `gather`. Under "fill", the updates of indices outside [0, n) are dropped.
+    updates : array_like
+        Broadcasts to the shape that `gather` would return, and is cast by NumPy's "same_kind" rule.
+
+    Returns
+    -------
+    array
+        `target`, with the same bits for any number of threads.
+    """
+    backend = backend_of(target, updates, arrays_among(indices))
+    table, given = backend.as_writable(target, "target"), as_indices(backend, indices, axis)
+    pairs, chosen = paired(table.shape, given, as_indexing(axis, indices, given), batch_dims, mode)
+    return _scatter(backend, pairs, target, table, chosen, updates, SUM)
+
+
+def _scatter(
+    backend: Backend,
+    pairs: Pairing,
+    target: Any,
+    table: Array,
+    indices: list[Array],
+    updates: Any,
+    fold: int,
+) -> Array:
+    check_foldable(table.dtype, "target", fold)
+    rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
+    indices = [apart_from(backend, table, each) for each in indices]
+    backend.check_indices(pairs, indices)
+    mark_written(target)
+    backend.fold_rows(pairs, table, indices, rows, fold, False)
+    return target
