@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.backends.cpu import threads
+from numbakit.backends.cpu import blas_gate, threads
 from tests.processes import run_python
 from tests.workload import digest
 
@@ -135,6 +136,19 @@ def test_a_child_forked_while_other_threads_run_a_layer(job):
         os._exit(0)
     """
     assert run_python(code, PYTHONWARNINGS="ignore::DeprecationWarning") == "0"
+
+
+def test_a_fork_waits_for_the_calls_in_blas():
+    nk.gemm(np.ones((2, 2)), np.ones((2, 2)))
+    fork = threading.Thread(target=blas_gate._close, daemon=True)
+    blas_gate._counters[blas_gate._CALLS] += 1
+    fork.start()
+    fork.join(0.1)
+    has_waited = fork.is_alive()
+    blas_gate._counters[blas_gate._CALLS] -= 1
+    fork.join()
+    blas_gate._open()
+    assert has_waited
 
 
 @pytest.mark.slow

@@ -23,15 +23,15 @@ def compare_and_swap(site: Site, counter: Any, expected: Any, value: Any) -> Any
     return site.builder.extract_value(outcome, 1)
 
 
-@primitive(lambda counter: types.int64(counter))
-def increment(site: Site, counter: Any) -> Any:
-    """Add one, and return what the counter held before."""
-    return site.builder.atomic_rmw("add", counter, WORD(1), "acq_rel")
+@primitive(lambda counter, _: types.int64(counter, types.int64))
+def add(site: Site, counter: Any, amount: Any) -> Any:
+    """Return what the counter held before."""
+    return site.builder.atomic_rmw("add", counter, amount, "acq_rel")
 
 
 @primitive(lambda counter, _: types.void(counter, types.int64))
 def lower_to(site: Site, counter: Any, value: Any) -> None:
-    """Store `value` if it is less than the counter's."""
+    """Store `value` if it is less than the counter's. It orders nothing: read it after a join."""
     site.builder.atomic_rmw("min", counter, value, "monotonic")
 
 

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import get_cython_function_address
 
 from numbakit.backends.cpu import threads
-from numbakit.backends.cpu.blas_gate import enter_blas, leave_blas
+from numbakit.backends.cpu.blas_gate import enter_blas, leave_blas, watch_forks
 from numbakit.compiler.frame import Kept
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import Ints, Items, stack
@@ -143,6 +143,7 @@ def _exported(dtype: np.dtype, is_vector: bool) -> Any:
 
 @routine
 def blas_call(dtype: np.dtype) -> threads.KernelRoutine:
+    watch_forks()
     real = numba.from_dtype(dtype)
 
     def multiply(call: _Call, part: int, parts: int) -> int:

@@ -20,7 +20,7 @@ from numba import prange, types
 
 from numbakit.backends.cpu import cores
 from numbakit.compiler import pool
-from numbakit.compiler.atomic import increment, lower_to, ticks
+from numbakit.compiler.atomic import add, lower_to, ticks
 from numbakit.compiler.building import compiled_once
 from numbakit.compiler.frame import ANY_FRAME, frame_of, numba_type
 from numbakit.compiler.jit import entry_point, helper
@@ -152,7 +152,7 @@ def _work(crew: _Crew, worker: int) -> None:
             busy_since -= status
         elif status != ALL_GOOD:
             lower_to(crew.counters, status)
-        part = increment(crew.counters + 1) if crew.parts > crew.workers else crew.parts
+        part = add(crew.counters + 1, 1) if crew.parts > crew.workers else crew.parts
     restore_mode(own_mode)
     crew.busy[worker] = ticks() - busy_since
 

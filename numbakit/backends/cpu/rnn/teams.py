@@ -109,7 +109,7 @@ def next_share() -> Callable[..., int]:
         me = worker % members
         board, goal = boards + (worker - me) * MEMBER_WORDS, (step + 1) * each
         if finished != NO_SHARE:
-            atomic.increment(board + (finished // each * MEMBER_WORDS + _DONE))
+            atomic.add(board + (finished // each * MEMBER_WORDS + _DONE), 1)
         spins = 0
         while True:
             is_over, owner, seen = True, me, 0
