@@ -5,6 +5,7 @@ import pytest
 from scipy.special import expit
 
 import numbakit as nk
+from numbakit.compiler.target import is_arm
 
 pytestmark = pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
 
@@ -44,6 +45,8 @@ def samples(dtype, rng):
 def errors_in_ulp(function, x):
     """Where the exact result is a normal number. Elsewhere it is checked here."""
     info, ours = np.finfo(x.dtype), compiled(function, x)
+    if is_arm():  # where a subnormal argument counts as zero
+        x = np.where(np.abs(x) < info.tiny, np.copysign(0, x), x)
     with np.errstate(all="ignore"):
         exact = function(x.astype(np.longdouble))
         rounded, error = exact.astype(x.dtype), np.abs(ours - exact)

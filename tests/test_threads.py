@@ -6,11 +6,13 @@ import threading
 from importlib import metadata
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 import numbakit as nk
 from numbakit.backends.cpu import blas_gate, threads
+from numbakit.compiler import modes
 from tests.processes import run_python
 from tests.workload import digest
 
@@ -178,3 +180,21 @@ def test_every_thread_takes_the_callers_treatment_of_subnormals(torch, monkeypat
         finally:
             torch.set_flush_denormal(False)
         assert (sums == (0 if is_flushed else tiny)).all()
+
+
+@pytest.mark.slow
+def test_a_caller_that_flushes_subnormals_keeps_its_mode_and_lends_it_to_every_thread():
+    flush = numba.njit(lambda: modes.flush_subnormals())
+    restore = numba.njit("void(int32)")(lambda mode: modes.restore_mode(mode))
+    tiny, rows = np.full((4000, 500), 1e-40, np.float32), np.arange(4000)
+    layer, x = nk.GRU(3, 4, rng=0), np.ones((2, 3))
+    layer(x)
+    assert nk.gather_grad(tiny, rows, tiny.shape).all()  # the threads start without the mode
+    mode = flush()
+    try:
+        layer(x)
+        sums = nk.gather_grad(tiny, rows, tiny.shape)
+    finally:
+        restore(mode)
+    assert not sums.any()
+    assert nk.gather_grad(tiny, rows, tiny.shape).all()

@@ -6,13 +6,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbakit.compiler.primitives import Site, primitive
-from numbakit.compiler.target import is_x86
+from numbakit.compiler.primitives import WORD, Site, primitive
+from numbakit.compiler.target import is_arm, is_x86
 
-_FLUSH_TO_ZERO = 0x8000  # in x86's MXCSR
+_MXCSR_FLUSHES, _FPCR_FLUSHES = 1 << 15, 1 << 24  # in the mode registers of x86 and of Arm
 
 
-def _access_mode(site: Site, instruction: str, mode: Any) -> Any:
+def _access_mxcsr(site: Site, instruction: str, mode: Any) -> Any:
     slot = cgutils.alloca_once_value(site.builder, mode)
     if is_x86():
         at = site.builder.bitcast(slot, cgutils.voidptr_t)
@@ -22,7 +22,9 @@ def _access_mode(site: Site, instruction: str, mode: Any) -> Any:
 
 @primitive(lambda: types.int32())
 def current_mode(site: Site) -> Any:
-    return _access_mode(site, "stmxcsr", cgutils.int32_t(0))
+    if is_arm():  # the upper half is reserved
+        return site.builder.trunc(site.call("llvm.aarch64.get.fpcr", WORD), cgutils.int32_t)
+    return _access_mxcsr(site, "stmxcsr", cgutils.int32_t(0))
 
 
 @primitive(lambda: types.int32())
@@ -30,13 +32,16 @@ def flush_subnormals(site: Site) -> Any:
     """Round subnormal results to zero, and return the mode before.
 
     A decaying value would stick at the least subnormal, on which x86 can be a hundred times slower.
-    Other CPUs are left as they are.
+    Arm has one switch for results and operands, so there subnormal operands count as zero too.
     """
-    mode = current_mode(site)
-    restore_mode(site, site.builder.or_(mode, mode.type(_FLUSH_TO_ZERO)))
+    mode, flushes = current_mode(site), _FPCR_FLUSHES if is_arm() else _MXCSR_FLUSHES
+    restore_mode(site, site.builder.or_(mode, mode.type(flushes)))
     return mode
 
 
 @primitive(lambda _: types.void(types.int32))
 def restore_mode(site: Site, mode: Any) -> None:
-    _access_mode(site, "ldmxcsr", mode)
+    if is_arm():
+        site.call("llvm.aarch64.set.fpcr", ir.VoidType(), site.builder.zext(mode, WORD))
+    else:
+        _access_mxcsr(site, "ldmxcsr", mode)

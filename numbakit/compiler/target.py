@@ -99,7 +99,7 @@ def is_x86() -> bool:
     return binding.get_process_triple().startswith("x86_64")
 
 
-def _is_arm() -> bool:
+def is_arm() -> bool:
     return binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 
@@ -121,14 +121,14 @@ def _probe_assembly() -> str:
 
 @functools.cache
 def vector_unit() -> VectorUnit:
-    if _is_arm():
+    if is_arm():
         return NEON
     return AVX512 if "zmm" in _probe_assembly() else AVX if "ymm" in _probe_assembly() else GENERIC
 
 
 @functools.cache
 def byte_shuffle() -> ByteShuffle:
-    if _is_arm():
+    if is_arm():
         return TBL
     if "vpermb" in _probe_assembly():
         return VPERMB
@@ -147,7 +147,7 @@ def byte_dots() -> ByteDots:
 
 @functools.cache
 def converts_halves() -> bool:
-    return _is_arm() or "vcvtph2ps" in _probe_assembly()
+    return is_arm() or "vcvtph2ps" in _probe_assembly()
 
 
 def lanes(dtype: np.dtype) -> int:
