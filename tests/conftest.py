@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 from importlib.util import find_spec
 
 import numba
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import cores, threads
+from numbakit.compiler.target import is_x86
 from tests import devices
 
 # No deadline: an example may have to compile a kernel.
@@ -26,6 +28,13 @@ settings.load_profile("seeded")
 _OF_COPIES = {
     f"tests.test_{name}" for name in ("gather", "gather_errors", "slicing", "split", "tile")
 }
+_PLATFORMS = {"linux": sys.platform == "linux", "posix": os.name == "posix", "x86": is_x86()}
+
+
+def pytest_runtest_setup(item):
+    for name, is_here in _PLATFORMS.items():
+        if item.get_closest_marker(name) and not is_here:
+            pytest.skip(f"needs {name}")
 
 
 def pytest_configure(config):

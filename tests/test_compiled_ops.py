@@ -85,8 +85,8 @@ def test_random_large_views_onto_each_other(rng, dtype):
             assert target.tobytes() == expected.tobytes(), (shape, source.strides)
 
 
+@pytest.mark.posix
 def test_no_read_passes_either_end_of_an_array():
-    pytest.importorskip("fcntl")  # mprotect is POSIX
     code = """
         import ctypes, mmap, numba, numpy as np, numbakit as nk
         copy = numba.njit(lambda x: nk.strided_slice(x, ...))

@@ -103,8 +103,8 @@ def test_overlapping_windows_as_a_source():
     assert_same(nk.strided_slice(windows, ...), windows)
 
 
+@pytest.mark.posix
 def test_no_read_passes_either_end_of_an_array():
-    pytest.importorskip("fcntl")  # mprotect is POSIX
     code = """
         import ctypes, mmap, numpy as np, numbakit as nk
         nk.backends.shortcuts.forced = False

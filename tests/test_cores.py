@@ -1,7 +1,6 @@
 """Fewer cores than threads: quotas, and resting the threads. How fast that is, is a benchmark."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -82,7 +81,7 @@ def test_each_worker_reports_the_time_of_its_own_work():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="confines threads as Linux does")
+@pytest.mark.linux
 def test_threads_on_one_core_are_rested_and_tried_again():
     code = """
         import contextlib, os, numpy as np, numbakit as nk
@@ -107,7 +106,7 @@ def test_threads_on_one_core_are_rested_and_tried_again():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads as Linux lists them")
+@pytest.mark.linux
 def test_a_quota_leaves_the_other_threads_asleep():
     code = """
         import os, pathlib, time, numba

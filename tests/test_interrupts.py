@@ -13,8 +13,6 @@ from numbakit.backends.cpu.rnn import linear_grad, packed
 from tests.arrays import assert_near, assert_same
 from tests.processes import run_python
 
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
-
 
 def flat_results(value):
     if isinstance(value, np.ndarray):
@@ -207,7 +205,7 @@ TRAINING = "nk.LSTM(32, 64, rng=0).vjp(np.ones((20, 16, 32)))[1](np.ones((20, 16
 
 
 @pytest.mark.slow
-@needs_linux
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("where", "nth"),
     [
@@ -225,7 +223,7 @@ def test_a_first_call_survives_an_interrupt(where, nth, tmp_path):
 
 
 @pytest.mark.slow
-@needs_linux
+@pytest.mark.linux
 def test_a_first_call_inside_njit_survives_an_interrupt():
     prepare = "tile = numba.njit(lambda x: nk.tile(x, 3).sum()); numba.njit(lambda: 0)()"
     options = {"where": "_raw_object_cache_getbuffer", "nth": 2}  # for loaded code, and for new
@@ -234,7 +232,7 @@ def test_a_first_call_inside_njit_survives_an_interrupt():
 
 
 @pytest.mark.slow
-@needs_linux
+@pytest.mark.linux
 def test_an_interrupt_does_not_wait_for_the_compiler():
     code = f"""
         {HEED_CTRL_C}
@@ -263,7 +261,7 @@ def test_an_interrupt_does_not_wait_for_the_compiler():
 
 
 @pytest.mark.slow
-@needs_linux
+@pytest.mark.linux
 def test_running_out_of_memory_changes_nothing():
     code = """
         import pathlib, resource, numpy as np, numbakit as nk

@@ -1,7 +1,6 @@
 """Other CPUs: their kernels run here where they can, and their tiles must fit the registers."""
 
 import inspect
-import platform
 import re
 
 import numpy as np
@@ -12,7 +11,7 @@ from numbakit.backends.cpu.rnn import tiles
 from numbakit.compiler import target
 from tests.processes import finish, run_python, start
 
-pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
+pytestmark = pytest.mark.x86
 
 CHECKS = [
     "tests/test_activations.py",

@@ -16,8 +16,6 @@ from numbakit.compiler import modes
 from tests.processes import run_python
 from tests.workload import digest
 
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
-
 
 @pytest.fixture(scope="module")
 def expected():
@@ -50,7 +48,7 @@ def test_many_python_threads(layer, expected):
     assert run_python(code, **layer).split() == [expected, layer["NUMBA_THREADING_LAYER"]]
 
 
-@needs_fork
+@pytest.mark.linux
 def test_after_fork(layer, expected):
     code = """
         import multiprocessing
@@ -64,7 +62,7 @@ def test_after_fork(layer, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a forked process so")
+@pytest.mark.linux
 def test_imported_after_a_fork_from_a_running_pool(expected):
     code = """
         import os, numba, numpy as np
@@ -107,7 +105,7 @@ def test_one_layer_shared_by_threads():
 
 
 @pytest.mark.slow
-@needs_fork
+@pytest.mark.linux
 @pytest.mark.parametrize(
     "job",
     [

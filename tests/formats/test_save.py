@@ -150,7 +150,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(step, fault, path, monke
     assert_same_layer(nk.load(path), old)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="modes and links")
+@pytest.mark.posix
 def test_modes_and_links_are_those_of_a_plain_write(path):
     plain, link = path.with_name("plain"), path.with_name("latest.safetensors")
     plain.touch()
