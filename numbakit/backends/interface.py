@@ -83,7 +83,7 @@ class Backend(Protocol):
     def find_best(
         self, pairs: Pairing, table: Array, indices: Array, best: Array, bags: Bags, fold: int, /
     ) -> None:
-        """Which item of a contiguous table each bag's "max" or "min" is, or a negative number."""
+        """Replace `best`'s -1s with which item of a contiguous table each "max" or "min" is."""
 
     def strided_copy(self, copies: list[CopyPlan], /) -> Kernel:
         """For all these plans at once, whose targets overlap nothing that they use."""

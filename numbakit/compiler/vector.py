@@ -83,6 +83,11 @@ def zeros(site: Site, kind: Any) -> Any:
     return site.llvm_type(site.result)(None)
 
 
+@primitive(lambda kind, _: _of_given_kind(kind, kind.instance_type.dtype))
+def filled(site: Site, kind: Any, number: Any) -> Any:
+    return _broadcast(site.builder, number, site.result.lanes)
+
+
 @primitive(_like_first)
 def add_each(site: Site, these: Any, those: Any) -> Any:
     """The sums of two tuples of vectors, member by member."""

@@ -102,10 +102,10 @@ def _int64() -> DType:
     return DType(_INTEGER, 8)
 
 
-@stand_in(bags.ones)
-def _ones(backend: Any) -> View:
+@stand_in(bags.one_integer)
+def _one_integer(backend: Any, value: int) -> View:
     one = _empty((1,), _int64())
-    pointer_to(types.int64, one.address)[0] = 1
+    pointer_to(types.int64, one.address)[0] = value
     return one
 
 

@@ -22,7 +22,7 @@ from numbakit.core.host import (
 )
 from numbakit.core.marks import by_type, deferred, procedure, python_only
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import CLIP, FILL, MAX, MEAN, MIN, REDUCTIONS, SUM
+from numbakit.indexmath import CLIP, FILL, MAX, MEAN, MIN, NO_ROW, REDUCTIONS, SUM
 from numbakit.ops.arguments import as_result
 from numbakit.ops.indices import as_fold, as_indices, as_integers, as_mode
 from numbakit.plans.axes import check_addressable
@@ -176,7 +176,7 @@ def _read(
     if given is None:  # each row is a table of one row, which its own lookup names
         check_has_offsets(offsets is not None)
         table, batch, number = as_column(params), 1, CLIP
-        indices = as_broadcast(backend.zeros((1,), dtypes.int64()), "indices", params.shape[:1])
+        indices = as_broadcast(one_integer(backend, 0), "indices", params.shape[:1])
     else:
         table, batch, number, indices = params, 0, mode, given
     if offsets is None:
@@ -257,9 +257,8 @@ def check_gradient_dtypes(grad: np.dtype, params: np.dtype, fold: int) -> None:
         check_reducible(params, "params", fold)
 
 
-def ones(backend: Backend) -> Array:
-    """One int64."""
-    return backend.from_host(np.ones(1, np.int64))
+def one_integer(backend: Backend, value: int) -> Array:
+    return backend.from_host(np.full(1, value, np.int64))
 
 
 def _sizes(backend: Backend, call: _Call) -> Array:
@@ -270,7 +269,7 @@ def _sizes(backend: Backend, call: _Call) -> Array:
 @deferred
 def _counted(backend: Backend, call: _Call) -> Array:
     """How many of each bag's indices name a row."""
-    table = as_broadcast(ones(backend), "params", call.table.shape[:1])
+    table = as_broadcast(one_integer(backend, 1), "params", call.table.shape[:1])
     pairs = plan_pairing(table.shape, call.indices.shape, along(0), 0, FILL)
     counts, bags = (
         backend.zeros(call.flat_shape[:1], table.dtype),
@@ -283,6 +282,7 @@ def _counted(backend: Backend, call: _Call) -> Array:
 @deferred
 def _add_to_best(backend: Backend, call: _Call, result: Array, rows: Array, fold: int) -> Array:
     best, table = backend.empty(rows.shape, dtypes.int64()), _contiguous(backend, call.table, False)
+    copy_rarely(backend, best, one_integer(backend, NO_ROW))
     backend.find_best(call.pairs, table, call.indices, best, call.bags, fold)
     items = reshaped(result, tuple([math.prod(result.shape)]))
     pairs = plan_pairing(items.shape, best.shape, along(0), 0, FILL)

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, as_broadcast
 from numbakit.backends.interface import Backend
 from numbakit.core.dtypes import check_foldable
 from numbakit.core.host import Array, mark_written
+from numbakit.core.marks import python_only
 from numbakit.indexmath import MIN, SET, SUM
 from numbakit.ops.arguments import as_cast
 from numbakit.ops.indices import arrays_among, as_fold, as_indexing, as_indices, paired
-from numbakit.plans.lookups import Pairing
+from numbakit.plans.lookups import Pairing, copies_for
 
 
 def scatter(
@@ -103,7 +106,14 @@ def _scatter(
     check_foldable(table.dtype, "target", fold)
     rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
     indices = [apart_from(backend, table, each) for each in indices]
-    backend.check_indices(pairs, indices)
+    if not _is_folded_apart(pairs, target, fold):
+        backend.check_indices(pairs, indices)
     mark_written(target)
     backend.fold_rows(pairs, table, indices, rows, fold, False)
     return target
+
+
+@python_only
+def _is_folded_apart(pairs: Pairing, target: Any, fold: int) -> bool:
+    """Whether copies take the updates first, so that a bad index is met before `target` changes."""
+    return type(target) is np.ndarray and fold != SET and copies_for(pairs, target.itemsize) > 1

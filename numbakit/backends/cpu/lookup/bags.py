@@ -16,11 +16,11 @@ from numbakit.compiler.frame import Kept
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import Bytes, Ints, pointer_to, swap_bytes
 from numbakit.compiler.vector import load
-from numbakit.core.dtypes import computing_dtype, int64, is_widened, lane_dtype, neutral
+from numbakit.core.dtypes import computing_dtype, int64, is_widened, lane_dtype
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, Kernel, integer_at
 from numbakit.core.marks import deferred, planner, procedure, remembered
-from numbakit.indexmath import ALL_GOOD, FILL, MAX, MEAN, SUM, share
+from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, share
 from numbakit.plans.lookups import Bags, Pairing, along, in_bags, plan_pairing, refuse_index
 
 
@@ -88,16 +88,14 @@ class _FinishingCall(NamedTuple):
 
 
 @routine
-def finisher(lane: np.dtype, fold: int, blanks: bool) -> threads.KernelRoutine:
-    """Clear the rows of empty bags, and divide means. Or make all rows blank, for a fold."""
-    kind, size, blank = numba.from_dtype(lane), lane.itemsize, neutral(lane, fold)[0]
+def finisher(lane: np.dtype, fold: int) -> threads.KernelRoutine:
+    """Clear the rows of empty bags, and divide means."""
+    kind, size = numba.from_dtype(lane), lane.itemsize
 
     def finish(call: _FinishingCall, part: int, parts: int) -> int:
         job, sizes, lanes = call.job, call.sizes, call.job.row_bytes // size
         (first, last), items = share(job.bags, 1, part, parts), pointer_to(kind, call.rows)
-        for n in range(first * lanes, last * lanes if blanks else 0):
-            items[n] = blank
-        for bag in range(first, 0 if blanks else last):
+        for bag in range(first, last):
             count = sizes[bag + 1] - sizes[bag] if job.has_bounds else sizes[bag]
             row = items + bag * lanes
             for n in range(lanes if fold == MEAN or count == 0 else 0):
@@ -108,27 +106,20 @@ def finisher(lane: np.dtype, fold: int, blanks: bool) -> threads.KernelRoutine:
 
 
 @remembered
-def _finisher_for(dtype: np.dtype, fold: int, blanks: int) -> threads.KernelRoutine:
-    return finisher(lane_dtype(dtype, fold), fold, bool(blanks))
+def _finisher_for(dtype: np.dtype, fold: int) -> threads.KernelRoutine:
+    return finisher(lane_dtype(dtype, fold), fold)
 
 
 @planner
-def _finish(dtype: np.dtype, fold: int, blanks: int, job: _Finishing) -> Kernel:
+def _finish(dtype: np.dtype, fold: int, job: _Finishing) -> Kernel:
     workers = threads.most_workers(job.bags * (2 + 0.05 * job.row_bytes))
-    return threads.bind(_finisher_for(dtype, fold, blanks), job, workers)
+    return threads.bind(_finisher_for(dtype, fold), job, workers)
 
 
 @procedure
 def finish_bags(rows: Array, sizes: Array, fold: int) -> None:
     job = _Finishing(rows.shape[0], rows.shape[1] * rows.itemsize, sizes.shape[0] > rows.shape[0])
-    _finish(rows.dtype, fold, 0, job)((rows, sizes))
-
-
-@procedure
-def _blank(rows: Array, fold: int) -> Array:
-    job = _Finishing(rows.shape[0], rows.shape[1] * rows.itemsize, False)
-    _finish(rows.dtype, fold, 1, job)((rows, rows))
-    return rows
+    _finish(rows.dtype, fold, job)((rows, sizes))
 
 
 @procedure
@@ -155,8 +146,6 @@ def reduce_bags(
 ) -> None:
     if is_widened(table.dtype):
         pairs, table, indices = odd_dtypes.for_bags(pairs, table, indices, bags.bounds)
-    if fold != SUM:
-        _blank(rows, fold)
     parts = binding.spares_for(pairs, rows.shape[1] * rows.itemsize)
     task = _task(fold, INTO_ROWS, rows, bags, parts)
     if parts:
@@ -169,7 +158,7 @@ def reduce_bags(
 def _reduce_in_parts(
     pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, task: Task
 ) -> Array:
-    spares = _blank(np.empty((task.spares, rows.shape[1]), rows.dtype), task.fold)
+    spares = np.empty((task.spares, rows.shape[1]), rows.dtype)
     shared = np.empty((task.spares,), int64())
     _run(pairs, table, indices, bags, task, [rows, spares, shared])
     into_bags = plan_pairing(rows.shape, shared.shape, along(0), 0, FILL)
@@ -188,5 +177,5 @@ def find_best(
 ) -> None:
     if is_widened(table.dtype):
         table = converted(table, computing_dtype(table.dtype))
-    task = _task(binding.FIND_BEST + fold, INTO_ROWS, _blank(best, MAX), bags, 0)
+    task = _task(binding.FIND_BEST + fold, INTO_ROWS, best, bags, 0)
     _run(pairs, table, indices, bags, task, [best, best, best])

@@ -13,6 +13,7 @@ from numbakit.backends.cpu.lookup.jobs import (
     Copies,
     Job,
     Mover,
+    OwnerFilter,
     Reader,
     Route,
     Sources,
@@ -123,7 +124,7 @@ def _job(
     reader: Reader,
     task: Task,
     route: Route,
-    routines: tuple[Mover, Taker, int],
+    routines: tuple[Mover, Taker, OwnerFilter],
     blank: int,
     sources: list[int],
 ) -> Job:
@@ -140,7 +141,7 @@ def _job(
         mover=mover,
         taker=taker,
         owner_filter=owner_filter,
-        clears=task.clears,
+        clears=task.clears > 0,
         copies=Copies(task.copy_bytes, blank),
         sources=Sources(kept(sources) if sources else NULL, len(sources)),
         bags=Bagging(task.bags, task.bag_bytes, task.spares > 0),
@@ -174,7 +175,11 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
 
     mover = taker = blank = NULL
     if task.fold != CHECK:
-        mover = _mover(layout.dtype, min(plan.width, 2 * CACHE_LINE), task.fold, task.way)
+        is_into_bags = task.bags >= 0 and not task.way & INTO_TABLE
+        width = (
+            (plan.width - 1) % jobs.STRIP + 1 if is_into_bags else min(plan.width, 2 * CACHE_LINE)
+        )
+        mover = _mover(layout.dtype, width, task.fold, task.way)
     if not sources and task.fold != WRITE_OFFSETS and _takes_items(plan, index_dtype):
         taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way)
     if task.copies > 1:
@@ -220,6 +225,8 @@ def _mover(dtype: np.dtype, width: int, fold: int, way: int) -> Mover:
     if fold >= FIND_BEST:
         return row_movers.best_finder(lane_dtype(dtype, fold - FIND_BEST), fold - FIND_BEST)
     lane, unit = lane_dtype(dtype, fold), power_of_two_in(width)
+    if fold != SET and not way & INTO_TABLE:
+        return row_movers.bag_mover(lane, width, fold, way)
     if fold == SET and width < 2 * CACHE_LINE:
         return row_movers.narrow_mover(lane, unit, width != unit, fold, way)
     if fold != SET and width == lane.itemsize:

@@ -11,6 +11,7 @@ BLOCK = 1024  # lookups, or sweep points, whose offsets are held at once
 GROUP = 8  # narrow rows that a mover takes at once
 LINES_AHEAD = 96  # cache lines requested before they are needed
 SHORT_LOOP = 8
+STRIP = 256  # bytes of a bag's row that stay in registers
 # For a block's offsets, which movers pad to prefetch past the last. The weights, if there are any,
 # lie this far after the offsets in the rows, each at the start of a word.
 ROOM = BLOCK + LINES_AHEAD + 2 * GROUP
@@ -46,6 +47,7 @@ class Pass(NamedTuple):
     ahead: int
     head: int
     clears: bool  # whether a copy gives zeros for a missing row, or leaves it out
+    begun: int  # the offset in the rows of a bag that an earlier pass has begun
 
 
 Mover = Callable[[Pass], None]

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numba import types
 
-from numbakit.backends.cpu.lookup.jobs import GROUP, ROOM, Mover, Pass
+from numbakit.backends.cpu.lookup.jobs import GROUP, ROOM, STRIP, Mover, Pass
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
@@ -19,7 +19,8 @@ from numbakit.compiler.pointer import (
     zero_items,
 )
 from numbakit.compiler.target import needs_led_stores
-from numbakit.compiler.vector import Vector, extreme, load, scaled, store
+from numbakit.compiler.vector import Vector, extreme, filled, load, scaled, store
+from numbakit.core.dtypes import neutral
 from numbakit.indexmath import MAX, NOWHERE, SET, SUM
 
 # Which way a mover folds, and whether it first multiplies by the lookup's weight.
@@ -55,15 +56,16 @@ def _prefetch_next(row: Bytes, next_row: Bytes, lead: int, width: int) -> None:
 
 
 @helper
-def fold_item(kind: Any, fold: int, way: int, found: Bytes, row: Bytes, weight: Any) -> None:
+def _folded(total: Any, value: Any, fold: int) -> Any:
     """Its callers' constants leave one branch."""
+    return total + value if fold == SUM else extreme(total, value, fold == MAX)
+
+
+@helper
+def fold_item(kind: Any, fold: int, way: int, found: Bytes, row: Bytes, weight: Any) -> None:
     target, source = (found, row) if way & INTO_TABLE else (row, found)
     value = scaled(load(kind, source), weight) if way & WEIGHTED else load(kind, source)
-    if fold == SUM:
-        value = load(kind, target) + value
-    elif fold != SET:
-        value = extreme(load(kind, target), value, fold == MAX)
-    store(target, value)
+    store(target, value if fold == SET else _folded(load(kind, target), value, fold))
 
 
 @routine
@@ -166,11 +168,60 @@ def wide_mover(dtype: np.dtype, fold: int, way: int) -> Mover:
     return move
 
 
+@helper
+def _fold_strip(
+    work: Pass, kind: Any, size: int, blank: Any, fold: int, way: int, first: int, at: int
+) -> int:
+    """Fold `size` bytes of the bag that begins at lookup `first`. Gives where the next begins."""
+    table, next_table = work.table + (work.base + at), work.table + (work.next_base + at)
+    table_at, rows_at, ahead, n = work.table_at, work.rows_at, work.ahead, first
+    own = rows_at[first]
+    total = load(kind, work.rows + (own + at)) if own == work.begun else filled(kind, blank)
+    while rows_at[n] == own:
+        keep_rolled()
+        if work.head:
+            upcoming = next_table + table_at[n + ahead]
+            for line in range(0, size, CACHE_LINE):
+                prefetch_far(upcoming + line)
+            if size > 8:
+                prefetch_far(upcoming + (size - 1))
+        if work.base + table_at[n] >= _NO_ROW_BELOW:
+            value = load(kind, table + table_at[n])
+            total = _folded(total, scaled(value, rows_at + (ROOM + n)) if way else value, fold)
+        n += 1
+    store(work.rows + (own + at), total)
+    return n
+
+
+@routine
+def bag_mover(dtype: np.dtype, rest: int, fold: int, way: int) -> Mover:
+    """Folds each bag in registers, by whole strips and then the `rest` of a row."""
+    element, blank = (
+        numba.from_dtype(dtype),
+        dtype.type(0) if fold == SUM else neutral(dtype, fold)[0],
+    )
+    strip, tail = (Vector(element, size // dtype.itemsize) for size in (STRIP, rest))
+
+    def move(work: Pass) -> None:
+        _begin(work, 1, True)
+        work.rows_at[work.length], first = NOWHERE, 0
+        while first < work.length:
+            at = last = 0
+            while at + STRIP <= work.width:
+                last = _fold_strip(work, strip, STRIP, blank, fold, way, first, at)
+                at += STRIP
+            if at < work.width:
+                last = _fold_strip(work, tail, rest, blank, fold, way, first, at)
+            first = last
+
+    return move
+
+
 @routine
 def best_finder(dtype: np.dtype, fold: int) -> Mover:
     """In each column of a bag's int64 row, keeps which item of a contiguous table is the best yet.
 
-    It begins negative. A NaN beats any number, and of equals the first stays.
+    It is negative before the first. A NaN beats any number, and of equals the first stays.
     """
     element, size = numba.from_dtype(dtype), dtype.itemsize
 

@@ -143,7 +143,7 @@ def walker() -> threads.KernelRoutine:
             job.owner_filter(call, part, parts, bounds, 0, *lookups)
         elif parts > 1 and route.split == jobs.BY_BAGS:
             (bag, first), (_, last) = _cut(call, part, parts), _cut(call, part + 1, parts)
-            spared = call.bounds[bag + 1] if first > call.bounds[bag] else 0
+            spared = call.bounds[bag + 1] if call.bounds[bag] < first < last else 0
             if job.bags.has_spares:
                 call.shared[part] = bag if spared else NO_ROW
         elif parts > 1 and route.split == jobs.BY_LOOKUPS:
@@ -151,7 +151,7 @@ def walker() -> threads.KernelRoutine:
         elif parts > 1 and route.split == jobs.BY_SWEEP:
             point, last_point = share(last_point, 1, part, parts)
         elif parts > 1:
-            byte, last_byte = share(last_byte, CACHE_LINE, part, parts)
+            byte, last_byte = share(last_byte, jobs.STRIP, part, parts)
         for word in range(job.copies.bytes // 8):
             pointer_to(types.int64, table)[word] = job.copies.blank
         if job.taker and not owns_rows:
@@ -165,7 +165,7 @@ def walker() -> threads.KernelRoutine:
                 sweep[0][points], sweep[1][points] = in_table, in_rows
                 in_table, in_rows = in_table + table_step, in_rows + rows_step
                 points, point, run = points + 1, point + 1, run - 1
-            block = first
+            block, latest = first, NOWHERE
             while block < last:
                 count = route.block if block + route.block < last else last - block
                 status = job.reader(call, block, count, *lookups)
@@ -173,7 +173,7 @@ def walker() -> threads.KernelRoutine:
                     return status
                 for n in range(count if block + count < spared else spared - block):
                     lookups[1][n] = spare
-                block += count
+                block, begun, latest = block + count, latest, lookups[1][count - 1]
                 if owns_rows:
                     count = job.owner_filter(call, part, parts, bounds, count, *lookups)
                 outer, outers, inner, inners = sweep, points, lookups, count
@@ -195,6 +195,7 @@ def walker() -> threads.KernelRoutine:
                         ahead=0 if is_early else route.ahead,
                         head=route.head,
                         clears=job.clears,
+                        begun=begun,
                     )
                     job.mover(frame_of(rows))
                     n += 1
