@@ -88,6 +88,13 @@ def filled(site: Site, kind: Any, number: Any) -> Any:
     return _broadcast(site.builder, number, site.result.lanes)
 
 
+@primitive(_of_given_kind)
+def resized(site: Site, kind: Any, value: Any) -> Any:
+    """The first lanes of a vector, and zeros after its last."""
+    order = lane_numbers(min(lane, value.type.count) for lane in range(site.result.lanes))
+    return site.builder.shuffle_vector(value, value.type(None), order)
+
+
 @primitive(_like_first)
 def add_each(site: Site, these: Any, those: Any) -> Any:
     """The sums of two tuples of vectors, member by member."""

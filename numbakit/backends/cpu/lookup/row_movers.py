@@ -1,5 +1,6 @@
 """The inner loops of the lookups: what happens to each row that a lookup finds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -19,7 +20,7 @@ from numbakit.compiler.pointer import (
     zero_items,
 )
 from numbakit.compiler.target import needs_led_stores
-from numbakit.compiler.vector import Vector, extreme, filled, load, scaled, store
+from numbakit.compiler.vector import Vector, extreme, filled, load, resized, scaled, store
 from numbakit.core.dtypes import neutral
 from numbakit.indexmath import MAX, NOWHERE, SET, SUM
 
@@ -168,39 +169,41 @@ def wide_mover(dtype: np.dtype, fold: int, way: int) -> Mover:
     return move
 
 
-@helper
-def _fold_strip(
-    work: Pass, kind: Any, size: int, blank: Any, fold: int, way: int, first: int, at: int
-) -> int:
-    """Fold `size` bytes of the bag that begins at lookup `first`. Gives where the next begins."""
-    table, next_table = work.table + (work.base + at), work.table + (work.next_base + at)
-    table_at, rows_at, ahead, n = work.table_at, work.rows_at, work.ahead, first
-    own = rows_at[first]
-    total = load(kind, work.rows + (own + at)) if own == work.begun else filled(kind, blank)
-    while rows_at[n] == own:
-        keep_rolled()
-        if work.head:
-            upcoming = next_table + table_at[n + ahead]
-            for line in range(0, size, CACHE_LINE):
-                prefetch_far(upcoming + line)
-            if size > 8:
-                prefetch_far(upcoming + (size - 1))
-        if work.base + table_at[n] >= _NO_ROW_BELOW:
-            value = load(kind, table + table_at[n])
-            total = _folded(total, scaled(value, rows_at + (ROOM + n)) if way else value, fold)
-        n += 1
-    store(work.rows + (own + at), total)
-    return n
+def _strip_folder(dtype: np.dtype, size: int, fold: int, way: int) -> Callable[..., int]:
+    """Folds `size` bytes of the bag that begins at lookup `first`. Gives where the next begins."""
+    element, lanes = numba.from_dtype(dtype), size // dtype.itemsize
+    # LLVM would carry any other number of lanes round a loop one by one.
+    stored, held = Vector(element, lanes), Vector(element, 1 << (lanes - 1).bit_length())
+    blank = dtype.type(0) if fold == SUM else neutral(dtype, fold)[0]
+
+    def fold_strip(work: Pass, first: int, at: int) -> int:
+        table, next_table = work.table + (work.base + at), work.table + (work.next_base + at)
+        table_at, rows_at, own, n = work.table_at, work.rows_at, work.rows_at[first], first
+        row, total = work.rows + (own + at), filled(held, blank)
+        if own == work.begun:
+            total = resized(held, load(stored, row))
+        while rows_at[n] == own:
+            keep_rolled()
+            if work.head:
+                upcoming = next_table + table_at[n + work.ahead]
+                for line in range(0, size, CACHE_LINE):
+                    prefetch_far(upcoming + line)
+                if size > 8:
+                    prefetch_far(upcoming + (size - 1))
+            if work.base + table_at[n] >= _NO_ROW_BELOW:
+                value = resized(held, load(stored, table + table_at[n]))
+                total = _folded(total, scaled(value, rows_at + (ROOM + n)) if way else value, fold)
+            n += 1
+        store(row, resized(stored, total))
+        return n
+
+    return helper(fold_strip)
 
 
 @routine
 def bag_mover(dtype: np.dtype, rest: int, fold: int, way: int) -> Mover:
     """Folds each bag in registers, by whole strips and then the `rest` of a row."""
-    element, blank = (
-        numba.from_dtype(dtype),
-        dtype.type(0) if fold == SUM else neutral(dtype, fold)[0],
-    )
-    strip, tail = (Vector(element, size // dtype.itemsize) for size in (STRIP, rest))
+    fold_strip, fold_rest = (_strip_folder(dtype, size, fold, way) for size in (STRIP, rest))
 
     def move(work: Pass) -> None:
         _begin(work, 1, True)
@@ -208,11 +211,9 @@ def bag_mover(dtype: np.dtype, rest: int, fold: int, way: int) -> Mover:
         while first < work.length:
             at = last = 0
             while at + STRIP <= work.width:
-                last = _fold_strip(work, strip, STRIP, blank, fold, way, first, at)
+                last = fold_strip(work, first, at)
                 at += STRIP
-            if at < work.width:
-                last = _fold_strip(work, tail, rest, blank, fold, way, first, at)
-            first = last
+            first = fold_rest(work, first, at) if at < work.width else last
 
     return move
 
