@@ -36,6 +36,19 @@ def scatters() -> None:
             nk.scatter_add(np.zeros((2, width), dtype), np.zeros(1000, index_dtype), 1)
 
 
+def reductions() -> None:
+    """A bag's kernel is compiled for its row's bytes modulo 256, so these are the round widths."""
+    for index_dtype, dtype in itertools.product(_INDICES, _FLOATS):
+        indices, offsets = np.zeros(1000, index_dtype), np.array([0, 1000], index_dtype)
+        for width in (1, 64):
+            table = np.zeros((2, width), dtype)
+            nk.scatter(table, indices, 1, reduce="max")
+            nk.scatter(table, (indices, indices), 1, (0, 1))
+            for reduce in ("mean", "max"):
+                rows = nk.gather_reduce(table, indices, offsets, reduce=reduce)
+                nk.gather_reduce_grad(rows, table, indices, offsets, reduce=reduce)
+
+
 def copies() -> None:
     for width in _ROW_BYTES:
         rows = np.zeros((5000, 3, width), np.uint8)
@@ -92,6 +105,7 @@ def _every_operation(x: np.ndarray, at: np.ndarray, out: Any, stream: Any) -> No
     nk.gather(x, at, 1, out=out)
     nk.gather_grad(x, at, x.shape, out=out)
     nk.scatter_add(x, at, 1.0)
+    nk.gather_reduce(x, at.reshape(-1, 1), out=out)
     nk.strided_slice(x.T, ..., out=out)
     nk.strided_slice_grad(x, np.s_[:, ::-1], x.shape, out=out)
     nk.strided_slice_assign(x, ..., 1.0)
@@ -113,7 +127,10 @@ def compiled_calls() -> None:
 BY_NAME: dict[str, list[Job]] = {
     "gather": [gathers],
     "gather_grad": [scatters],
+    "scatter": [scatters, reductions],
     "scatter_add": [scatters],
+    "gather_reduce": [reductions],
+    "gather_reduce_grad": [reductions],
     "strided_slice": [copies],
     "strided_slice_grad": [copies],
     "strided_slice_assign": [copies],

@@ -25,8 +25,7 @@ from numbakit.core.scalars import Shape
 from numbakit.indexmath import CLIP, FILL, MAX, MEAN, MIN, NO_ROW, REDUCTIONS, SUM
 from numbakit.ops.arguments import as_result
 from numbakit.ops.indices import as_fold, as_indices, as_integers, as_mode
-from numbakit.plans.axes import check_addressable
-from numbakit.plans.lookups import Bags, Pairing, along, plan_pairing
+from numbakit.plans.lookups import Bags, Pairing, along, plan_bags, plan_pairing
 
 
 def gather_reduce(
@@ -194,10 +193,8 @@ def _read(
             raise BadValueError("weights need reduce = 'sum' or 'mean', not 'max' or 'min'")
         factors = as_broadcast(_as_weights(backend, weights, dtype), "weights", indices.shape)
         bags = Bags(bounds, factors, True)
-    pairs = plan_pairing(table.shape, indices.shape, along(batch), batch, number)
-    shape, flat_shape = outer + params.shape[1:], [math.prod(outer), math.prod(params.shape[1:])]
-    check_addressable(shape, 8)
-    return _Call(pairs, table, indices, bags, shape, tuple(flat_shape))
+    pairs, shape, flat_shape = plan_bags(table.shape, indices.shape, outer, batch, number)
+    return _Call(pairs, table, indices, bags, shape, flat_shape)
 
 
 @procedure

@@ -1,5 +1,6 @@
 """Reading what a lookup is told: its indices, their axes, `mode` and `reduce`."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -25,6 +26,7 @@ from numbakit.plans.lookups import (
 )
 
 _DEFAULT_AXIS = Indexing(PLAIN, (), ())
+_fold_number = functools.cache(fold_number)
 
 
 def warn_of_tuple(count: int, stacklevel: int) -> None:
@@ -53,6 +55,8 @@ def as_indices(backend: Backend, value: Any, axis: Any = None) -> list[Array]:
 
 
 def as_integers(backend: Backend, value: Any, name: str) -> Array:
+    if type(value) is backend.array_type and value.dtype.kind in "iu":
+        return value
     owner = backend if device_kind(value) else cpu  # they may stay on the host
     array = owner.as_array(value, name)
     if array.dtype.kind not in "iu":
@@ -126,4 +130,4 @@ def as_mode(value: Any) -> int:
 
 @by_type
 def as_fold(value: Any, first: int, last: int) -> int:
-    return fold_number(str(value), first, last)
+    return _fold_number(str(value), first, last)

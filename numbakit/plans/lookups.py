@@ -31,6 +31,7 @@ from numbakit.indexmath import (
 from numbakit.plans.axes import (
     Axis,
     c_strides,
+    check_addressable,
     count_elements,
     merge_axes,
     merge_into_width,
@@ -216,6 +217,16 @@ def plan_check(pairs: Pairing, in_indices: Shape, coordinate: int) -> LookupPlan
 
 
 @planner
+def plan_bags(
+    table_shape: Shape, index_shape: Shape, bags: Shape, axis: int, mode: int
+) -> tuple[Pairing, Shape, Shape]:
+    """With the shape of the reduced rows, and that as a matrix. An earlier axis is a batch."""
+    row_shape = table_shape[axis + 1 :]
+    check_addressable(bags + row_shape, 8)
+    pairs = plan_pairing(table_shape, index_shape, along(axis), axis, mode)
+    return pairs, bags + row_shape, tuple([math.prod(bags), math.prod(row_shape)])
+
+
 def in_bags(pairs: Pairing, itemsize: int) -> Shape:
     """The rows' strides within a bag, whose lookups all pair with one C-contiguous row."""
     row_shape = pairs.table_shape[pairs.axis + 1 :]

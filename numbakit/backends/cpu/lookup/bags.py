@@ -8,7 +8,7 @@ from numba import types
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.lookup import binding, odd_dtypes
-from numbakit.backends.cpu.lookup.binding import Task, layout_of
+from numbakit.backends.cpu.lookup.binding import Layout, Task, layout_of
 from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WEIGHTED
 from numbakit.backends.cpu.lookup.rows import fold_rows
 from numbakit.backends.cpu.strided.conversion import converted
@@ -20,21 +20,19 @@ from numbakit.core.dtypes import computing_dtype, int64, is_widened, lane_dtype
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, Kernel, integer_at
 from numbakit.core.marks import deferred, planner, procedure, remembered
-from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, share
+from numbakit.core.scalars import Shape
+from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, power_of_two_in, share
 from numbakit.plans.lookups import Bags, Pairing, along, in_bags, plan_pairing, refuse_index
 
 
 class _Bounding(NamedTuple):
+    no_job: int
+    bounds: Ints
+    offsets: Bytes
     bags: int
     lookups: int
     stride: int
     length: int  # of every bag, or -1 to read the offsets
-
-
-class _BoundingCall(NamedTuple):
-    job: Kept[_Bounding]
-    bounds: Ints
-    offsets: Bytes
 
 
 @routine
@@ -42,14 +40,14 @@ def bound_reader(dtype: np.dtype) -> threads.KernelRoutine:
     """Its status is the first offset that falls, or leaves the lookups."""
     kind, is_swapped = numba.from_dtype(dtype.newbyteorder("=")), not dtype.isnative
 
-    def read(call: _BoundingCall, part: int, parts: int) -> int:
-        job, least = call.job, 0
+    def read(job: _Bounding, part: int, parts: int) -> int:
+        least = 0
         for n in range(job.bags + 1):
             bound = n * job.length
             if job.length < 0:
-                stored = load(kind, call.offsets + n * job.stride)
+                stored = load(kind, job.offsets + n * job.stride)
                 bound = types.int64(swap_bytes(stored) if is_swapped else stored)
-            call.bounds[n] = bound
+            job.bounds[n] = bound
             if not least <= bound <= job.lookups:
                 return n
             least = bound
@@ -59,15 +57,15 @@ def bound_reader(dtype: np.dtype) -> threads.KernelRoutine:
 
 
 @planner
-def _bounder(dtype: np.dtype, bags: int, lookups: int, stride: int, length: int) -> Kernel:
-    return threads.bind(bound_reader(dtype), _Bounding(bags, lookups, stride, length))
+def _bounder(dtype: np.dtype) -> Kernel:
+    return threads.bind(bound_reader(dtype), (0,))
 
 
 @procedure
 def bag_bounds(offsets: Array, bags: int, lookups: int, length: int) -> Array:
     """`Bags.bounds`: the offsets, or if `length` is not negative, those of bags of that length."""
     bounds, stride = np.empty((bags + 1,), int64()), offsets.strides[0] if length < 0 else 0
-    status = _bounder(offsets.dtype, bags, lookups, stride, length)((bounds, offsets))
+    status = _bounder(offsets.dtype)((bounds, offsets, bags, lookups, stride, length))
     if status != ALL_GOOD:
         least = integer_at(bounds, status - 1) if status else 0
         message = "offsets[{}] = {} is not in [{}, {}]: offsets must not fall or leave the indices"
@@ -122,22 +120,52 @@ def finish_bags(rows: Array, sizes: Array, fold: int) -> None:
     _finish(rows.dtype, fold, job)((rows, sizes))
 
 
+@planner
+def _like(pairs: Pairing) -> Pairing:
+    """The bounds say which lookups are read, so one plan serves flat indices of many lengths."""
+    if len(pairs.index_shape) > 1 or pairs.batch:
+        return pairs
+    rounded = tuple([2 * power_of_two_in(pairs.index_shape[0])])
+    return plan_pairing(pairs.table_shape, rounded, pairs.indexing, 0, pairs.mode)
+
+
+@planner
+def _bound(pairs: Pairing, layout: Layout, rows: Shape, fold: int, way: int) -> tuple[Kernel, int]:
+    """A kernel, and how many spare rows it needs."""
+    size, is_search = layout.dtype.itemsize, fold >= binding.FIND_BEST
+    bag_bytes = rows[1] * (8 if is_search else size)
+    spares = 0 if is_search or way & INTO_TABLE else binding.spares_for(pairs, bag_bytes)
+    task = Task(fold, way, bags=rows[0], bag_bytes=bag_bytes, spares=spares)
+    whole = Layout(
+        layout.table, in_bags(pairs, size), layout.dtype, layout.indices, layout.index_dtypes
+    )
+    return binding.kernel_for(pairs, whole, task), spares
+
+
 @procedure
 def _run(
-    pairs: Pairing, table: Array, indices: Array, bags: Bags, task: Task, arrays: list[Array]
+    pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, fold: int, way: int
 ) -> None:
-    """`arrays` are the rows, the spares and the bags that those belong to."""
     read = [indices, bags.weights] if bags.is_weighted else [indices]
-    layout = layout_of(table.strides, in_bags(pairs, table.itemsize), table.dtype, read)
-    kernel = binding.kernel_for(pairs, layout, task)
-    status = kernel([table, arrays[0], bags.bounds, arrays[1], arrays[2]] + read)
+    layout = layout_of(table.strides, table.strides, table.dtype, read)
+    kernel, parts = _bound(
+        _like(pairs), layout, rows.shape, fold, way | WEIGHTED * bags.is_weighted
+    )
+    spares = shared = rows
+    if parts:
+        spares, shared = np.empty((parts, rows.shape[1]), rows.dtype), np.empty((parts,), int64())
+    status = kernel([table, rows, bags.bounds, spares, shared] + read)
     if status != ALL_GOOD:
         refuse_index(pairs, indices, status)
+    if parts:
+        _fold_spares(rows, shared, spares, fold)
 
 
-def _task(fold: int, way: int, rows: Array, bags: Bags, spares: int) -> Task:
-    way, bag_bytes = way | WEIGHTED * bags.is_weighted, rows.shape[1] * rows.itemsize
-    return Task(fold, way, bags=rows.shape[0], bag_bytes=bag_bytes, spares=spares)
+@deferred
+def _fold_spares(rows: Array, shared: Array, spares: Array, fold: int) -> Array:
+    pairs = plan_pairing(rows.shape, shared.shape, along(0), 0, FILL)
+    fold_rows(pairs, rows, [shared], spares, fold, False)
+    return rows
 
 
 @procedure
@@ -146,29 +174,12 @@ def reduce_bags(
 ) -> None:
     if is_widened(table.dtype):
         pairs, table, indices = odd_dtypes.for_bags(pairs, table, indices, bags.bounds)
-    parts = binding.spares_for(pairs, rows.shape[1] * rows.itemsize)
-    task = _task(fold, INTO_ROWS, rows, bags, parts)
-    if parts:
-        _reduce_in_parts(pairs, table, indices, rows, bags, task)
-    else:
-        _run(pairs, table, indices, bags, task, [rows, rows, rows])
-
-
-@deferred
-def _reduce_in_parts(
-    pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, task: Task
-) -> Array:
-    spares = np.empty((task.spares, rows.shape[1]), rows.dtype)
-    shared = np.empty((task.spares,), int64())
-    _run(pairs, table, indices, bags, task, [rows, spares, shared])
-    into_bags = plan_pairing(rows.shape, shared.shape, along(0), 0, FILL)
-    fold_rows(into_bags, rows, [shared], spares, task.fold, False)
-    return rows
+    _run(pairs, table, indices, rows, bags, fold, INTO_ROWS)
 
 
 @procedure
 def spread_bags(pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags) -> None:
-    _run(pairs, table, indices, bags, _task(SUM, INTO_TABLE, rows, bags, 0), [rows, rows, rows])
+    _run(pairs, table, indices, rows, bags, SUM, INTO_TABLE)
 
 
 @procedure
@@ -177,5 +188,4 @@ def find_best(
 ) -> None:
     if is_widened(table.dtype):
         table = converted(table, computing_dtype(table.dtype))
-    task = _task(binding.FIND_BEST + fold, INTO_ROWS, best, bags, 0)
-    _run(pairs, table, indices, bags, task, [best, best, best])
+    _run(pairs, table, indices, best, bags, binding.FIND_BEST + fold, INTO_ROWS)

@@ -87,7 +87,7 @@ def _route(plan: LookupPlan, workers: int, task: Task) -> Route:
         split = jobs.BY_BAGS
     elif plan.sweeps >= 4 * workers and (few_lookups or is_outer or rows_step >= 4 * CACHE_LINE):
         split = jobs.BY_SWEEP
-    elif plan.width >= _WIDE_SHARE * workers and (adds or plan.lookups < 4 * workers):
+    elif plan.width >= _WIDE_SHARE * workers and (adds or is_bagged or plan.lookups < 4 * workers):
         split = jobs.BY_BYTES
     else:
         split = jobs.BY_TABLE_ROWS if adds else jobs.BY_BAGS if is_bagged else jobs.BY_LOOKUPS
@@ -109,7 +109,6 @@ def _work(plan: LookupPlan) -> float:
     return plan.lookups * plan.sweeps * (row + plan.width * byte)
 
 
-@planner
 def spares_for(pairs: Pairing, bag_bytes: int) -> int:
     """Into how many parts to cut bags' lookups, or 0. The bits depend on it, and it on shapes."""
     lookups = math.prod(pairs.index_shape)

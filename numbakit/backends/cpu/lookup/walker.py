@@ -12,7 +12,7 @@ from numba import types
 
 from numbakit import indexmath
 from numbakit.backends.cpu import threads
-from numbakit.backends.cpu.grids import point_at, steps_of
+from numbakit.backends.cpu.grids import count_to, next_run, point_at, steps_of
 from numbakit.backends.cpu.lookup import jobs
 from numbakit.backends.cpu.lookup.jobs import ROOM, Call, OwnerFilter, Pass, Reader
 from numbakit.compiler.frame import frame_of
@@ -31,6 +31,7 @@ from numbakit.compiler.vector import load
 from numbakit.indexmath import ALL_GOOD, FILL, NO_ROW, NOWHERE, bag_at, row_offset, share
 
 _SAMPLES = 64
+_MOST_AXES = 64  # as in NumPy
 
 
 @routine
@@ -43,8 +44,14 @@ def reader(dtype: np.dtype) -> Reader:
     def read(call: Call, first: int, count: int, table_at: Ints, rows_at: Ints) -> int:
         job, n = call.job, 0
         table_step, rows_step, index_step = steps_of(job.lookups)
+        run, in_table, in_rows, in_indices = point_at(job.lookups, first)
+        counters = stack(types.int64, _MOST_AXES)
+        if run < count:
+            count_to(job.lookups, first, counters)
         while n < count:
-            run, in_table, in_rows, in_indices = point_at(job.lookups, first + n)
+            if n:
+                point = next_run(job.lookups, counters, in_table, in_rows, in_indices)
+                run, in_table, in_rows, in_indices = point
             stop = n + run if n + run < count else count
             if index_step == itemsize and stop - n >= jobs.SHORT_LOOP and not is_swapped:
                 # The usual case, with no branch so that it vectorises: every index is in [0, size).
@@ -58,6 +65,9 @@ def reader(dtype: np.dtype) -> Reader:
                     keep_rolled()
                     prefetch_far(pointer_to(types.uint8, indices + (stop - n)) + line)
                 if outside >= 0:
+                    in_table += (stop - n) * table_step
+                    in_rows += (stop - n) * rows_step
+                    in_indices += (stop - n) * index_step
                     n = stop
             while n < stop:
                 stored = load(kind, call.indices + in_indices)
@@ -81,17 +91,17 @@ def owner_filter() -> OwnerFilter:
     """Keep the lookups in the rows that one of several threads owns, so sums keep their order.
 
     The bounds come from a sample of the lookups, which balances skewed indices too. They are found
-    on a call with no lookups.
+    on a call with no lookups, which gives the range of all lookups in their place.
     """
 
     def keep(
         call: Call, owner: int, owners: int, bounds: Ints, count: int, table_at: Ints, rows_at: Ints
     ) -> int:
         if count == 0:
-            sample = stack(types.int64, _SAMPLES)
+            sample, first, last = stack(types.int64, _SAMPLES), bounds[0], bounds[1]
             for n in range(_SAMPLES):
                 table_at[0] = 0
-                position = n * (call.job.lookups.points // _SAMPLES)
+                position = first + n * ((last - first) // _SAMPLES)
                 call.job.reader(call, position, 1, table_at, rows_at)
                 at = n
                 while at > 0 and sample[at - 1] > table_at[0]:
@@ -139,7 +149,8 @@ def walker() -> threads.KernelRoutine:
         spared = 0  # the lookups before this go to the part's spare row
         if job.bags.number >= 0:
             first, last = call.bounds[0], call.bounds[job.bags.number]
-        if owns_rows:
+        if owns_rows and first < last:
+            bounds[0], bounds[1] = first, last
             job.owner_filter(call, part, parts, bounds, 0, *lookups)
         elif parts > 1 and route.split == jobs.BY_BAGS:
             (bag, first), (_, last) = _cut(call, part, parts), _cut(call, part + 1, parts)
