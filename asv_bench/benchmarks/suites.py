@@ -232,6 +232,7 @@ DEVICE_SUITES: dict[str, dict[str, list[Workload]]] = {
     "cuda": {
         "large-moves": _large_moves(16384),
         "gemm": [gemm(size) for size in (512, 4096)],
+        "bags": [each for each in SUITES["reducing"] if each.job == "gather_reduce"],
         **{
             name: SUITES[name]
             for name in ("gather", "copies", "lstm", "lstm-training", "gru", "gru-training")

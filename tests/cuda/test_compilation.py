@@ -64,12 +64,14 @@ def loop_sources():
     from numbakit.backends.cuda.products import Tile
     from numbakit.backends.cuda.queues import Card
 
-    tiles, sources = itertools.cycle(teams._TILES), []
+    tiles, sources = {size: itertools.cycle(own) for size, own in teams._TILES.items()}, []
     for n, (program, dtype) in enumerate(programs()[:6]):
         stages = program.phases[LOOP]
         plan = teams.best_plan(stages, 2, dtype.itemsize, Card(132, 200_000, 132))
         gates = [product.result.gates for product in teams.products_of(stages)]
-        chosen = tuple(Tile(*next(tiles), each, n % 2 == 0, n % 3 > 0) for each in gates)
+        chosen = tuple(
+            Tile(*next(tiles[dtype.itemsize]), each, n % 2 == 0, n % 3 > 0) for each in gates
+        )
         sources.append(loops.LoopSource(loops._Writer(stages, plan, dtype).source, chosen))
     return sources
 

@@ -64,9 +64,9 @@ def test_every_tile_gives_the_same_bits(gpu, monkeypatch, dtype):
     from numbakit.backends.cuda import teams
 
     plans(gpu, monkeypatch, lambda possible: min(possible, key=lambda plan: plan.cycles))
-    results = []
-    for tile in teams._TILES:
-        monkeypatch.setattr(teams, "_TILES", [tile])
+    results, size = [], np.dtype(dtype).itemsize
+    for tile in teams._TILES[size]:
+        monkeypatch.setitem(teams._TILES, size, [tile])
         results.append(check_against_the_cpu("amp", monkeypatch, dtype))
     for first, second in itertools.pairwise(results):
         np.testing.assert_equal(first, second)

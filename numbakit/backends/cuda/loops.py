@@ -168,8 +168,8 @@ def written_out(
 
 def _is_aligned(product: Product, places: list[DeviceArray]) -> bool:
     place, size = places[product.operand.place], places[STATE].itemsize
-    start = place.address + product.operand.offset * size
-    return not any(n % WIDEST for n in (start, product.depth * size, *place.strides[:-1]))
+    sizes = product.operand.offset * size, product.depth * size
+    return not any(n % WIDEST for n in (place.address, *sizes, *place.strides[:-1]))
 
 
 def bind_loop(

@@ -21,8 +21,9 @@ from numbakit.backends.cuda.sweeps import reduces
 from numbakit.cells.program import Product, Stage, Sweep
 from numbakit.indexmath import ceil_div
 
-_TILES = (1, 2), (1, 16), (4, 4), (8, 8)
-# In a processor's cycles.
+# Rows and columns, by the size of an item. Larger ones would not fit the registers.
+_TILES = {4: [(1, 2), (1, 16), (4, 4), (8, 8)], 8: [(1, 2), (1, 16), (4, 4)]}
+# Estimates, in a processor's cycles.
 _MEETING, _TRIP_TO_MEMORY, _LAUNCH = 1800, 500, 20_000
 _BYTES_A_CYCLE = 24  # from the second-level cache to one processor
 
@@ -118,7 +119,8 @@ def _plan(stages: Sequence[Stage], layout: _Layout, rows: int, room: int) -> Pla
     if layout.is_resident:
         room -= sum(layout.columns(each, 1) * layout.line(each) for each in products)
     for product in products:
-        fitting = filter(None, (layout.share(product, t, room // len(products)) for t in _TILES))
+        tiles, own_room = _TILES[layout.itemsize], room // len(products)
+        fitting = filter(None, (layout.share(product, tile, own_room) for tile in tiles))
         if not (share := min(fitting, key=lambda share: share.cycles, default=None)):
             return None
         shares.append(share)
