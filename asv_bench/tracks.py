@@ -86,9 +86,13 @@ class Device(Cpu):
         jobs = {name: placed(getattr(with_numpy, name)) for name in _ARRAY_JOBS}
         return SimpleNamespace(VERSION=self.xp.__version__, **jobs)
 
+    def _copier(self, source: Any) -> Call:
+        return source.copy
+
     def _copy_bandwidth(self, size: int) -> str:
         source = self.xp.ones(size // 4, dtype="f4")
-        seconds = min(self.seconds(source.copy) for _ in range(8))
+        copy = self._copier(source)
+        seconds = min(self.seconds(copy) for _ in range(8))
         return f"copy {2 * size / seconds / 1e9:.0f} GB/s"
 
 
@@ -121,6 +125,11 @@ class Cuda(Device):
         stop.record()
         stop.synchronize()
         return self.xp.cuda.get_elapsed_time(start, stop) / 1e3 / self._CALLS
+
+    def _copier(self, source: Any) -> Call:
+        """The driver's copy, which is nearly twice as fast as CuPy's own."""
+        target = self.xp.empty_like(source)
+        return lambda: target.data.copy_from_device_async(source.data, source.nbytes)
 
     def hardware(self) -> str:
         name = self.xp.cuda.runtime.getDeviceProperties(self.xp.cuda.Device().id)["name"]

@@ -160,8 +160,9 @@ def _as_bags(
     bags.check_has_offsets(is_given(indices) or is_given(offsets))
     rank = 1
     if is_given(indices):
-        indices, _, index_rank, _ = _as_indices(indices, constant(None))
-        rank = 1 if is_given(offsets) else max(index_rank - 1, 0)
+        indices = _as_integers(indices)
+        rank = 1 if is_given(offsets) else max(rank_of(indices) - 1, 0)
+        indices = view(indices)
     if is_given(offsets):
         offsets = view(_as_integers(offsets))
     if is_given(weights):

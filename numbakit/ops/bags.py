@@ -24,7 +24,7 @@ from numbakit.core.marks import by_type, deferred, procedure, python_only
 from numbakit.core.scalars import Shape
 from numbakit.indexmath import CLIP, FILL, MAX, MEAN, MIN, NO_ROW, REDUCTIONS, SUM
 from numbakit.ops.arguments import as_result
-from numbakit.ops.indices import as_fold, as_indices, as_integers, as_mode
+from numbakit.ops.indices import as_fold, as_integers, as_mode
 from numbakit.plans.lookups import Bags, Pairing, along, plan_bags, plan_pairing
 
 
@@ -78,7 +78,7 @@ def gather_reduce(
     backend = backend_of(params, out, indices, weights, offsets)
     table, fold = backend.as_array(params, "params"), as_fold(reduce, SUM, MEAN)
     check_reducible(table.dtype, "params", fold)
-    given = None if indices is None else as_indices(backend, indices)[0]
+    given = None if indices is None else _as_indices(backend, indices)
     call = _read(backend, table, given, offsets, weights, table.dtype, fold, as_mode(mode))
     target = None if out is None else as_result(backend, out, call.shape, table.dtype)
     wide = dtypes.computing_dtype(table.dtype)
@@ -131,7 +131,7 @@ def gather_reduce_grad(
     terms, table = backend.as_array(grad, "grad"), backend.as_array(params, "params")
     dtype, fold = terms.dtype, as_fold(reduce, SUM, MEAN)
     check_gradient_dtypes(dtype, table.dtype, fold)
-    given = None if indices is None else as_indices(backend, indices)[0]
+    given = None if indices is None else _as_indices(backend, indices)
     call = _read(backend, table, given, offsets, weights, dtype, fold, as_mode(mode))
     if terms.shape != call.shape:
         message = "grad has shape {}, but these bags of params with shape {} give {}"
@@ -211,6 +211,11 @@ def _bounds_by_offsets(backend: Backend, offsets: Array, index_shape: Shape) -> 
         message = "with offsets, indices must have one axis, not shape {}"
         raise BadValueError(message, tuple(index_shape))
     return backend.from_host(cpu.bag_bounds(offsets, offsets.shape[0] - 1, index_shape[0], -1))
+
+
+@by_type
+def _as_indices(backend: Backend, value: Any) -> Array:
+    return as_integers(backend, value, "indices")
 
 
 @by_type

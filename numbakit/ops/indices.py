@@ -45,7 +45,7 @@ def arrays_among(indices: Any) -> Any:
 
 
 @by_type
-def as_indices(backend: Backend, value: Any, axis: Any = None) -> list[Array]:
+def as_indices(backend: Backend, value: Any, axis: Any) -> list[Array]:
     """One array, unless they are a tuple with one for each of a tuple of axes."""
     if isinstance(value, tuple) and isinstance(axis, tuple | list):
         return [as_integers(backend, each, f"indices[{n}]") for n, each in enumerate(value)]

@@ -64,6 +64,20 @@ def test_a_graph_keeps_its_memory_until_it_is_destroyed(driver):
     assert tables.isdisjoint(driver.live)
 
 
+def test_nothing_waits_for_the_device_during_a_capture(driver):
+    x = driver.array((4, 4), stream=(stream := driver.new_stream()))
+    first = driver.begin_capture(stream)
+    nk.gemm(x, x)
+    driver.endings[first]()
+    driver.begin_capture(stream)
+    held = set(driver.live)
+    nk.gemm(x, x)
+    assert held <= driver.live.keys()
+    nk.tile(driver.array(3), 2)
+    assert not held <= driver.live.keys()
+    assert ("cublasDestroy_v2", None) not in driver.log
+
+
 def test_what_cannot_be_captured_is_refused_before_it_spoils_the_graph(driver):
     layer = nk.GRU(6, 2).to("cuda")
     x = driver.array((4, 6), stream=(stream := driver.new_stream()))

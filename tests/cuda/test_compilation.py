@@ -37,6 +37,7 @@ def programs():
         nk.LSTM(3, 4, peepholes=True, cell_clip=1, proj_size=2, dtype=F8),
         nk.GRU(3, 4, reset_after=False),
         nk.Recurrent(step, drawn(shapes, np.random.default_rng(0)), 3, sizes),
+        nk.LSTM(3, 4),
         nk.Recurrent(_every_function, {"b": np.ones(3)}, 3),
     ]
     return [
@@ -64,13 +65,16 @@ def loop_sources():
     from numbakit.backends.cuda.products import Tile
     from numbakit.backends.cuda.queues import Card
 
-    tiles, sources = {size: itertools.cycle(own) for size, own in teams._TILES.items()}, []
-    for n, (program, dtype) in enumerate(programs()[:6]):
+    turns, sources = itertools.count(1), []
+    for n, (program, dtype) in enumerate(programs()[:8]):
         stages = program.phases[LOOP]
         plan = teams.best_plan(stages, 2, dtype.itemsize, Card(132, 200_000, 132))
         gates = [product.result.gates for product in teams.products_of(stages)]
+        tiles = teams.tiles_for(stages, dtype.itemsize)
+        shapes = [tiles[next(turns) % 3 if teams.is_crowded(stages) else -1] for _ in gates]
         chosen = tuple(
-            Tile(*next(tiles[dtype.itemsize]), each, n % 2 == 0, n % 3 > 0) for each in gates
+            Tile(*shape, own, n % 2 == 0, n % 3 > 0)
+            for shape, own in zip(shapes, gates, strict=True)
         )
         sources.append(loops.LoopSource(loops._Writer(stages, plan, dtype).source, chosen))
     return sources
@@ -99,9 +103,9 @@ def variants():
         "transpose": [(Walk(True, 2, 4),), (Walk(False, 0, 8),)],
         "read_rows": [(flat, of("i4")), (wide, of(">u8", 1, False))],
         "copy_rows": [
-            (Walk(True, 2, 16), of("i8"), "copy"),
-            (Walk(False, 0, 4), of("u1"), "pick"),
-            (Walk(True, 3, 16), of("i8"), "put"),
+            (Walk(True, 2, 16), of("i8"), "copy", False),
+            (Walk(False, 0, 4), of("u1"), "pick", True),
+            (Walk(True, 3, 16), of("i8"), "put", False),
         ],
         "tally": [()],
         "distribute": [()],
@@ -169,7 +173,7 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
         if "by16" in name or "float32x4" in name:
             for move in ("ld", "st"):
                 assert re.search(rf"{move}\.global\.v4\.[ubf]32", ptx), name
-        if name.startswith("copy") and "32bit" in name and "rows" not in name:
+        if name.startswith("copy") and "32bit" in name and not name.endswith("pick_1"):
             assert not re.search(r"\b(div|rem)\.", ptx), name
 
 

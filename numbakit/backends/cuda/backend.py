@@ -109,10 +109,10 @@ def _backend_among(origins: list[Origin], stream: int | None = None) -> CudaBack
     stream = origin.stream if stream is None else stream
     others = sorted({each.stream for each in origins if each.gpu == origin.gpu} - {stream})
     queue: Queue | None = None
-    if not IS_SIMULATED and capture.queues:
-        capture.free_ended()
     if stream or others:  # the default stream cannot be captured
         queue, others = capture.queue_among(origin.gpu, stream, others)
+    if not (IS_SIMULATED or queue) and capture.queues:
+        capture.free_ended()
     queue = queue or (_other_queue(origin.gpu, stream) if stream else _default_queue(origin.gpu))
     return _backend(origin, queue, tuple(others))
 

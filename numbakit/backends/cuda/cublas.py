@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import TYPE_CHECKING, Any
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and more than earlier GPUs use
 _PLAIN, _TRANSPOSED = 0, 1
 _GEMMS = {4: ("cublasSgemm_v2_64", c_float), 8: ("cublasDgemm_v2_64", c_double)}
+# By GPU. Destroying one waits for the whole device, which spoils any graph that is being captured.
+_spare_handles: dict[int, list[c_void_p]] = defaultdict(list)
 
 PROTOTYPES: dict[str, list[Any]] = {
     "cublasCreate_v2": [POINTER(c_void_p)],
-    "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     **{
@@ -57,10 +59,14 @@ class Handle:
     """cuBLAS on one stream, with its own workspace, since a captured graph cannot allocate."""
 
     def __init__(self, queue: "Queue") -> None:
-        self._handle, self._lock = c_void_p(), threading.Lock()
+        self._lock, spares = threading.Lock(), _spare_handles[queue.number]
         self._workspace, address = queue.allocate(_WORKSPACE_BYTES)
-        _call("cublasCreate_v2", ctypes.byref(self._handle))
-        queue.finalize(self, functools.partial(_call, "cublasDestroy_v2", self._handle))
+        try:
+            self._handle = spares.pop()
+        except IndexError:
+            self._handle = c_void_p()
+            _call("cublasCreate_v2", ctypes.byref(self._handle))
+        queue.finalize(self, functools.partial(spares.append, self._handle))
         _call("cublasSetStream_v2", self._handle, queue.stream)  # resets the workspace
         _call("cublasSetWorkspace_v2", self._handle, address, _WORKSPACE_BYTES)
 

@@ -16,7 +16,7 @@ from numbakit.backends.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walke
 from numbakit.backends.device_array import DeviceArray
 from numbakit.compiler.building import once
 from numbakit.core.host import Kernel
-from numbakit.indexmath import ALL_GOOD, NO_ROW, ceil_div
+from numbakit.indexmath import ALL_GOOD, NO_ROW, WRAP, ceil_div, chunk
 from numbakit.plans.axes import count_elements
 from numbakit.plans.lookups import Bags, LookupPlan
 
@@ -76,46 +76,47 @@ def read_rows(walk: Walk, index: Access) -> Callable[..., None]:
 
 
 @kernel
-def copy_rows(walk: Walk, index: Access, action: str) -> Callable[..., None]:
-    """A bad index gives zeros to a "copy", and lowers `status` unless that is null."""
+def copy_rows(walk: Walk, index: Access, action: str, wraps: bool) -> Callable[..., None]:
+    """A missing row gives zeros to a "copy". Given a `status`, the zeros go there instead."""
     (open_axes, find), read_row, word = walker(walk), _row_reader(index), Access.of_bytes(walk.unit)
     load, nothing = loader(word), zeros(word)
     into_table, clears = action == "put", action == "copy"
 
     @helper
     def fetch(job: Any, position: int) -> tuple[int, Any]:
+        """It has no branch, nor a division unless it wraps, so that several fetches overlap."""
         axes, rank, table, rows, indices, size, stride, mode, status = job
         in_table, in_rows, in_indices = find(axes, rank, position)
-        row = read_row(indices + in_indices, size, mode)
-        if row == NO_ROW:
-            if status:
-                lower_to(status, position)
-            return rows + in_rows, nothing() if clears else load(rows + in_rows)
+        row = read_row(indices + in_indices, size, WRAP if wraps else mode & (WRAP - 1))
+        found, own, is_missing = table + in_table + row * stride, rows + in_rows, row == NO_ROW
         if into_table:
-            return table + in_table + row * stride, load(rows + in_rows)
-        return rows + in_rows, load(table + in_table + row * stride)
+            return found, load(own)
+        value, is_refused = load(own if is_missing else found), is_missing & (status != 0)
+        is_zero = is_missing if clears else is_refused
+        return status if is_refused else own, nothing() if is_zero else value
 
     move = mover(fetch, word)
 
     def run(
-        axes: int, rank: int, count: int, table: int, rows: int, indices: int,
+        axes: int, rank: int, count: int, span: int, table: int, rows: int, indices: int,
         size: int, stride: int, mode: int, status: int,
     ) -> None:  # fmt: skip
         job = open_axes(axes), rank, table, rows, indices, size, stride, mode, status
-        move(job, cuda.grid(1), cuda.gridsize(1), count)
+        start, stop = chunk(count, span, cuda.blockIdx.x)  # neighbours share a cache
+        move(job, start + cuda.threadIdx.x, BLOCK, stop)
 
     return run
 
 
 def new_status(backend: Gpu, plan: LookupPlan) -> DeviceArray | int:
-    """A word for kernels to lower, or null if no index can be bad: reading it means waiting."""
+    """Ones for kernels to lower, or null if no index can be bad: reading it means waiting."""
     may_fail = indexmath.may_refuse(plan.size, plan.mode)
-    return backend.filled((), np.dtype(np.int64), 0xFF) if may_fail else 0
+    return backend.filled((2,), PAIR.dtype, 0xFF)[0] if may_fail else 0  # room for any unit
 
 
 def bad_position(status: DeviceArray | int) -> int:
     position = status.item() if isinstance(status, DeviceArray) else -1
-    return ALL_GOOD if position < 0 else position
+    return ALL_GOOD if position == -1 else position
 
 
 def row_reading(backend: Gpu, plan: LookupPlan) -> Callable[..., None]:
@@ -183,9 +184,11 @@ def indexed_copy(backend: Gpu, plan: LookupPlan, action: str) -> Kernel:
     def copy(arrays: Sequence[DeviceArray]) -> int:
         table, indices, rows = arrays
         walk, axes, rank, count = by_units(math.gcd(widest, table.address, rows.address))
-        run, status = copy_rows(walk, access_to(indices), action), new_status(backend, plan)
-        arguments = axes, rank, count, table, rows, indices, plan.size, plan.stride, plan.mode
-        backend.launch(run, ceil_div(count, BLOCK * IN_FLIGHT), *arguments, status)
+        run = copy_rows(walk, access_to(indices), action, plan.mode == WRAP)
+        status, batch = new_status(backend, plan), BLOCK * IN_FLIGHT
+        span = batch * ceil_div(count, batch * backend.queue.card.most_blocks)
+        arguments = axes, rank, count, span, table, rows, indices, plan.size, plan.stride, plan.mode
+        backend.launch(run, ceil_div(count, span), *arguments, status)
         return ALL_GOOD if bad_position(status) == ALL_GOOD else check(arrays)
 
     return copy

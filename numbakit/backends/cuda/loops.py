@@ -22,7 +22,6 @@ from numbakit.cells.recurrence import STATE
 from numbakit.indexmath import ceil_div, chunk, prepare_divisor
 
 _MOST_PARAMETERS = 512
-_MOST_HOISTED = 5  # pieces of a loop, whose addresses can all wait in registers
 _COUNTER_BYTES = 128  # a cache line for each team
 _BYTE = np.dtype(np.uint8)
 
@@ -110,7 +109,7 @@ class _Writer:
             by_units = bool(stage.kernel and stage.kernel.by_units)
             code += [self._sweep(next(sweep_numbers), s, by_units) for s in teams.sweeps_of(stage)]
             code.append(_MEET)
-        if len(code) > _MOST_HOISTED:
+        if teams.is_crowded(stages):
             code = [f"thread = anew(thread){piece}" for piece in code]
         numbers = range(len(plan.shares))
         matrices = [f"{name}{n}" for n in numbers for name in ("matrix", "down", "across")]

@@ -61,6 +61,15 @@ def unit_bits(width: int, members: int) -> int:
     return (ceil_div(width, members) - 1).bit_length()
 
 
+def is_crowded(stages: Sequence[Stage]) -> bool:
+    """Whether the addresses of all its products and sweeps would fill the registers."""
+    return len(products_of(stages)) + sum(len(sweeps_of(stage)) for stage in stages) > 3
+
+
+def tiles_for(stages: Sequence[Stage], itemsize: int) -> list[tuple[int, int]]:
+    return _TILES[itemsize][: 3 if is_crowded(stages) else None]
+
+
 def products_of(stages: Sequence[Stage]) -> list[Product]:
     return [product for stage in stages for product in stage.products]
 
@@ -119,7 +128,7 @@ def _plan(stages: Sequence[Stage], layout: _Layout, rows: int, room: int) -> Pla
     if layout.is_resident:
         room -= sum(layout.columns(each, 1) * layout.line(each) for each in products)
     for product in products:
-        tiles, own_room = _TILES[layout.itemsize], room // len(products)
+        tiles, own_room = tiles_for(stages, layout.itemsize), room // len(products)
         fitting = filter(None, (layout.share(product, tile, own_room) for tile in tiles))
         if not (share := min(fitting, key=lambda share: share.cycles, default=None)):
             return None
