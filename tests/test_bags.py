@@ -70,7 +70,7 @@ def check(actual, expected, dtype, reduce):
     return np.testing.assert_allclose(actual, expected, tolerance, tolerance * 16)
 
 
-@seeds(60, 3)
+@seeds(60, 1)
 @reductions
 def test_random_bags(seed, reduce):
     rng, mode = np.random.default_rng(seed), MODES[seed % 5]

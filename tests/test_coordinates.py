@@ -87,7 +87,7 @@ def seeds(count, quick):
     return pytest.mark.parametrize("seed", [*range(quick), *slow(range(quick, count))])
 
 
-@seeds(90, 6)
+@seeds(90, 3)
 def test_gather(seed):
     case = Case(seed, ["f4"] if seed < 6 else MOVED_DTYPES)
     table = random_array(case.rng, case.shape, case.dtype)
@@ -105,7 +105,7 @@ def test_gather(seed):
     out.assert_intact()
 
 
-@seeds(50, 2)
+@seeds(50, 1)
 @pytest.mark.parametrize("reduce", ["set", "sum", "max", "min"])
 def test_scatter(seed, reduce):
     dtypes = {"set": MOVED_DTYPES, "sum": ["f4", "i2", "c8", "f2", "g"]}.get(reduce, REALS)
@@ -124,7 +124,7 @@ def test_scatter(seed, reduce):
     target.assert_intact()
 
 
-@seeds(20, 2)
+@seeds(20, 1)
 def test_the_gradient_and_scatter_add(seed):
     case = Case(seed, ["f4"] if seed < 2 else ["f8", "i4", "f2"])
     rows, expected = random_array(case.rng, case.rows_shape, case.dtype), np.zeros(case.shape)

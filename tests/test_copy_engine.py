@@ -149,6 +149,7 @@ def test_extra_memory_is_small(layout):
         assert peak_bytes(call) < x.nbytes / 20
 
 
+@pytest.mark.slow
 def test_new_shapes_need_a_bounded_number_of_kernels(rng):
     def kernels():
         return sum(type(thing) is Routine for thing in gc.get_objects())

@@ -149,6 +149,7 @@ def test_every_row_width(rng):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("count", "rows"), [(3, 101), (8, 40), (21, 19), (300, 1)])
 @pytest.mark.large
+@pytest.mark.slow
 def test_narrow_columns(rng, count, rows, mode):
     for width in range(1, 18):
         case = random_case(rng, (rows, 70, width), (count,), 1, mode=mode)

@@ -153,6 +153,7 @@ def test_matrices_that_are_made_or_shared(weight_dtype, rng):
 
 
 @pytest.mark.parametrize(("weight_dtype", "share"), [("int8", 0.27), ("float16", 0.52)])
+@pytest.mark.slow
 def test_no_float32_copy_is_kept(weight_dtype, share):
     def held(make):
         make().stream().step(np.ones(256))  # all that is cached for good

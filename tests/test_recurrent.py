@@ -43,7 +43,7 @@ def by_jax(name, sizes, weights, x, state, dy, d_state):
 
 
 @names
-@pytest.mark.parametrize("sizes", [*SIZES[:2], *slow(SIZES[2:])], ids=str)
+@pytest.mark.parametrize("sizes", [SIZES[0], *slow(SIZES[1:])], ids=str)
 def test_outputs_and_gradients_match_jax(name, sizes):
     _, weights, arguments = problem(name, sizes)
     expected = by_jax(name, sizes, weights, *arguments)

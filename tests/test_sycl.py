@@ -69,6 +69,10 @@ def test_what_does_not_run_is_named_and_writes_nothing(dpnp):
     for name, call in (
         ("scatter_add", lambda: nk.scatter_add(x, [0], 1)),
         ("gather_grad", lambda: nk.gather_grad(2 * x, [0, 1], (2, 2), out=x)),
+        ("scatter", lambda: nk.scatter(x, [0], 0)),
+        ("several axes", lambda: nk.gather(x, ([0], [1]), (0, 1))),
+        ("gather_reduce", lambda: nk.gather_reduce(x, [[0], [1]], out=x)),
+        ("gather_reduce_grad", lambda: nk.gather_reduce_grad(x, x, [[0], [1]], out=x)),
         ("LSTM", lambda: nk.LSTM(2, 2)(x)),
         ("LSTM", lambda: nk.LSTM(2, 2).to("sycl")),
         ("GRU", lambda: nk.GRU.from_state_dict(weights)),
