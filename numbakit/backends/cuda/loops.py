@@ -109,7 +109,7 @@ class _Writer:
             by_units = bool(stage.kernel and stage.kernel.by_units)
             code += [self._sweep(next(sweep_numbers), s, by_units) for s in teams.sweeps_of(stage)]
             code.append(_MEET)
-        if teams.is_crowded(stages):
+        if len(stages) > 1 or teams.is_crowded(stages):  # their addresses must not all be held
             code = [f"thread = anew(thread){piece}" for piece in code]
         numbers = range(len(plan.shares))
         matrices = [f"{name}{n}" for n in numbers for name in ("matrix", "down", "across")]
