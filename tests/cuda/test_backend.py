@@ -1,6 +1,7 @@
 """What is particular to the GPU: its routes, its memory and its errors."""
 
 import ctypes
+import functools
 import gc
 import pickle
 
@@ -132,7 +133,11 @@ def test_a_loop_reads_strided_weights_anew(gpu, rng):
 
 
 def test_a_long_input_goes_in_chunks(gpu, rng, monkeypatch):
-    monkeypatch.setattr("numbakit.backends.cuda.backend._WORKSPACE_ITEMS", 128)
+    from numbakit.backends.cuda import backend
+
+    monkeypatch.setattr(backend, "_WORKSPACE_ITEMS", 128)
+    # A backend keeps that size, so these must neither be reused nor outlive the test.
+    monkeypatch.setattr(backend, "_backend", functools.cache(backend.CudaBackend))
     host, x = nk.GRU(3, 5, bidirectional=True, dtype="f8"), rng.standard_normal((9, 2, 3))
     for lengths in (None, gpu.to_device(np.array([9, 4]))):
         y = host.to("cuda")(gpu.to_device(x), lengths=lengths)[0]
