@@ -149,9 +149,13 @@ def test_a_huge_bag_is_shared_out_and_its_rows_are_never_stored(monkeypatch):
     table, indices = np.ones((100, 3), "f4"), np.zeros(1 << 20, np.int64)
     assert peak_bytes(lambda: nk.gather_reduce(table, indices, [0, 1, len(indices)])) < 50_000
     shares = []
-    monkeypatch.setattr(bags, "fold_rows", lambda *given: shares.extend(given[3][:, 0]))
+
+    def note(pairs, rows, shared, spares, fold, replaces):
+        shares.extend(spares[shared[0] >= 0, 0])
+
+    monkeypatch.setattr(bags, "fold_rows", note)
     nk.gather_reduce(table, indices, [0, 1, len(indices)])
-    assert max(shares) == len(indices) / 64
+    assert shares == [len(indices) / 64] * 63
 
 
 @pytest.mark.large
