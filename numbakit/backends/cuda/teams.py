@@ -61,9 +61,14 @@ def unit_bits(width: int, members: int) -> int:
     return (ceil_div(width, members) - 1).bit_length()
 
 
+def _pieces(stages: Sequence[Stage]) -> int:
+    """The products and sweeps of a step, each of which would be a launch of its own."""
+    return len(products_of(stages)) + sum(len(sweeps_of(stage)) for stage in stages)
+
+
 def is_crowded(stages: Sequence[Stage]) -> bool:
     """Whether the addresses of all its products and sweeps would fill the registers."""
-    return len(products_of(stages)) + sum(len(sweeps_of(stage)) for stage in stages) > 3
+    return _pieces(stages) > 3
 
 
 def tiles_for(stages: Sequence[Stage], itemsize: int) -> list[tuple[int, int]]:
@@ -154,10 +159,9 @@ def possible_plans(stages: Sequence[Stage], rows: int, itemsize: int, card: Card
 @functools.lru_cache(maxsize=1024)
 def best_plan(stages: tuple[Stage, ...], rows: int, itemsize: int, card: Card) -> Plan | None:
     """None if a step takes so long that Python keeps ahead of it, with cuBLAS's faster products."""
-    launches = len(products_of(stages)) + sum(len(sweeps_of(stage)) for stage in stages)
     possible = possible_plans(stages, rows, itemsize, card)
     best = min(possible, key=lambda plan: plan.cycles, default=None)
-    return best if best and best.cycles <= launches * _LAUNCH else None
+    return best if best and best.cycles <= _pieces(stages) * _LAUNCH else None
 
 
 _ARRIVE_AND_WAIT = """{
