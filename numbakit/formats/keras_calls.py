@@ -1,20 +1,17 @@
-"""The layers in a Keras config, and the states and masks that its models call them with."""
+"""The states and masks that a Keras model calls a layer with."""
 
 import functools
+import itertools
 import re
-from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.core.lazy import lazy
 from numbakit.formats import origins
+from numbakit.formats.keras_config import Entry, Place, class_of
 from numbakit.formats.origins import FED, STORED, ZERO, Origin, Step, among, given
 from numbakit.formats.reading import decoding
-
-Entry = dict[str, Any]  # a layer in config.json: its "module", "class_name" and "config"
 
 # These take their elements from one argument, which may be a list.
 _SELECTING = {
@@ -26,49 +23,13 @@ _ELEMENTWISE = {"Add": np.add, "Subtract": np.subtract, "Multiply": np.multiply,
 _ELEMENTWISE |= {"Negative": np.negative, "Divide": np.divide, "TrueDivide": np.divide}
 _KEEPING_ZERO = {"Sum", "Mean", "Max", "Min", "Relu", "relu", "tanh", "linear"}
 _FILLS = {"ZerosLike": ZERO, "OnesLike": origins.of_array(1), "Shape": STORED, "Size": STORED}
-
-
-def class_of(entry: Entry) -> str:
-    """A user's class keeps its module, so that it is never taken for one of Keras's."""
-    module, name = str(entry["module"]), str(entry["class_name"])
-    return name if module.partition(".")[0] == "keras" else f"{module}.{name}"
-
-
-@dataclass(eq=False)
-class Place:
-    """A layer in one model. A shared layer has several places."""
-
-    entry: Entry
-    group: str  # the path of its weights, which Keras names by class, not by `name`
-    outer: "Place | None" = None
-
-    @property
-    def name(self) -> str:
-        return str(self.entry["config"].get("name"))
-
-    @property
-    def calls(self) -> list[dict[str, Any]]:
-        return self.entry.get("inbound_nodes", [])
-
-    @lazy
-    def inner(self) -> list["Place"]:
-        config, seen, places = self.entry["config"], Counter[str](), []
-        if self.entry["class_name"] == "TimeDistributed":
-            return [Place(config["layer"], f"{self.group}/layer", self)]
-        layers = config.get("layers") if isinstance(config, dict) else None
-        for layer in layers if isinstance(layers, list) else ():
-            if isinstance(layer, dict) and "class_name" in layer:
-                name = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer["class_name"])
-                name, count = name.lower(), seen[name.lower()]
-                seen[name] += 1
-                path = f"{self.group}/layers/{name}" + (f"_{count}" if count else "")
-                places.append(Place(layer, path.lstrip("/"), self))
-        return places
-
-    def walk(self) -> Iterator["Place"]:
-        yield self
-        for place in self.inner:
-            yield from place.walk()
+_FILLS |= {"Zeros": ZERO, "Ones": origins.of_array(1)}
+_FROM_TENSORFLOW = {"Concat": "Concatenate", "Getitem": "GetItem", "ReduceSum": "Sum"}
+# An .h5 file does not say which classes are Keras's. These have weights.
+_WEIGHTED_BUILT_IN = re.compile(
+    r"(Einsum)?Dense|Embedding|PReLU|TimeDistributed|Bidirectional|(Simple)?RNN|(CuDNN)?(LSTM|GRU)"
+    r"|\w*Conv(LSTM)?\dD\w*|(Batch|Layer|Group)?Normalization|(MultiHead|Additive)?Attention"
+)
 
 
 class _Call(NamedTuple):
@@ -79,8 +40,11 @@ class _Call(NamedTuple):
 def check_calls(place: Place, weighted: set[str], has_dropout: bool) -> None:
     """`weighted` has the groups of the layers that have weights directly in them."""
     step_to = functools.partial(_step_to, weighted)
-    with decoding("config.json"):
-        states = [origins.trace(each, step_to) for each in _passed(place, "initial_state", 1)]
+    with decoding("its config"):
+        # Keras 2 lists the states after the input.
+        listed = [each for call in place.calls for each in _operands(call["args"][:1], place)[1:]]
+        starts = [*listed, *_passed(place, "initial_state", 1)]
+        states = [origins.trace(each, step_to) for each in starts]
         masks = [origins.trace(each, step_to) for each in _passed(place, "mask", 2)]
         is_training = any(each != ZERO for each in _passed(place, "training", 3))
     if not all(state.is_fed_or_zero for state in states):
@@ -115,10 +79,16 @@ def _operands(argument: Any, place: Place) -> list[Hashable]:
     match argument:
         case {"class_name": "__keras_tensor__", "config": {"keras_history": [name, *_]}}:
             return [_named(name, place.outer)]
+        case ["_CONSTANT_VALUE", -1, value, *_]:  # this and the next are Keras 2's
+            return _operands(value, place)
+        case [str(name), int(), int(), *_]:
+            return [_named(name, place.outer)]
         case {"class_name": "__tensor__" | "__numpy__", "config": {"value": value}}:
             return [origins.of_array(value)]
         case {"class_name": "__tuple__", "config": {"value": items}} | [*items]:
             return [each for item in items for each in _operands(item, place)]
+        case {"class_name": "__tuple__", "items": items}:
+            return _operands(items, place)
         case {"class_name": _}:
             return [STORED]
         case dict():
@@ -127,7 +97,12 @@ def _operands(argument: Any, place: Place) -> list[Hashable]:
 
 
 def _named(name: str, model: Any) -> Place:
-    return next(place for place in model.inner if place.entry.get("name") == name)
+    """Keras 2 repeats a shared layer's calls in every model that has it."""
+    root = model
+    while root.outer:
+        root = root.outer
+    places = itertools.chain(model.inner, root.walk())
+    return next(place for place in places if place.entry.get("name") == name)
 
 
 def _ends(names: Any, model: Place) -> list[Place]:
@@ -154,7 +129,7 @@ def _step_to(weighted: set[str], value: Any) -> Step:
 
 
 def _step_through(call: _Call, weighted: set[str]) -> Step:
-    place, kind = call.place, class_of(call.place.entry)
+    place, kind = call.place, _operation_of(call.place.entry)
     arguments = place.calls[call.number]
     positional = _operands(arguments["args"], place)
     operands = positional + _operands(arguments["kwargs"], place)
@@ -162,7 +137,9 @@ def _step_through(call: _Call, weighted: set[str]) -> Step:
         return given(_FILLS[kind])
     if kind == "FullLike":
         return among, operands[1:2] or [STORED]
-    if kind == "Functional":
+    if kind == "Fill":
+        return among, _operands(arguments["kwargs"].get("value"), place) or [STORED]
+    if kind in ("Functional", "Model"):
         return among, _ends(place.entry["config"]["output_layers"], place)
     if kind in _SELECTING:
         return among, _operands(arguments["args"][:1], place) or operands
@@ -172,9 +149,21 @@ def _step_through(call: _Call, weighted: set[str]) -> Step:
         return functools.partial(_elementwise, kind), positional or operands
     if (place.entry["config"]["activation"] if kind == "Activation" else kind) in _KEEPING_ZERO:
         return origins.linear, operands
-    if "." in kind and place.group in weighted:  # its code may return a learned state as it is
+    is_custom = "." in kind if "module" in place.entry else not _WEIGHTED_BUILT_IN.fullmatch(kind)
+    if is_custom and place.group in weighted:  # its code may return a learned state as it is
         return among, [*operands, STORED]
     return origins.product if kind == "Matmul" else origins.blended, operands
+
+
+def _operation_of(entry: Entry) -> str:
+    """Keras 2 wraps TensorFlow's functions in layers. They get the names of Keras 3's."""
+    kind, config = class_of(entry), entry["config"]
+    if kind in ("TFOpLambda", "SlicingOpLambda"):
+        name = config["function"].rpartition(".")[2].title().replace("_", "")
+        return str(_FROM_TENSORFLOW.get(name, name))
+    if kind == "TensorFlowOpLayer" and config["node_def"]["op"] in _FILLS:
+        return str(config["node_def"]["op"])
+    return kind
 
 
 def _elementwise(kind: str, operands: list[Origin]) -> Origin:

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from numbakit.formats.reading import Found, check_stored, decoding
-from numbakit.formats.state_dicts import check_not_a_shard, layers_among
+from numbakit.formats.reading import Contents, check_stored, decoding
+from numbakit.formats.state_dicts import contents_of
 
 
 @contextlib.contextmanager
-def layers_in(path: Path) -> Iterator[Found]:
-    check_not_a_shard(path)
+def opened(path: Path) -> Iterator[Contents]:
     with decoding():
         archive = zipfile.ZipFile(path)
     with archive:
@@ -23,7 +22,7 @@ def layers_in(path: Path) -> Iterator[Found]:
         if any(b"PK\1\2" in member.comment for member in archive.infolist()):
             raise ValueError("the list of its arrays is damaged")
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-        yield layers_among(keys, functools.partial(_read, archive))
+        yield contents_of({key: functools.partial(_read, archive, key) for key in keys}, path)
 
 
 def _read(archive: zipfile.ZipFile, key: str) -> np.ndarray:

@@ -1,25 +1,39 @@
-"""ONNX's LSTM and GRU nodes."""
+"""ONNX's recurrent nodes, and its stored tensors."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakit.core.extras import require
 from numbakit.formats import reading
-from numbakit.formats.onnx_graph import Graph
+from numbakit.formats.onnx_activations import activations_of
+from numbakit.formats.onnx_graph import Graph, dequantized
 from numbakit.formats.onnx_lengths import is_full_length
 from numbakit.formats.onnx_origins import Origins
 from numbakit.formats.origins import FED
-from numbakit.formats.reading import LAYERS, OUR_GATES, Found, Loaded, decoding
+from numbakit.formats.reading import OUR_GATES, Arrays, Contents, Found, Loaded, Options, decoding
 
-_INPUTS = {"GRU": ["X", "W", "R", "B", "sequence_lens", "initial_h"]}
-_INPUTS["LSTM"] = [*_INPUTS["GRU"], "initial_c", "P"]
-_GATES = {"LSTM": "iofc", "GRU": "zrn"}
-_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
+
+class _Operator(NamedTuple):
+    kind: str
+    inputs: tuple[str, ...]
+    domains: tuple[str, ...] = ("", "ai.onnx")
+
+
+_INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h"
+_LSTM_INPUTS = *_INPUTS, "initial_c", "P"
+_SCALES = "W_scale", "W_zero_point", "R_scale", "R_zero_point"
+_OPERATORS = {
+    "RNN": _Operator("RNN", _INPUTS),
+    "GRU": _Operator("GRU", _INPUTS),
+    "LSTM": _Operator("LSTM", _LSTM_INPUTS),
+    "DynamicQuantizeLSTM": _Operator("LSTM", (*_LSTM_INPUTS, *_SCALES), ("com.microsoft",)),
+}
+_GATES = {"LSTM": "iofc", "GRU": "zrn", "RNN": "h"}
 _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "direction": ("forward", "reverse", "bidirectional"),
     "layout": (0, 1),
@@ -27,13 +41,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "clip": (None,),
 }
 _OWN_ATTRIBUTES = {"LSTM": "input_forget", "GRU": "linear_before_reset"}
-_ATTRIBUTES = {"direction", "layout", "clip", "hidden_size", "activations"}
-# Sigmoid and tanh have no parameters, and the first operator set could leave out Y.
-_ATTRIBUTES |= {"activation_alpha", "activation_beta", "output_sequence"}
+_ATTRIBUTES = {"direction", "layout", "clip", "hidden_size"}
+_ATTRIBUTES |= {"activations", "activation_alpha", "activation_beta"}
+_ATTRIBUTES |= {"output_sequence"}  # the first operator set could leave out Y
 
 
 @contextlib.contextmanager
-def layers_in(path: Path) -> Iterator[Found]:
+def opened(path: Path) -> Iterator[Contents]:
     onnx, inliner = require("onnx", extra="onnx"), require("onnx.inliner", extra="onnx")
     with decoding():
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -42,18 +56,40 @@ def layers_in(path: Path) -> Iterator[Found]:
             model = inliner.inline_local_functions(model)
     if not model.opset_import:  # it follows the graph, and a file cut before it still parses
         raise ValueError("the file is truncated or in another format: it names no operator set")
-    nodes = list(Graph(onnx, model.graph, path.parent).nodes())
-    found: Found = [
-        (_name(node), functools.partial(_build, node, graph, model))
-        for node, graph in nodes
-        if node.op_type in (*LAYERS, "DynamicQuantizeLSTM")
+    graph = Graph(onnx, model.graph, path)
+    yield Contents(lambda: _layers(graph, model), lambda: _arrays(graph))
+
+
+def _layers(main: Graph, model: Any) -> list[Found]:
+    found = [
+        Found(_name(node), functools.partial(_build, node, graph, model), node.op_type == "RNN")
+        for node, graph in main.nodes()
+        if node.op_type in _OPERATORS
     ]
     if not found:
-        raise ValueError(
-            "it has no LSTM or GRU node (an exporter may have spelled one out as a Loop or as "
-            f"plain operators; it has {sorted({str(node.op_type) for node, _ in nodes})})"
+        operators = sorted({str(node.op_type) for node, _ in main.nodes()})
+        raise reading.no_layer(
+            f"LSTM or GRU node, nor an RNN one, only {operators}. If an exporter spelled one out "
+            "in those, load the file that it was exported from"
         )
-    yield found
+    return found
+
+
+def _arrays(main: Graph) -> Arrays:
+    """The initializers. Some exporters write none, and keep every weight in a Constant node."""
+    stored = [
+        (graph, tensor.name)
+        for graph in main.walk()
+        for tensor in (
+            *graph.proto.initializer,
+            *(s.values for s in graph.proto.sparse_initializer),
+        )
+    ] or [(graph, node.output[0]) for node, graph in main.nodes() if node.op_type == "Constant"]
+    unique = reading.numbered(name for _, name in stored)
+    return {
+        key: functools.partial(graph.constant, name, repr(name))
+        for key, (graph, name) in zip(unique, stored, strict=True)
+    }
 
 
 def _spell_out_defaults(model: Any) -> None:
@@ -72,25 +108,42 @@ def _name(node: Any) -> str:
     return str(next(filter(None, [node.name, *node.output]), node.op_type))
 
 
-def _build(node: Any, graph: Graph, model: Any) -> Loaded:
-    kind = node.op_type
-    if node.domain not in ("", "ai.onnx") or kind not in LAYERS:
-        raise reading.unsupported("operator", f"{node.domain}.{kind}", "ONNX's own LSTM and GRU")
+def _build(node: Any, graph: Graph, model: Any, stated: Options) -> Loaded:
+    kind, roles, domains = _OPERATORS[node.op_type]
+    if node.domain not in domains:
+        raise reading.unsupported("operator", f"{node.domain}.{node.op_type}", "ONNX's own")
     attributes = _checked_attributes(kind, graph.attributes(node))
-    roles = _INPUTS[kind]
     if surplus := list(filter(None, node.input[len(roles) :])):
-        raise ValueError(f"it has the inputs {surplus} beyond those of ONNX's {kind}, {roles}")
+        raise ValueError(f"it has the inputs {surplus} beyond those of {node.op_type}, {roles}")
     inputs = {role: name for role, name in zip(roles, node.input, strict=False) if name}
     origins = Origins(model, graph, node)
     _check_states(inputs, origins)
     _check_lengths(inputs, origins, time_axis=attributes["layout"])
     tensors = {role: graph.constant(inputs[role], role) for role in "WRBP" if role in inputs}
-    weights = _keyed_weights(kind, tensors, attributes)
-    options = {"batch_first": attributes["layout"] == 1}
-    options["reverse"] = attributes["direction"] == "reverse"
-    if kind == "GRU":
-        options["reset_after"] = bool(attributes.get("linear_before_reset"))
-    return LAYERS[kind].from_state_dict(weights, **options)
+    for role in "WR":
+        if role not in tensors or tensors[role].ndim != 3:
+            raise ValueError(f"{role} must be given, with 3 axes")
+        if f"{role}_scale" in roles:
+            tensors[role] = _widened(tensors[role], role, inputs, graph)
+    ends = ["_l0", "_l0_reverse"] if attributes["direction"] == "bidirectional" else ["_l0"]
+    recorded = {
+        "batch_first": attributes["layout"] == 1,
+        "reverse": attributes["direction"] == "reverse",
+        "reset_after": bool(attributes.get("linear_before_reset")),
+        "cell_clip": None,
+        **activations_of(kind, attributes, directions=len(ends)),
+    }
+    weights = _keyed_weights(kind, tensors, attributes.get("hidden_size"), ends)
+    return reading.layer_of(kind, weights, stated | recorded)
+
+
+def _widened(matrix: np.ndarray, role: str, inputs: dict[str, str], graph: Graph) -> np.ndarray:
+    """onnxruntime stores it transposed, with a scale for each direction or for each unit."""
+    parts = f"{role}_scale", f"{role}_zero_point"
+    factors = [graph.constant(inputs.get(part, part), part) for part in parts]
+    with decoding(" or ".join(parts)):
+        scale, zero_point = (each.reshape(len(matrix), 1, -1) for each in factors)
+        return dequantized(matrix, scale, zero_point).swapaxes(1, 2)
 
 
 def _check_states(inputs: dict[str, str], origins: Origins) -> None:
@@ -113,26 +166,18 @@ def _check_lengths(inputs: dict[str, str], origins: Origins, time_axis: int) -> 
 
 
 def _checked_attributes(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(attributes.keys() - {*_ATTRIBUTES, _OWN_ATTRIBUTES[kind]}):
+    if unknown := sorted(attributes.keys() - {*_ATTRIBUTES, _OWN_ATTRIBUTES.get(kind)}):
         raise ValueError(f"it has the attributes {unknown}, which numbakit does not know")
     for name, choices in _CHOICES.items():
         if attributes.setdefault(name, choices[0]) not in choices:
             raise reading.unsupported(name, attributes[name], " or ".join(map(repr, choices)))
-    usual = _ACTIVATIONS[kind]
-    activations = attributes.get("activations", usual)
-    if [str(name).lower() for name in activations] not in (usual, usual * 2):
-        raise reading.unsupported("activations", activations, usual)
     return attributes
 
 
 def _keyed_weights(
-    kind: str, tensors: dict[str, np.ndarray], attributes: dict[str, Any]
+    kind: str, tensors: dict[str, np.ndarray], hidden: Any, ends: list[str]
 ) -> dict[str, np.ndarray]:
-    for role in "WR":
-        if role not in tensors or tensors[role].ndim != 3:
-            raise ValueError(f"{role} must be given, with 3 axes")
-    ends = ["_l0", "_l0_reverse"] if attributes["direction"] == "bidirectional" else ["_l0"]
-    hidden, inputs = attributes.get("hidden_size", tensors["R"].shape[2]), tensors["W"].shape[2]
+    hidden, inputs = tensors["R"].shape[2] if hidden is None else hidden, tensors["W"].shape[2]
     if not isinstance(hidden, int) or hidden != tensors["R"].shape[2]:
         raise ValueError(f"hidden_size = {hidden!r}, but R has shape {tensors['R'].shape}")
     rows = len(_GATES[kind]) * hidden

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.formats.onnx_tensors import array_of
 from numbakit.formats.reading import decoding
 
 # A computed value may be this many times the largest stored tensor: a bias can serve as both
@@ -30,10 +31,25 @@ def _reshape(x: np.ndarray, shape: Any, allowzero: int = 0) -> Any:
     return x.reshape([size if size or allowzero else x.shape[n] for n, size in enumerate(shape)])
 
 
+def dequantized(x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
+    """`scale` and `zero_point` must broadcast to `x`, which so bounds the result's size."""
+    scale, zero_point = (np.broadcast_to(each, x.shape) for each in (scale, zero_point))
+    return np.asarray((x.astype(np.float32) - zero_point.astype(np.float32)) * scale, scale.dtype)
+
+
+def _dequantize(x: Any, scale: Any, zero_point: Any = None, axis: int = 1, **unused: int) -> Any:
+    if any(unused.values()):  # blocks, or another type of result
+        raise ValueError(f"numbakit does not evaluate its attributes {unused}")
+    shape = [-1 if n == axis % x.ndim else 1 for n in range(x.ndim)]
+    zero_point = _ZERO if zero_point is None else zero_point
+    return dequantized(x, scale.reshape(shape), zero_point.reshape(shape))
+
+
 # Each takes the inputs by position and the attributes by name, so it serves every operator set.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to, **_: x.astype(to),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "DequantizeLinear": _dequantize,
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
     "Identity": lambda x: x,
     "Reshape": _reshape,
@@ -52,10 +68,10 @@ class Graph:
     """A graph or a subgraph, which also sees the names of the graphs around it."""
 
     def __init__(
-        self, onnx: Any, proto: Any, folder: Path, outer: "Graph | None" = None, owner: Any = None
+        self, onnx: Any, proto: Any, path: Path, outer: "Graph | None" = None, owner: Any = None
     ) -> None:
         """A subgraph is an attribute of `owner`, a node in the `outer` graph."""
-        self.onnx, self.proto, self._folder = onnx, proto, folder
+        self.onnx, self.proto, self._path = onnx, proto, path
         self.outer, self.owner = outer, owner
         self._own: dict[str, Any] = dict.fromkeys(value.name for value in proto.input)
         self._own |= {tensor.name: tensor for tensor in proto.initializer}
@@ -64,7 +80,7 @@ class Graph:
         self._values: dict[str, np.ndarray] = {}
         self._largest = 1
         self.subgraphs = [
-            Graph(onnx, attribute.g, folder, self, node)
+            Graph(onnx, attribute.g, path, self, node)
             for node in proto.node
             for attribute in node.attribute
             if attribute.HasField("g")
@@ -76,6 +92,11 @@ class Graph:
             yield node, self
             for subgraph in self.subgraphs_of(node):
                 yield from subgraph.nodes()
+
+    def walk(self) -> Iterator["Graph"]:
+        yield self
+        for subgraph in self.subgraphs:
+            yield from subgraph.walk()
 
     def subgraphs_of(self, node: Any) -> list["Graph"]:
         return [graph for graph in self.subgraphs if graph.owner.output == node.output]
@@ -102,7 +123,7 @@ class Graph:
     def plain(self, value: Any) -> Any:
         """Tensors as arrays, and text as strings."""
         if isinstance(value, self.onnx.TensorProto):
-            array = self.onnx.numpy_helper.to_array(value, str(self._folder))
+            array = array_of(self.onnx, value, self._path)
             self._largest = max(self._largest, array.size)
             return array
         if isinstance(value, list):
@@ -116,8 +137,7 @@ class Graph:
             if isinstance(source, self.onnx.SparseTensorProto):
                 raise ValueError(f"it needs {name!r}, which is stored as a sparse tensor")
             if isinstance(source, self.onnx.TensorProto):
-                with decoding(f"the data of {name!r}"):
-                    self._values[name] = self.plain(source)
+                self._values[name] = self.plain(source)
             else:
                 self._values[name] = self._evaluate(source)
         return self._values[name]

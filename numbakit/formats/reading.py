@@ -1,19 +1,71 @@
 """What the formats share."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakit.rnn.built_in import GRU, LSTM, RNN
 
 Loaded = LSTM | GRU | RNN
-Build = Callable[[], Loaded]
-Found = list[tuple[str, Build]]  # a file's layers by name, which can be built while it is open
+Options = dict[str, Any]
+Arrays = dict[str, Callable[[], np.ndarray]]  # each is read when it is called
 
 LAYERS: dict[str, type[Loaded]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
-OUR_GATES = {"LSTM": "ifco", "GRU": "rzn"}
+OUR_GATES = {"LSTM": "ifco", "GRU": "rzn", "RNN": "h"}
+OPTIONS = {
+    field.name: field
+    for kind in LAYERS.values()
+    for field in dataclasses.fields(kind._options_type)
+}
+# The tensors decide these. Other claims are only compared, so they allocate nothing.
+IMPLIED = (
+    "input_size",
+    "hidden_size",
+    "num_layers",
+    "proj_size",
+    "bias",
+    "bidirectional",
+    "peepholes",
+)
+_ARRAYS = "nk.load_arrays reads its weights"
+
+
+class Found(NamedTuple):
+    """A layer that is not yet built, so that one that we refuse does not block the others."""
+
+    name: str
+    build: Callable[[Options], Loaded]  # from the options that the caller states
+    is_plain: bool  # an RNN without gates
+
+
+class Contents(NamedTuple):
+    """What can be asked of a file while it is open."""
+
+    layers: Callable[[], list[Found]]  # at least one
+    arrays: Callable[[], Arrays]
+
+
+def layer_of(kind: str, weights: dict[str, np.ndarray], options: Options) -> Loaded:
+    """With those options that this kind has, and that its weights leave open."""
+    fields = dataclasses.fields(LAYERS[kind]._options_type)
+    taken = {field.name for field in fields if field.name not in IMPLIED} & options.keys()
+    return LAYERS[kind].from_state_dict(weights, **{name: options[name] for name in taken})
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """A repeated name gets #2, #3 and so on."""
+    taken: dict[str, None] = {}
+    for name in names:
+        unique, count = name, 1
+        while unique in taken:
+            count += 1
+            unique = f"{name}#{count}"
+        taken[unique] = None
+    return list(taken)
 
 
 @contextlib.contextmanager
@@ -37,18 +89,25 @@ def check_stored(key: str, shape: Sequence[int], itemsize: int, stored: int) -> 
 def as_weight(array: np.ndarray, key: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     # Narrower types are quantised, by scales that are kept elsewhere.
     if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-        raise not_floats(key, array.dtype)
+        raise ValueError(f"{key} holds {array.dtype}, not floats of 16, 32 or 64 bits")
     if shape is not None and array.shape != shape:
         raise ValueError(f"{key} has shape {array.shape}, but the layer's sizes call for {shape}")
     return array
 
 
-def not_floats(key: str, dtype: object) -> ValueError:
-    return ValueError(f"{key} holds {dtype}, not floats of 16, 32 or 64 bits")
+def no_such_dtype(key: str, dtype: object) -> ValueError:
+    return ValueError(f"{key} holds {dtype}, which NumPy lacks; save it as float32")
+
+
+def no_layer(finding: str) -> ValueError:
+    return ValueError(f"it has no {finding}; {_ARRAYS}")
 
 
 def unsupported(option: str, value: object, supported: object) -> ValueError:
-    return ValueError(f"{option} = {value!r} is not supported; numbakit computes only {supported}")
+    return ValueError(
+        f"{option} = {value!r} is not supported, only {supported}; {_ARRAYS}, for a step function "
+        "of your own in nk.Recurrent"
+    )
 
 
 def reordered(array: np.ndarray, theirs: str, ours: str) -> np.ndarray:

@@ -1,7 +1,6 @@
 """State dicts in safetensors files, and our own format: one with the options in its metadata."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 from collections.abc import Iterator
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from numbakit.core.extras import require
-from numbakit.formats.reading import LAYERS, Build, Found, Loaded, decoding, not_floats
-from numbakit.formats.state_dicts import check_not_a_shard, is_layer_key, layers_among
+from numbakit.formats import reading
+from numbakit.formats.reading import OPTIONS, Arrays, Contents, Found, Loaded, decoding
+from numbakit.formats.state_dicts import contents_of, layers_among, with_tied
 from numbakit.rnn.quantizing import as_weight_dtype
 from numbakit.rnn.saving import (
     CHECKSUM_KEY,
@@ -25,47 +25,72 @@ from numbakit.rnn.saving import (
     checksum_of,
 )
 
-# The tensors decide these. The metadata's claims are only compared, so they allocate nothing.
-_IMPLIED = (
-    "input_size",
-    "hidden_size",
-    "num_layers",
-    "proj_size",
-    "bias",
-    "bidirectional",
-    "peepholes",
-    "dtype",
-)
-
 
 @contextlib.contextmanager
-def layers_in(path: Path) -> Iterator[Found]:
-    library = require("safetensors", extra="safetensors")
+def opened(path: Path) -> Iterator[Contents]:
+    from safetensors import safe_open
+
     with decoding():
-        opened = library.safe_open(path, framework="numpy")
-    with opened as file:
+        handle = safe_open(path, framework="numpy")
+    with handle as file:
         metadata, keys = file.metadata() or {}, file.keys()
-        read = functools.partial(_read, file)
-        if VERSION_KEY not in metadata and OPTIONS_KEY not in metadata:
-            check_not_a_shard(path)
-            stored = _stored_keys(keys, metadata)
-            yield layers_among(stored, lambda key: read(stored[key]))
-            return
-        small, recorded = _weight_dtype(metadata), _recorded_options(metadata)
-        tensors = {key: _read(file, key, takes_bytes=small == "int8") for key in keys}
-        is_intact = metadata.get(CHECKSUM_KEY) in (None, checksum_of(tensors))
-        weights = _widened(tensors) if small else tensors
-        options = {name: value for name, value in recorded.items() if name not in _IMPLIED}
-        yield [
-            (name, functools.partial(_build_as_recorded, build, recorded, is_intact, small))
-            for name, build in layers_among(weights, weights.__getitem__, **options)
+        arrays: Arrays = {key: functools.partial(_read, file, key) for key in keys}
+        if VERSION_KEY in metadata or OPTIONS_KEY in metadata:
+            saved = _SavedLayer(metadata, arrays)
+            yield Contents(saved.layers, saved.arrays)
+        else:
+            yield contents_of(with_tied(arrays, metadata), path)
+
+
+class _SavedLayer:
+    """What `layer.save` wrote."""
+
+    def __init__(self, metadata: dict[str, str], arrays: Arrays) -> None:
+        self._small, self._recorded = _weight_dtype(metadata), _recorded_options(metadata)
+        tensors = {key: read() for key, read in arrays.items()}
+        self._is_intact = metadata.get(CHECKSUM_KEY) in (None, checksum_of(tensors))
+        weights = _widened(tensors, self._small) if self._small else tensors
+        self._arrays: Arrays = {key: weight.view for key, weight in weights.items()}
+
+    def arrays(self) -> Arrays:
+        self._check_intact()
+        return self._arrays
+
+    def layers(self) -> list[Found]:
+        return [
+            found._replace(build=functools.partial(self._build, found))
+            for found in layers_among(self._arrays)
         ]
 
+    def _build(self, found: Found, stated: reading.Options) -> Loaded:
+        """The file leaves nothing to be stated."""
+        layer = found.build({name: v for name, v in self._recorded.items() if name != "dtype"})
+        actual = layer.__getstate__()["options"]
+        for name, value in self._recorded.items():
+            if name not in actual:
+                raise ValueError(f"the metadata has {name} = {value!r}, no option of {layer!r}")
+            if actual[name] != value:
+                raise ValueError(
+                    f"the metadata has {name} = {value!r}, but the tensors have {actual[name]!r}"
+                )
+        self._check_intact()  # last, since the other errors say more
+        return layer if self._small is None else layer.quantize(self._small)
 
-def _widened(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _check_intact(self) -> None:
+        if not self._is_intact:
+            raise ValueError(
+                "it is damaged: its tensors do not match their checksum; if they were changed "
+                f"on purpose, drop {CHECKSUM_KEY} from the metadata"
+            )
+
+
+def _widened(tensors: dict[str, np.ndarray], small: str) -> dict[str, np.ndarray]:
     """A quantised layer's weights as float32."""
-    scaled = [key for key, array in tensors.items() if array.dtype == np.int8]
-    weights = {key: array.astype(np.float32) for key, array in tensors.items()}
+    scaled = [key for key, array in tensors.items() if array.dtype.name == small == "int8"]
+    weights = {
+        key: (array if key in scaled else reading.as_weight(array, key)).astype(np.float32)
+        for key, array in tensors.items()
+    }
     for key in scaled:
         scales, shape = weights.pop(key + SCALES, np.empty(0)), tensors[key].shape
         if len(shape) != 2 or scales.shape not in ((shape[0], 1), (1, shape[1])):
@@ -76,17 +101,11 @@ def _widened(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return weights
 
 
-def _stored_keys(keys: list[str], metadata: dict[str, str]) -> dict[str, str]:
-    """Where each tensor lies. `save_model` stores tied ones once, and notes the other keys."""
-    tied = {dropped: kept for dropped, kept in metadata.items() if is_layer_key(dropped)}
-    return dict(sorted((tied | {key: key for key in keys}).items()))
-
-
-def _read(file: Any, key: str, takes_bytes: bool = False) -> np.ndarray:
+def _read(file: Any, key: str) -> np.ndarray:
     with decoding(key):
         dtype = file.get_slice(key).get_dtype()
-    if dtype not in ("F16", "BF16", "F32", "F64") and not (takes_bytes and dtype == "I8"):
-        raise not_floats(key, dtype)
+    if dtype.startswith(("F4", "F6_", "F8_")):
+        raise reading.no_such_dtype(key, dtype)
     if dtype == "BF16":
         require("ml_dtypes", extra="safetensors")  # importing it teaches NumPy the type
     with decoding(key):
@@ -111,24 +130,6 @@ def _weight_dtype(metadata: dict[str, str]) -> str | None:
 def _recorded_options(metadata: dict[str, str]) -> dict[str, Any]:
     with decoding("the metadata"):
         recorded = {**json.loads(metadata[OPTIONS_KEY])}
-    fields = (field for kind in LAYERS.values() for field in dataclasses.fields(kind._options_type))
-    if unknown := sorted(recorded.keys() - {field.name for field in fields}):
+    if unknown := sorted(recorded.keys() - OPTIONS.keys()):
         raise ValueError(f"this numbakit has no option {unknown[0]!r}; upgrade numbakit")
     return recorded
-
-
-def _build_as_recorded(
-    build: Build, recorded: dict[str, Any], is_intact: bool, small: str | None
-) -> Loaded:
-    layer = build()
-    for name, value in layer.__getstate__()["options"].items():
-        if recorded.get(name, value) != value:
-            raise ValueError(
-                f"the metadata has {name} = {recorded[name]!r}, but the tensors have {value!r}"
-            )
-    if not is_intact:  # last, since the other errors say more
-        raise ValueError(
-            "it is damaged: its tensors do not match their checksum; if they were changed "
-            f"on purpose, drop {CHECKSUM_KEY} from the metadata"
-        )
-    return layer if small is None else layer.quantize(small)

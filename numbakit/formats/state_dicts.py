@@ -3,15 +3,13 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from numbakit.formats import reading
+from numbakit.formats.reading import OUR_GATES, Arrays, Contents, Found, Loaded, Options
 
-from numbakit.formats.reading import LAYERS, OUR_GATES, Found, Loaded, as_weight
-
-Read = Callable[[str], np.ndarray]
 Keys = dict[str, str]  # a layer's keys in the file, by their names in the layer
 
 _KEY = re.compile(
@@ -29,35 +27,49 @@ _SHARD = re.compile(r"\d[-_]?of[-_]?(?!0*1(?!\d))\d|shard[-_.]?\d", re.IGNORECAS
 _KEYS_SHOWN = 5
 
 
-def check_not_a_shard(path: Path) -> None:
-    """Only its name tells: what is left of a layer that was cut is a valid, smaller layer."""
-    if _SHARD.search(path.name) or _SHARD.search(path.resolve().name):
-        raise ValueError(
-            "it is named as one shard of several, and may hold only part of a layer; merge the "
-            "shards' tensors into one file, or rename it if it is whole"
+def contents_of(arrays: Arrays, path: Path) -> Contents:
+    def layers() -> list[Found]:
+        # Only its name tells: what is left of a layer that was cut is a valid, smaller layer.
+        if _SHARD.search(path.name) or _SHARD.search(path.resolve().name):
+            raise ValueError(
+                "it is named as one shard of several, and may hold only part of a layer; load "
+                "their index, such as model.safetensors.index.json, or rename it if it is whole"
+            )
+        return layers_among(arrays)
+
+    return Contents(layers, lambda: arrays)
+
+
+def with_tied(arrays: Arrays, metadata: dict[str, Any]) -> Arrays:
+    """Tied tensors are stored once, and the metadata has the kept key under each dropped one."""
+    tied = {
+        dropped: arrays.get(str(kept), functools.partial(_refuse_missing, dropped, kept))
+        for dropped, kept in metadata.items()
+        if _KEY.fullmatch(dropped) or str(kept) in arrays
+    }
+    return dict(sorted((tied | arrays).items()))
+
+
+def _refuse_missing(dropped: str, kept: Any) -> Any:
+    raise ValueError(f"{kept} is truncated or missing, and {dropped} is tied to it")
+
+
+def layers_among(arrays: Arrays) -> list[Found]:
+    """The rest of the model is not read."""
+    modules = _modules(arrays)
+    if not modules:
+        raise reading.no_layer(
+            "LSTM or GRU, nor a plain RNN: no key ends in 'weight_ih_l0' or 'weight_ih' "
+            f"(the first of its {len(arrays)} keys are {list(arrays)[:_KEYS_SHOWN]})"
         )
-
-
-def is_layer_key(key: str) -> bool:
-    return bool(_KEY.fullmatch(key))
-
-
-def layers_among(keys: Collection[str], read: Read, **options: Any) -> Found:
-    """`read` gives a key's tensor. It is not asked for the rest of the model."""
-    modules = _modules(keys)
-    found: Found = [
-        (prefix.removesuffix("."), functools.partial(_build, prefix, modules, keys, read, options))
+    return [
+        Found(
+            name=prefix.removesuffix("."),
+            build=functools.partial(_build, prefix, modules, arrays),
+            is_plain=_is_plain_rnn(names, arrays),
+        )
         for prefix, names in modules.items()
-        if "activation" in options or not _is_plain_rnn(names, read)  # which its keys do not tell
     ]
-    if modules and not found:
-        raise ValueError(f"it has no LSTM or GRU, only plain RNNs under {list(modules)}")
-    if not found:
-        raise ValueError(
-            "it has no LSTM or GRU: no key ends in 'weight_ih_l0' or 'weight_ih' "
-            f"(the first of its {len(keys)} keys are {list(keys)[:_KEYS_SHOWN]})"
-        )
-    return found
 
 
 def _modules(keys: Collection[str]) -> dict[str, Keys]:
@@ -88,11 +100,11 @@ def _hand_down(wrapper: str, modules: dict[str, Keys]) -> None:
         modules[inside[0]] |= modules.pop(wrapper)
 
 
-def _is_plain_rnn(names: Keys, read: Read) -> bool:
+def _is_plain_rnn(names: Keys, arrays: Arrays) -> bool:
     """`torch.nn.RNN` has the same keys, but one gate."""
     key = names.get("weight_hh_l0", names.get("weight_hh"))
     try:
-        shape = read(key).shape if key else ()
+        shape = arrays[key]().shape if key else ()
     except ValueError:  # it is reported if this layer is the one asked for
         return False
     return len(shape) == 2 and shape[0] == shape[1]
@@ -107,32 +119,32 @@ def _check_understood(prefix: str, modules: dict[str, Keys], keys: Collection[st
             )
     inner = tuple(at for at in modules if at.startswith(prefix) and at != prefix)
     rest = [key for key in keys if key.startswith(prefix) and not key.startswith(inner)]
-    unknown = [key for key in rest if not is_layer_key(key)]
+    unknown = [key for key in rest if not _KEY.fullmatch(key)]
     if not prefix.endswith(".") and "weight_ih" not in names:
         # With no module of its own, the layer lies among the rest of the model.
         unknown = [key for key in unknown if _EXTRA_PART.search(key[len(prefix) :].split(".")[0])]
     if unknown:
         raise ValueError(
             f"it also has {unknown[:_KEYS_SHOWN]}, which no standard layer has; if they do not "
-            "change what it computes, pass its other tensors to from_state_dict"
+            "change what it computes, pass its other tensors from nk.load_arrays to "
+            "from_state_dict"
         )
 
 
-def _build(
-    prefix: str,
-    modules: dict[str, Keys],
-    keys: Collection[str],
-    read: Read,
-    options: dict[str, Any],
-) -> Loaded:
-    _check_understood(prefix, modules, keys)
-    arrays = {name: as_weight(read(key), key) for name, key in modules[prefix].items()}
-    end = "" if "weight_hh" in arrays or "weight_ih" in arrays else "_l0"
-    if missing := [name + end for name in ("weight_ih", "weight_hh") if name + end not in arrays]:
+def _build(prefix: str, modules: dict[str, Keys], arrays: Arrays, stated: Options) -> Loaded:
+    _check_understood(prefix, modules, arrays)
+    weights = {name: reading.as_weight(arrays[key](), key) for name, key in modules[prefix].items()}
+    end = "" if "weight_hh" in weights or "weight_ih" in weights else "_l0"
+    if missing := [name + end for name in ("weight_ih", "weight_hh") if name + end not in weights]:
         raise ValueError(f"it lacks {missing}")
-    shape = arrays[f"weight_hh{end}"].shape
-    cells = arrays.get(f"weight_hr{end}", arrays[f"weight_hh{end}"]).shape[1:]
-    for kind in map(LAYERS.__getitem__, LAYERS if "activation" in options else OUR_GATES):
-        if len(cells) == 1 and shape[:1] == (kind._options_type.gates * cells[0],):
-            return kind.from_state_dict(arrays, **options)
+    shape = weights[f"weight_hh{end}"].shape
+    cells = weights.get(f"weight_hr{end}", weights[f"weight_hh{end}"]).shape[1:]
+    for kind, gates in OUR_GATES.items():
+        if len(cells) == 1 and shape[:1] == (len(gates) * cells[0],):
+            if kind == "RNN" and "activation" not in stated:
+                raise ValueError(
+                    "a state dict does not say whether a plain RNN used tanh or relu; state it, as "
+                    f"in nk.load(path, {prefix.removesuffix('.')!r}, activation='tanh')"
+                )
+            return reading.layer_of(kind, weights, stated)
     raise ValueError(f"weight_hh{end} has shape {shape}, which fits neither an LSTM nor a GRU")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -75,6 +75,11 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
 }
 
 
+def as_option(field: Field[Any], value: Any) -> Any:
+    check = as_flag if field.type is bool else _CHECKS.get(field.name)
+    return check(value, field.name) if check else value
+
+
 class Options:
     """What every layer has. A subclass is a frozen dataclass, whose fields are checked by name."""
 
@@ -96,8 +101,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]
-            if check := as_flag if field.type is bool else _CHECKS.get(field.name):
-                object.__setattr__(self, field.name, check(getattr(self, field.name), field.name))
+            object.__setattr__(self, field.name, as_option(field, getattr(self, field.name)))
         if self.bidirectional and self.reverse:
             raise ValueError("reverse = True is for one direction, but bidirectional = True")
 

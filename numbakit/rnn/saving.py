@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.core.extras import require
-
 FilePath = str | os.PathLike[str]
 
 FLOAT_VERSION, QUANTIZED_VERSION = 1, 2
@@ -22,15 +20,16 @@ SCALES = ".scales"  # what follows an int8 matrix's key in that of its scales
 
 def save(pickled: dict[str, Any], path: FilePath) -> None:
     """Write what a layer's `__getstate__` gives."""
+    import safetensors.numpy
+
     if (file := as_path(path)).suffix.lower() != ".safetensors":
         raise ValueError(f"path = {str(file)!r} must end in .safetensors")
-    library = require("safetensors.numpy", extra="safetensors")
     weights, small = _as_tensors(pickled["weights"]), pickled.get("weight_dtype")
     metadata = {VERSION_KEY: str(FLOAT_VERSION), OPTIONS_KEY: json.dumps(pickled["options"])}
     if small:
         metadata |= {VERSION_KEY: str(QUANTIZED_VERSION), WEIGHT_DTYPE_KEY: small}
     metadata[CHECKSUM_KEY] = checksum_of(weights)
-    _write_atomically(file, library.save(weights, metadata))
+    _write_atomically(file, safetensors.numpy.save(weights, metadata))
 
 
 def _as_tensors(weights: dict[str, Any]) -> dict[str, np.ndarray]:

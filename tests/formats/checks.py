@@ -20,6 +20,12 @@ def assert_all_near(actual, expected):
         assert_near(np.asarray(ours), np.asarray(theirs), TOLERANCE)
 
 
+def assert_computes(layer, module, torch):
+    x = torch.randn(5, 2, module.input_size)
+    with torch.no_grad():
+        assert_all_near(flat(layer(x)), flat(module(x)))
+
+
 def assert_same_layer(actual, expected):
     assert type(actual) is type(expected)
     assert repr(actual) == repr(expected)
@@ -29,9 +35,9 @@ def assert_same_layer(actual, expected):
         assert_same(weights[key], array)
 
 
-def assert_refused(path, cause, name=None):
+def assert_refused(path, cause, name=None, **options):
     with pytest.raises(ValueError, match=cause) as caught:
-        nk.load(path, name)
+        nk.load(path, name, **options)
     assert str(path) in str(caught.value)
 
 

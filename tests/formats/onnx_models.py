@@ -8,7 +8,7 @@ STEPS, BATCH, INPUTS, HIDDEN = 6, 3, 4, 5
 
 
 def random_tensors(rng, kind, directions=1, roles="WRB"):
-    rows = (4 if kind == "LSTM" else 3) * HIDDEN
+    rows = {"LSTM": 4, "GRU": 3, "RNN": 1}[kind] * HIDDEN
     shapes = {"W": (rows, INPUTS), "R": (rows, HIDDEN), "B": (2 * rows,), "P": (3 * HIDDEN,)}
     return {role: rng.uniform(-1, 1, (directions, *shapes[role])).astype("f4") for role in roles}
 
@@ -36,7 +36,7 @@ def graph_of(nodes, stored, feeds):
 
 def write(path, nodes, stored, feeds=None, functions=(), **options):
     onnx = peer("onnx")
-    domains = {"": 17} | {function.domain: 1 for function in functions}
+    domains = {"": 17} | {each.domain: 1 for each in (*functions, *nodes) if each.domain}
     opsets = [onnx.helper.make_opsetid(*each) for each in domains.items()]
     graph = graph_of(nodes, stored, feeds or {})
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8, functions=functions)

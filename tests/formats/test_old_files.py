@@ -46,7 +46,6 @@ def unpickled(name):
 
 
 def loaded(name):
-    peer("safetensors")
     return nk.load(FOLDER / f"{name}.safetensors")
 
 
@@ -59,7 +58,6 @@ def test_layers(name, read, results, new_options):
 
 
 def test_a_checksum_stays_valid(results):
-    peer("safetensors")
     layer = nk.load(FOLDER.parent / "checksummed.safetensors")
     assert_all_near([layer(results["x"])[0]], [results["lstm_options"]])
 

@@ -54,6 +54,18 @@ def test_pytorch(exporter, torch, tmp_path):
     assert_all_near([through(layers, x)], [model(x).detach()])
 
 
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_pytorch_s_plain_rnn(activation, torch, tmp_path):
+    peer("onnx")
+    rnn, x = (
+        torch.nn.RNN(3, 4, 2, nonlinearity=activation, bidirectional=True),
+        torch.randn(9, 3, 3),
+    )
+    torch.onnx.export(rnn, (x,), path := tmp_path / "model.onnx", dynamo=False)
+    assert_all_near([through(nk.load_all(path), x)], [rnn(x)[0].detach()])
+
+
 STARTS = {
     "added": lambda h0, x: h0 + x.new_zeros(1, x.size(1), 4),
     "multiplied": lambda h0, x: h0 * x.new_ones(1, x.size(1), 4),
@@ -107,7 +119,7 @@ def silero(tmp_path):
 
 
 def test_silero_vad(silero, rng):
-    onnx, _ = peer("onnx"), peer("safetensors")
+    onnx = peer("onnx")
     from_onnx = nk.load(silero / "silero_vad_16k_sequence.onnx")
     from_tensors = nk.load(silero / "silero_vad_16k.safetensors", "lstm_cell")
     assert_same_layer(from_tensors, from_onnx)

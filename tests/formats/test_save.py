@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import numbakit as nk
 from tests.conftest import peer
@@ -34,17 +35,16 @@ OPTIONS = {
 
 @pytest.fixture
 def path(tmp_path):
-    peer("safetensors")
     return tmp_path / "layer.safetensors"
 
 
 def metadata_of(path):
-    with peer("safetensors").safe_open(path, "numpy") as file:
+    with safetensors.safe_open(path, "numpy") as file:
         return file.metadata()
 
 
 def rewrite(path, changes):
-    library = peer("safetensors.numpy")
+    library = safetensors.numpy
     library.save_file(library.load_file(path), path, metadata_of(path) | changes)
 
 
@@ -66,7 +66,6 @@ def test_pytorch_reads_the_file(torch, path):
 
 
 def test_version_1_stays_readable():
-    peer("safetensors")
     options = {"batch_first": True, "reverse": True, "peepholes": True, "cell_clip": 0.75}
     layer = nk.LSTM(2, 3, 2, dropout=0.25, proj_size=1, **options)
     layer.load_state_dict(
@@ -120,7 +119,7 @@ def test_no_damaged_byte_gives_another_layer(kind, path):
 
 
 def test_the_checksum_covers_what_is_still_a_valid_layer(path):
-    library, layer = peer("safetensors.numpy"), nk.LSTM(3, 5, cell_clip=0.5)
+    library, layer = safetensors.numpy, nk.LSTM(3, 5, cell_clip=0.5)
     layer.save(path)
     weights, metadata = layer.state_dict(), metadata_of(path)
     swapped = {"bias_ih_l0": weights["bias_hh_l0"], "bias_hh_l0": weights["bias_ih_l0"]}
@@ -179,15 +178,16 @@ def test_paths(path, monkeypatch):
         layer.save(path)
 
 
-@pytest.mark.parametrize("read", [nk.load, nk.load_all])
+@pytest.mark.parametrize("read", [nk.load, nk.load_all, nk.load_arrays])
 def test_bad_paths_to_load(read, tmp_path):
     with pytest.raises(TypeError, match="path must be a string or a path, not 3"):
         read(3)
     with pytest.raises(ValueError, match=r"path = 'a.txt' must end in one of .safetensors, "):
         read("a.txt")
-    with pytest.raises(ValueError, match=r"saved whole, as \.keras"):
-        read("a.weights.h5")
-    for suffix in ("safetensors", "npz", "pt", "onnx", "keras"):
+    (pointer := tmp_path / "a.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="only a Git LFS pointer"):
+        read(pointer)
+    for suffix in ("safetensors", "npz", "pt", "json", "onnx", "keras", "h5"):
         with pytest.raises(FileNotFoundError, match=f"absent.{suffix}"):
             read(tmp_path / f"absent.{suffix}")
 
@@ -195,7 +195,6 @@ def test_bad_paths_to_load(read, tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "library", "extra"),
     [
-        ("safetensors", "safetensors", "safetensors"),
         ("pth", "torch", "torch"),
         ("onnx", "onnx", "onnx"),
         ("keras", "h5py", "keras"),
@@ -244,7 +243,7 @@ def version_2_layer():
 @pytest.mark.parametrize("weight_dtype", ["int8", "float16"])
 def test_version_2_stays_readable(weight_dtype):
     file = VERSION_1.with_name(f"version_2_{weight_dtype}.safetensors")
-    tensors, layer = peer("safetensors.numpy").load_file(file), nk.load(file)
+    tensors, layer = safetensors.numpy.load_file(file), nk.load(file)
     assert_same_layer(layer, version_2_layer().quantize(weight_dtype))
     assert tensors["weight_hh_l1"].dtype == weight_dtype
     for key, weight in layer.state_dict().items():
@@ -254,7 +253,7 @@ def test_version_2_stays_readable(weight_dtype):
 
 def test_a_damaged_quantised_file(path):
     (layer := nk.RNN(2, 3, rng=0).quantize("int8")).save(path)
-    library, metadata = peer("safetensors.numpy"), metadata_of(path)
+    library, metadata = safetensors.numpy, metadata_of(path)
     tensors = library.load_file(path)
     assert_damage_is_noticed(path, layer, json.dumps(metadata["numbakit.options"]).encode())
     del metadata["numbakit.checksum"]

@@ -1,6 +1,5 @@
 """PyTorch's state dicts, in each kind of file that holds them."""
 
-import argparse
 import io
 import os
 import zipfile
@@ -13,6 +12,7 @@ from tests.arrays import assert_same, peak_bytes
 from tests.conftest import peer
 from tests.formats.checks import (
     assert_all_near,
+    assert_computes,
     assert_damage_is_noticed,
     assert_every_cut_is_refused,
     assert_refused,
@@ -60,7 +60,8 @@ def model(torch):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_layers_among_other_tensors(suffix, model, write, torch):
     path, x = write(model.state_dict(), suffix), torch.randn(7, 2, 3)
-    layers = nk.load_all(path)
+    with pytest.warns(UserWarning, match="left out of .*layer '(plain|cells.2)': .*tanh or relu"):
+        layers = nk.load_all(path)
     assert sorted(layers) == ["cells.0", "cells.1", "encoder.rnn", "rnn", "rnn2"]
     for name in ("encoder.rnn", "rnn", "rnn2"):
         assert_all_near(flat(layers[name](x)), flat(model.get_submodule(name)(x)))
@@ -68,7 +69,7 @@ def test_layers_among_other_tensors(suffix, model, write, torch):
     assert_all_near(layers["cells.0"](x[:1])[1], [part[None] for part in model.cells[0](x[0])])
     assert_all_near(layers["cells.1"](x[:1])[1], [model.cells[1](x[0])])
     assert_refused(path, "several layers; choose a name from .*'encoder.rnn'")
-    assert_refused(path, "name = 'plain' is not one of its layers, .*'rnn2'", "plain")
+    assert_refused(path, "name = 'other' is not one of its layers, .*'rnn2'", "other")
     with pytest.raises(TypeError, match="name must be a string or None, not 0"):
         nk.load(path, 0)
 
@@ -90,6 +91,45 @@ def test_dtypes(suffix, dtype, write, torch):
 def test_bfloat16_needs_no_other_import(write, torch):
     path = write(torch.nn.GRU(3, 4).bfloat16().state_dict(), ".safetensors")
     assert run_python(f"import numbakit; print(numbakit.load({str(path)!r}))") == "GRU(3, 4)"
+
+
+@suffixes
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_a_plain_rnn_must_be_told_its_activation(activation, suffix, write, torch):
+    module = torch.nn.RNN(3, 4, 2, nonlinearity=activation, bidirectional=True, batch_first=True)
+    path = write(module.state_dict(prefix="rnn."), suffix)
+    advice = r"tanh or relu; state it, as in nk.load\(path, 'rnn', activation='tanh'\)"
+    assert_refused(path, advice)
+    with pytest.raises(ValueError, match=advice):
+        nk.load_all(path)
+    assert_computes(nk.load(path, "rnn", activation=activation, batch_first=True), module, torch)
+    assert nk.load(path, activation=activation).activation == activation
+
+
+def test_the_only_gated_layer_needs_no_name(write, torch):
+    model = torch.nn.ModuleDict({"plain": torch.nn.RNN(3, 4), "gru": torch.nn.GRU(3, 4)})
+    path = write(model.state_dict(), ".pt")
+    assert_computes(nk.load(path), model.gru, torch)
+    with pytest.raises(ValueError, match="several layers"):  # or the GRU would get the relu
+        nk.load(path, activation="relu")
+
+
+@suffixes
+def test_every_array(suffix, model, write, torch):
+    tensors = model.state_dict() | {"flags": torch.ones(2).bool(), "half": torch.rand(3).half()}
+    arrays = nk.load_arrays(write(tensors, suffix))
+    assert arrays.keys() == tensors.keys()
+    for key, tensor in tensors.items():
+        assert_same(arrays[key], tensor.numpy())
+        assert arrays[key].flags.writeable
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+def test_arrays_of_dtypes_that_numpy_lacks(suffix, write, torch):
+    tensor = torch.rand(3).bfloat16()
+    assert_same(nk.load_arrays(write({"w": tensor}, suffix))["w"], tensor.float().numpy())
+    with pytest.raises(ValueError, match=r"w holds .*8.*NumPy lacks; save it as float32"):
+        nk.load_arrays(write({"w": tensor.to(torch.float8_e4m3fn)}, suffix))
 
 
 def test_a_training_checkpoint(write, torch):
@@ -126,18 +166,13 @@ def test_no_code_is_run(write, torch, tmp_path):
     tensors, trap = torch.nn.GRU(3, 4).state_dict(), MakesAFolder(tmp_path / "ran")
     assert_refused(write(tensors | {"extra": trap}, ".pt"), "could run code.*mkdir")
     assert_refused(write(torch.nn.GRU(3, 4), ".pt"), "whole module.*rnn.GRU")
-    assert_refused(write({"args": argparse.Namespace()}, ".pt"), "argparse.Namespace")
     np.savez(path := tmp_path / "a.npz", **tensors, extra=np.array(trap))
     assert nk.load(path).hidden_size == 4
     np.savez(path, **tensors | {"bias_ih_l0": np.array([trap])})
     assert_refused(path, "bias_ih_l0.*Object arrays")
+    with pytest.raises(ValueError, match="Object arrays"):
+        nk.load_arrays(path)
     assert not trap.path.exists()
-
-
-@pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit)")
-def test_torchscript_is_named(torch, tmp_path):
-    torch.jit.trace(torch.nn.Linear(3, 4), torch.ones(3)).save(path := tmp_path / "a.pt")
-    assert_refused(path, "TorchScript")
 
 
 @suffixes
@@ -173,7 +208,6 @@ def test_files_without_a_layer(write, torch):
     assert_refused(
         write(torch.nn.Linear(2, 2).state_dict(), ".npz"), r"no LSTM.*\['weight', 'bias'"
     )
-    assert_refused(write(torch.nn.RNN(2, 12).state_dict(), ".pt"), "only plain RNNs")
     assert_refused(write(torch.ones(3), ".pt"), "no LSTM or GRU")
 
 
@@ -183,6 +217,10 @@ def test_a_reparametrised_layer_is_not_dropped(way, write, torch):
     for name in ("weight_ih_l1", "weight_hh_l1"):
         (tools.identity if way == "prune" else tools.weight_norm)(module, name)
     assert_refused(write(module.state_dict(), ".pt"), "weight_ih_l1 is pruned or reparametrised")
+    permanent = peer("torch.nn.utils.parametrize").remove_parametrizations
+    for name in ("weight_ih_l1", "weight_hh_l1"):
+        (tools.remove if way == "prune" else permanent)(module, name)
+    assert_computes(nk.load(write(module.state_dict(), ".pt")), module, torch)
 
 
 def test_tensors_without_their_values(write, torch):
@@ -209,12 +247,6 @@ def test_npz_allocates_only_for_the_layer_that_it_really_holds(tmp_path):
     assert peak_bytes(lambda: assert_refused(path, r"claims shape \(12, 1000", "big")) < 10**6
 
 
-def assert_computes(layer, module, torch):
-    x = torch.randn(5, 2, module.input_size)
-    with torch.no_grad():
-        assert_all_near(flat(layer(x)), flat(module(x)))
-
-
 @pytest.mark.parametrize(
     ("options", "end"), [({"num_layers": 2}, "_l1"), ({"bidirectional": True}, "_l0_reverse")]
 )
@@ -228,6 +260,7 @@ def test_tied_weights(options, end, torch, tmp_path):
     assert list(layers) == ["decoder", "encoder"]
     for layer in layers.values():
         assert_computes(layer, lstm, torch)
+    assert nk.load_arrays(path).keys() == model.state_dict().keys()
 
 
 def test_a_weight_tied_to_one_that_is_missing(torch, tmp_path):
@@ -291,7 +324,10 @@ def test_a_raw_weight_above_two_layers(write, torch):
 def test_parts_that_no_standard_layer_has(kind, prefix, extra, write, torch):
     tensors = getattr(torch.nn, kind)(3, 4).state_dict(prefix=prefix)
     path = write(tensors | {prefix + extra: torch.ones(4)}, ".pt")
-    assert_refused(path, f"also has .*{extra}.*from_state_dict")
+    assert_refused(path, f"also has .*{extra}.*nk.load_arrays to from_state_dict")
+    others = {key: w for key, w in nk.load_arrays(path).items() if key != prefix + extra}
+    made = getattr(nk, kind.removesuffix("Cell")).from_state_dict
+    assert_same_layer(made(others, prefix=prefix), made(tensors, prefix=prefix))
 
 
 def test_a_stale_weight_beside_its_parts(write, torch):

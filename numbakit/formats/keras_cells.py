@@ -1,0 +1,174 @@
+"""A Keras layer's options and weights, as ours."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbakit.cells.equations import ACTIVATIONS
+from numbakit.formats import reading
+from numbakit.formats.keras_config import KINDS, Entry, class_of
+from numbakit.formats.keras_weights import gates_of, read
+from numbakit.formats.reading import OUR_GATES, Loaded, Options
+
+GATES = {"LSTM": "ifco", "GRU": "zrn", "RNN": "h"}
+_THEIR_ACTIVATIONS = [name for name in ACTIVATIONS if name != "legacy_hard_sigmoid"]
+_FRAMEWORKS = "keras", "tf_keras", "tensorflow", "jax", "torch"
+_CUDNN: Options = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+_CUDNN |= {"use_bias": True, "reset_after": True}
+_KNOWN_OPTION = re.compile(
+    # Those that are read here,
+    r"units|use_bias|reset_after|go_backwards|(recurrent_)?(activation|dropout)"
+    r"|cell|layer|backward_layer|merge_mode"
+    # those that choose what a call returns or how it is run,
+    r"|name|dtype|return_(sequences|state)|stateful|zero_output_for_mask|unroll|use_cudnn"
+    r"|implementation|autocast|input_(shape|dim|length)|batch_input_shape"
+    # and those that act only in training.
+    r"|trainable|seed|unit_forget_bias|\w+_(initializer|regularizer|constraint)"
+)
+
+
+class Cell(NamedTuple):
+    """One direction."""
+
+    kind: str
+    units: int
+    use_bias: bool
+    options: Options
+
+
+def sides_of(entry: Entry, version: int) -> dict[str, Entry]:
+    """A layer's directions, by their paths inside its group."""
+    if class_of(entry) != "Bidirectional":
+        return {"": entry}
+    _check_known(entry, version)
+    config = entry["config"]
+    if config["merge_mode"] not in ("concat", None):
+        raise ValueError(
+            f"merge_mode = {config['merge_mode']!r} is not supported; save it with 'concat', and "
+            "merge the two halves of the output yourself"
+        )
+    forward = config["layer"]
+    mirrored = forward | {
+        "config": forward["config"] | {"go_backwards": True}
+    }  # as Keras 2 implies
+    backward = config.get("backward_layer") or mirrored
+    flags = [side["config"]["go_backwards"] for side in (forward, backward)]
+    if flags != [False, True]:
+        raise reading.unsupported("go_backwards", flags, "a forward layer, then a backward one")
+    return {"/forward_layer": forward, "/backward_layer": backward}
+
+
+def cell_entry(side: Entry) -> Entry:
+    return side["config"]["cell"] if class_of(side) == "RNN" else side
+
+
+def described_cell(side: Entry, version: int) -> Cell:
+    entry = cell_entry(side)
+    name, config = class_of(entry).removesuffix("Cell"), entry["config"]
+    if name not in KINDS:
+        raise reading.unsupported("class", class_of(entry), "Keras's own LSTM, GRU and SimpleRNN")
+    if name.startswith("CuDNN"):
+        config = config | _CUDNN
+    elif version == 2:
+        config = {"reset_after": False} | config  # the only form before Keras 2.1.5
+    kind = KINDS[name]
+    options: Options = {"batch_first": not side["config"].get("time_major"), "cell_clip": None}
+    options["activation"] = _activation(config, "activation", version)
+    if kind != "RNN":
+        options["gate_activation"] = _activation(config, "recurrent_activation", version)
+    if kind == "GRU":
+        options["reset_after"] = config["reset_after"]
+    cell = Cell(kind, config["units"], config["use_bias"], options)
+    _check_known(side, version)
+    _check_known(entry, version)
+    return cell
+
+
+def _activation(config: dict[str, Any], option: str, version: int) -> str:
+    name = config[option] or "linear"
+    match name:  # a function that was given in place of its name
+        case {
+            "module": str(module),
+            "config": "relu" | "tanh" | "sigmoid" | "softsign" as function,
+        }:
+            name = function if module.partition(".")[0] in _FRAMEWORKS else name
+    if name not in _THEIR_ACTIVATIONS:
+        raise reading.unsupported(option, name, _THEIR_ACTIVATIONS)
+    return "legacy_hard_sigmoid" if (name, version) == ("hard_sigmoid", 2) else str(name)
+
+
+def _check_known(entry: Entry, version: int) -> None:
+    for name, value in entry["config"].items():
+        is_off = value is None or (name == "time_major" and (version == 2 or not value))
+        if not is_off and not _KNOWN_OPTION.fullmatch(name):
+            raise ValueError(f"its config has {name} = {value!r}, which numbakit does not know")
+
+
+def stated_cell(datasets: list[Any], stated: Options) -> Cell:
+    """Without a config, the shapes tell what they can, and the caller must state the rest."""
+    kind = next(kind for kind, gates in GATES.items() if len(gates) == gates_of(datasets[1]))
+    use_bias, options = len(datasets) > 2, {"batch_first": True} | stated
+    needed: Options = {"activation": "tanh"}
+    if kind != "RNN":
+        needed["gate_activation"] = "sigmoid"
+    if kind == "GRU" and use_bias:
+        options["reset_after"] = datasets[2].size != datasets[1].shape[1]
+    elif kind == "GRU":
+        needed["reset_after"] = True
+    if not needed.keys() <= stated.keys():
+        example = ", ".join(f"{name}={value!r}" for name, value in needed.items())
+        raise ValueError(
+            "the file does not record its activations and other options, since it has weights "
+            "alone, or the layer is inside a subclassed model or layer; state them, as in "
+            f"nk.load(path, name, {example}), or load the model saved whole, as .keras. Those are "
+            "Keras's defaults, but before 2.3 the gates' was 'legacy_hard_sigmoid'; for "
+            "go_backwards, add reverse=True"
+        )
+    return Cell(kind, datasets[1].shape[0], use_bias, options)
+
+
+def layer_of(cells: list[Cell], datasets: list[list[Any]], options: Options) -> Loaded:
+    """From each direction's cell and weights. The cells' options come before the others."""
+    cell, *others = cells
+    if others and others != [cell]:
+        raise reading.unsupported("its directions differ: cells", cells, "like ones")
+    weights = {
+        name + end: array
+        for end, own in zip(("_l0", "_l0_reverse"), datasets, strict=False)
+        for name, array in _weights(cell, own).items()
+    }
+    return reading.layer_of(cell.kind, weights, options | cell.options)
+
+
+def _weights(cell: Cell, datasets: list[Any]) -> dict[str, np.ndarray]:
+    if len(datasets) != (count := 3 if cell.use_bias else 2):
+        raise ValueError(
+            f"use_bias = {cell.use_bias} calls for {count} weights, but it has {len(datasets)}"
+        )
+    kernel, recurrent, *biases = map(read, datasets)
+    if not isinstance(cell.units, int) or cell.units != len(recurrent):
+        raise ValueError(f"units = {cell.units!r}, but its weights have {len(recurrent)}")
+    gates = len(GATES[cell.kind])
+    columns = gates * cell.units
+    named = {
+        "weight_ih": reading.as_weight(kernel, "kernel", (*kernel.shape[:1], columns)).T,
+        "weight_hh": reading.as_weight(recurrent, "recurrent_kernel", (cell.units, columns)).T,
+    }
+    resets_after = cell.options.get("reset_after", False)
+    for bias in biases:
+        if bias.shape == (2 * columns,) and (cell.kind == "LSTM" or resets_after):
+            named = {name: _from_cudnn(matrix.T, gates) for name, matrix in named.items()}
+            pair = reading.as_weight(bias, "bias").reshape(2, columns)
+        elif resets_after:
+            pair = reading.as_weight(bias, "bias", (2, columns))
+        else:
+            pair = np.stack([reading.as_weight(bias, "bias", (columns,)), np.zeros_like(bias)])
+        named["bias_ih"], named["bias_hh"] = pair
+    orders = GATES[cell.kind], OUR_GATES[cell.kind]
+    return {name: reading.reordered(array, *orders) for name, array in named.items()}
+
+
+def _from_cudnn(kernel: np.ndarray, gates: int) -> np.ndarray:
+    """Each gate's block has Keras's shape, (I, H), but holds the elements of an (H, I) matrix."""
+    return np.concatenate([block.reshape(-1, len(kernel)) for block in np.hsplit(kernel, gates)])
