@@ -7,7 +7,6 @@ import pytest
 
 _NEEDS = {
     "numbakit/torch": ["torch"],
-    "docs/weight-files.md": ["safetensors"],
     "docs/pytorch-and-dask.md": ["torch", "dask"],
 }
 

@@ -16,7 +16,7 @@ from numbakit.formats.keras_calls import check_calls
 from numbakit.formats.keras_cells import GATES, Cell, cell_entry
 from numbakit.formats.keras_config import Entry, Place, class_of, kind_of, snake_case
 from numbakit.formats.keras_lists import text_of
-from numbakit.formats.keras_weights import Weights, gates_of
+from numbakit.formats.keras_weights import Weights, attribute, gates_of
 from numbakit.formats.reading import Contents, Found, Loaded, Options, decoding
 
 _DROPOUTS = "dropout", "recurrent_dropout"
@@ -50,13 +50,13 @@ def _unzipped(h5py: Any, stream: Any) -> tuple[Any, Any, str]:
 
 def _with_attributes(h5py: Any, stream: Any) -> tuple[Any, Any, str]:
     hdf5 = h5py.File(stream)
-    config = json.loads(hdf5.attrs.get("model_config", "null"))
-    return hdf5, config, text_of(hdf5.attrs.get("keras_version", "1" if config else "3"))
+    config = json.loads(attribute(hdf5, "model_config", "null"))
+    return hdf5, config, text_of(attribute(hdf5, "keras_version", "1" if config else "3"))
 
 
 def _file_of(h5py: Any, hdf5: Any, config: Any, version: str) -> _File:
     if (major := version.partition(".")[0]) not in ("2", "3"):
-        way = "load it in Keras 2.2 and save it again" if major == "1" else "save it with one"
+        way = "load it in Keras 2.2 and save it again" if major == "1" else "upgrade numbakit"
         raise ValueError(f"it is from Keras {version}, not from Keras 2 or 3; {way}")
     with decoding():
         model = Place(config) if config else None

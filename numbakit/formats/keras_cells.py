@@ -49,10 +49,8 @@ def sides_of(entry: Entry, version: int) -> dict[str, Entry]:
             "merge the two halves of the output yourself"
         )
     forward = config["layer"]
-    mirrored = forward | {
-        "config": forward["config"] | {"go_backwards": True}
-    }  # as Keras 2 implies
-    backward = config.get("backward_layer") or mirrored
+    mirrored = forward | {"config": forward["config"] | {"go_backwards": True}}
+    backward = config.get("backward_layer") or mirrored  # Keras 2 may leave it implied
     flags = [side["config"]["go_backwards"] for side in (forward, backward)]
     if flags != [False, True]:
         raise reading.unsupported("go_backwards", flags, "a forward layer, then a backward one")

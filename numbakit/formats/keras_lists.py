@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.formats.keras_config import Place, kind_of
-from numbakit.formats.keras_weights import Datasets, Weights, datasets_in, read
+from numbakit.formats.keras_weights import Datasets, Weights, attribute, datasets_in, read
 
 Listed = dict[str, Any]  # datasets by their weights' names, such as "gru/gru_cell/kernel:0"
 
@@ -18,8 +18,11 @@ _NUMBERS = r"(_\d+)*"
 
 def weights_in(h5py: Any, root: Any, model: Place | None) -> Weights:
     stored = datasets_in(h5py, root)
-    places = {place.name: place for place in model.inner} if model else {}
     names = [*_listed(root, "layer_names"), "top_level_model_weights"]
+    places = {  # before Keras 2.2.3, only its position tells a nested Sequential's name
+        place.entry["config"].get("name") or names[position]: place
+        for position, place in enumerate(model.inner if model else ())
+    }
     datasets: Datasets = {}
     leaves: dict[Place, Listed] = {}
     for name in filter(root.__contains__, names):
@@ -49,7 +52,7 @@ def _listed(group: Any, name: str) -> list[str]:
     parts = (
         [name] if name in group.attrs else itertools.takewhile(group.attrs.__contains__, numbered)
     )
-    return [text_of(item) for part in parts for item in group.attrs[part]]
+    return [text_of(item) for part in parts for item in attribute(group, part)]
 
 
 def _shared_out(listed: Listed, leaves: list[Place]) -> tuple[dict[Place, Listed], Listed]:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from numbakit.formats.keras_config import Place
-from numbakit.formats.keras_weights import Weights, datasets_in
+from numbakit.formats.keras_weights import Weights, attribute, datasets_in
 
 
 def weights_in(h5py: Any, file: Any) -> Weights:
@@ -15,7 +15,7 @@ def weights_in(h5py: Any, file: Any) -> Weights:
     groups: dict[str, str | None] = {}
     for path in paths:
         if (usual := _as_in_keras_3(path)).rpartition("/")[2] == "vars":
-            name = file[path].attrs.get("name")  # Keras 2 and early versions of 3 record none
+            name = attribute(file[path], "name")  # Keras 2 and early versions of 3 record none
             groups[usual.rpartition("/")[0]] = name and str(name)
     datasets = {_as_in_keras_3(path): data for path, data in datasets_in(h5py, file).items()}
     around = {str(parent): None for path in datasets for parent in PurePosixPath(path).parents}

@@ -98,8 +98,22 @@ def datasets_in(h5py: Any, file: Any) -> Datasets:
     return {path: file[path] for path in paths if isinstance(file[path], h5py.Dataset)}
 
 
+def attribute(node: Any, name: str, default: Any = None) -> Any:
+    if name not in node.attrs:
+        return default
+    _check_readable(node.attrs.get_id(name).dtype)
+    return node.attrs[name]
+
+
+def _check_readable(dtype: Any) -> None:
+    """h5py can crash on what a damaged type of text turns into."""
+    if dtype.hasobject and (dtype.metadata or {}).get("vlen") not in (str, bytes):
+        raise ValueError("its items are neither numbers nor text")
+
+
 def read(dataset: Any) -> np.ndarray:
     with decoding("a dataset"):
+        _check_readable(dataset.dtype)
         path, shape, itemsize = dataset.name, tuple(dataset.shape), dataset.dtype.itemsize
         stored = 0 if dataset.external else dataset.id.get_storage_size()
         stored = min(stored, dataset.file.id.get_filesize())
@@ -107,6 +121,6 @@ def read(dataset: Any) -> np.ndarray:
     reading.check_stored(path, shape, itemsize, stored)
     with decoding(path):
         array = np.asarray(dataset)
-        if dataset.attrs.get("dtype") == "bfloat16":  # opaque to HDF5: a float32's upper half
+        if attribute(dataset, "dtype") == "bfloat16":  # opaque to HDF5: a float32's upper half
             return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         return array

@@ -84,7 +84,12 @@ def _arrays(main: Graph) -> Arrays:
             *graph.proto.initializer,
             *(s.values for s in graph.proto.sparse_initializer),
         )
-    ] or [(graph, node.output[0]) for node, graph in main.nodes() if node.op_type == "Constant"]
+    ] or [
+        (graph, name)
+        for node, graph in main.nodes()
+        if node.op_type == "Constant"
+        for name in node.output
+    ]
     unique = reading.numbered(name for _, name in stored)
     return {
         key: functools.partial(graph.constant, name, repr(name))
