@@ -98,7 +98,8 @@ CALLS = {
 
 
 def test_the_table_has_every_operation():
-    functions = {name for name in nk.__all__ if name.islower()} - {"load", "load_all", "slice_key"}
+    others = {"load", "load_all", "load_arrays", "slice_key"}
+    functions = {name for name in nk.__all__ if name.islower()} - others
     assert CALLS.keys() == functions == {operation.__name__ for operation in OPERATIONS}
 
 
