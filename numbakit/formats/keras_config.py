@@ -88,9 +88,18 @@ class Place:
 
 def _as_call(node: Any) -> Call:
     """In Keras 2, a call is its input tensors, and each of them ends with the keywords."""
-    first = node
-    while not (isinstance(first, list) and isinstance(first[0], str)):
-        first = next(iter(first.values() if isinstance(first, dict) else first))
+    first = _first_tensor(node)
     keywords = dict(first[3]) if len(first) > 3 else {}
     second_operand = [keywords.pop("y")] if "y" in keywords else []  # of a TensorFlow function
     return {"args": [node, *second_operand], "kwargs": keywords}
+
+
+def _first_tensor(node: Any) -> list[Any]:
+    match node:
+        case [str(), *_]:
+            return list(node)
+        case [first, *_]:
+            return _first_tensor(first)
+        case dict():
+            return _first_tensor(next(iter(node.values())))
+    raise ValueError(f"a layer is called with {node!r} in place of a tensor")

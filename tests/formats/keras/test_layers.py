@@ -330,6 +330,7 @@ def test_damaged_files(keras, write):
         ("config.json", b'"unroll"', b'"zoneout": 0.5, "unroll"', "zoneout = 0.5, which"),
         ("config.json", b'"unroll"', b'"time_major": true, "unroll"', "time_major = True"),
         ("config.json", b"{", b"[", "damaged"),
+        ("config.json", b'"args"', b'"argz"', "damaged.* in place of a tensor"),
         ("metadata.json", b'"3.', b'"4.', "from Keras 4"),
         ("model.weights.h5", b"HDF", b"PDF", "damaged"),
     ]:
