@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from numbakit.formats.keras_config import Place, kind_of
-from numbakit.formats.keras_weights import Datasets, Weights, attribute, datasets_in, read
+from numbakit.formats.keras_weights import (
+    Datasets,
+    Weights,
+    attribute,
+    datasets_among,
+    nodes_in,
+    read,
+)
 
 Listed = dict[str, Any]  # datasets by their weights' names, such as "gru/gru_cell/kernel:0"
 
@@ -17,7 +24,7 @@ _NUMBERS = r"(_\d+)*"
 
 
 def weights_in(h5py: Any, root: Any, model: Place | None) -> Weights:
-    stored = datasets_in(h5py, root)
+    stored = datasets_among(h5py, nodes_in(root))
     names = [*_listed(root, "layer_names"), "top_level_model_weights"]
     places = {  # before Keras 2.2.3, only its position tells a nested Sequential's name
         place.entry["config"].get("name") or names[position]: place

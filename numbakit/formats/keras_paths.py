@@ -6,18 +6,18 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from numbakit.formats.keras_config import Place
-from numbakit.formats.keras_weights import Weights, attribute, datasets_in
+from numbakit.formats.keras_weights import Weights, attribute, datasets_among, nodes_in
 
 
 def weights_in(h5py: Any, file: Any) -> Weights:
-    paths: list[str] = []
-    file.visit(paths.append)
+    nodes = {_as_in_keras_3(path): node for path, node in nodes_in(file).items()}
     groups: dict[str, str | None] = {}
-    for path in paths:
-        if (usual := _as_in_keras_3(path)).rpartition("/")[2] == "vars":
-            name = attribute(file[path], "name")  # Keras 2 and early versions of 3 record none
-            groups[usual.rpartition("/")[0]] = name and str(name)
-    datasets = {_as_in_keras_3(path): data for path, data in datasets_in(h5py, file).items()}
+    for path, node in nodes.items():
+        group, _, last = path.rpartition("/")
+        if last == "vars":
+            name = attribute(node, "name")  # Keras 2 and early versions of 3 record none
+            groups[group] = name and str(name)
+    datasets = datasets_among(h5py, nodes)
     around = {str(parent): None for path in datasets for parent in PurePosixPath(path).parents}
     ordered = {path: datasets[path] for path in sorted(datasets, key=_by_numbers)}
     return Weights(ordered, around | groups, is_ordered=False)

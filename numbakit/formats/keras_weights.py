@@ -24,7 +24,7 @@ _SUBLAYERS = (
     *("forward_layer", "backward_layer"),
     *("query_dense", "key_dense", "value_dense", "output_dense"),
 )
-_MOST_DEFLATION = 1032
+_MOST_DEFLATION = 1032  # gzip's best ratio
 
 
 @dataclass
@@ -71,11 +71,11 @@ class Weights:
 
     def _by_position(self, datasets: Datasets) -> dict[Any, Any]:
         """Where the file does not show the order of a layer's sublayers, their paths stand in."""
-        parts = {path.rpartition("vars/")[0] for path in datasets} - {""}
         if self.is_ordered:
             return dict(enumerate(datasets.values()))
+        parts = {path.rpartition("vars/")[0] for path in datasets} - {""}
         if len(parts) > 1 and len({_rank(part) for part in parts} - {len(_SUBLAYERS)}) < len(parts):
-            return {re.sub("/", ".", path.replace("vars/", "")): d for path, d in datasets.items()}
+            return {path.replace("vars/", "").replace("/", "."): d for path, d in datasets.items()}
         return dict(enumerate(datasets[path] for path in sorted(datasets, key=_rank)))
 
 
@@ -92,10 +92,15 @@ def gates_of(kernel: Any) -> float:
     return float(shape[1] / shape[0]) if len(shape) == 2 and shape[0] else 0
 
 
-def datasets_in(h5py: Any, file: Any) -> Datasets:
-    paths: list[str] = []
-    file.visit(paths.append)  # which follows no link to another file
-    return {path: file[path] for path in paths if isinstance(file[path], h5py.Dataset)}
+def nodes_in(file: Any) -> dict[str, Any]:
+    """The groups and datasets, by their paths."""
+    nodes: dict[str, Any] = {}
+    file.visititems(nodes.__setitem__)  # which follows no link to another file
+    return nodes
+
+
+def datasets_among(h5py: Any, nodes: dict[str, Any]) -> Datasets:
+    return {path: node for path, node in nodes.items() if isinstance(node, h5py.Dataset)}
 
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
