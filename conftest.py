@@ -11,7 +11,7 @@ _NEEDS = {
 }
 
 collect_ignore = ["numbakit/backends/cuda", "numbakit/backends/sycl"]  # only a device imports them
-collect_ignore += ["tests/data"]  # its script runs under an old Keras
+collect_ignore += ["tests/data", "docs/notebooks"]  # their scripts make models with Keras
 collect_ignore += [
     path
     for path, libraries in _NEEDS.items()
