@@ -31,4 +31,4 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install ".[test]"
       - run: python -m numbakit info
-      - run: python -m pytest
+      - run: python -m pytest -n 2 --dist loadfile
