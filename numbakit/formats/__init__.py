@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.formats import keras, npz, onnx, pytorch, safetensors, shards
-from numbakit.formats.reading import OPTIONS, Contents, Found, Loaded, Options, numbered
+from numbakit.formats.reading import OPTIONS, Contents, Found, Loaded, Options, blaming, numbered
 from numbakit.rnn.options import as_option
 from numbakit.rnn.saving import FilePath, as_path
 
@@ -124,7 +124,7 @@ def _opened(path: FilePath) -> Iterator[Contents]:
         raise ValueError(f"path = {str(file)!r} must end in one of {', '.join(_FORMATS)}")
     with file.open("rb") as stream:  # one that cannot be opened gets the usual OSError
         start = stream.read(len(_LFS_POINTER))
-    with _blaming(f"cannot load {file}"):
+    with blaming(f"cannot load {file}"):
         if start == _LFS_POINTER:
             raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
         with _FORMATS[suffix].opened(file) as contents:
@@ -148,7 +148,7 @@ def _only_name(layers: dict[str, Found], stated: Options) -> str:
 
 
 def _built(found: Found, stated: Options) -> Loaded:
-    with _blaming(f"layer {found.name!r}" if found.name else "its layer"):
+    with blaming(f"layer {found.name!r}" if found.name else "its layer"):
         layer = found.build(stated)
         for option, value in stated.items():
             if not hasattr(layer, option):
@@ -163,11 +163,3 @@ def _built(found: Found, stated: Options) -> Loaded:
 def _as_own(array: np.ndarray) -> np.ndarray:
     dtype = np.float32 if array.dtype.name == "bfloat16" else None
     return np.require(array, dtype, ["WRITEABLE"])
-
-
-@contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:  # a wrong type in a file is a wrong value of `path`
-        raise ValueError(f"{subject}: {error}") from error.__cause__

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import tarfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -67,6 +66,8 @@ def _passes_crcs(path: Path) -> bool:
 
 def _true_cause(path: Path, error: Any, is_intact: bool) -> str:
     """PyTorch gives one message for all that its unpickler refuses."""
+    import tarfile  # only here, to spare start-up
+
     refusal = str(error.__context__ or error)
     it = "it" if is_intact else "it is damaged, or"
     if found := _REFUSED_OBJECT.search(refusal):

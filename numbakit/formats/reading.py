@@ -80,6 +80,14 @@ def decoding(what: str = "the file") -> Iterator[None]:
         raise ValueError(f"{what} is truncated, damaged or in another format ({cause})") from error
 
 
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:  # a wrong type in a file is a wrong value of `path`
+        raise ValueError(f"{subject}: {error}") from error.__cause__
+
+
 def check_stored(key: str, shape: Sequence[int], itemsize: int, stored: int) -> None:
     """Refuse a shape that would allocate more than the `stored` bytes behind it."""
     if math.prod(shape) * itemsize > stored:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from numbakit.formats import pytorch, safetensors
-from numbakit.formats.reading import Arrays, Contents, decoding
+from numbakit.formats.reading import Arrays, Contents, blaming, decoding
 from numbakit.formats.state_dicts import layers_among, with_tied
 
 
@@ -34,7 +34,5 @@ def _arrays_in(index: Path, shard: Path, stack: contextlib.ExitStack) -> Arrays:
     if shard.anchor or ".." in shard.parts or not (index.parent / shard).is_file():
         raise ValueError(f"its shard {shard} is not a file in the index's folder")
     reader = safetensors if shard.suffix.lower() == ".safetensors" else pytorch
-    try:
+    with blaming(f"its shard {shard}"):
         return stack.enter_context(reader.opened(index.parent / shard)).arrays()
-    except ValueError as error:
-        raise ValueError(f"its shard {shard}: {error}") from error.__cause__
