@@ -44,7 +44,7 @@ _NOT_DATA = {
     "axis",
 }
 _GROUPS = {"arrays", "state", "dstate"}
-_MAY_STAY = {"indices", "offsets", "lengths"}
+_MAY_STAY = {"indices", "offsets", "lengths", "rows"}
 _PAGE = 256
 
 
@@ -217,7 +217,7 @@ def mirror(device, monkeypatch):
         (nk, _OPERATIONS),
         (rnn, block_ops),
         (Layer, ["__call__", "vjp", "state_dict", "stream"]),
-        (DeviceStream, ["__call__", "step"]),
+        (DeviceStream, ["__call__", "step", "reset"]),
     ):
         for name in names:
             monkeypatch.setattr(owner, name, _mirrored(device, getattr(owner, name)))

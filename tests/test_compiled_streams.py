@@ -137,6 +137,35 @@ def test_a_cached_function_steps_in_a_new_process(tmp_path):
     assert [run_python(code, cwd=tmp_path, PYTHONPATH=ROOT) for _ in range(2)] == ["0", "1"]
 
 
+def _bring(stream, rows, state):
+    stream.reset(rows, state)
+
+
+@pytest.mark.slow
+def test_reset_with_a_state(rng):
+    stream, x = nk.LSTM(2, 3, 2, proj_size=2, rng=0).stream(4), rng.standard_normal((2, 4, 2))
+    some, mask = np.array([3, -4, 3]), np.array([True, False, False, True])
+    for rows, batch in (some, (3,)), (some, (1,)), (some[:0], (0,)), (mask, (2,)), (None, ()):
+        state = tuple(rng.standard_normal((2, *batch, width)) for width in (2, 3))
+        stream(x)
+        python = copy.copy(stream)
+        jit(_bring)(stream, rows, state)
+        python.reset(rows, state)
+        assert_same_bits(stream.state, python.state)
+    with pytest.raises(ValueError, match=r"array 1 .* shape \(2, 3, 3\), not \(2, 4, 3\)"):
+        jit(_bring)(stream, some, (np.ones((2, 3, 2)), np.ones((2, 4, 3))))
+    assert_same_bits(stream.state, python.state)
+
+
+def test_the_state_is_read_only():
+    @numba.njit
+    def clear_row(stream):
+        stream.state[:, 0] = 0
+
+    with pytest.raises(numba.TypingError, match="readonly"):
+        clear_row(nk.GRU(2, 3).stream(2))
+
+
 def _chunk(stream, x):
     return stream(x)
 

@@ -90,6 +90,44 @@ def test_callers_join_and_leave(rng, kind, form, rounding):
 
 
 @forms
+@pytest.mark.parametrize(
+    ("rows", "count"),
+    [([2, 0], 2), (-1, 1), ([0, 3], 1), ([1, 3, 1], 3), (None, 4), (None, 1), ([], 0), ([], 1)]
+    + [(np.array([True, False, False, True]), 2)],
+)
+def test_reset_gives_some_rows_a_state(rng, kind, form, rows, count, rounding):
+    layer, x = kind(3, 4, 2, **form), rng.standard_normal((2, 4, 3))
+    stream, brought = layer.stream(4), layer(rng.standard_normal((1, count, 3)))[1]
+    stream.step(x[0])
+    expected = tuple(part.copy() for part in parts(stream.state))
+    for part, new in zip(expected, parts(brought), strict=True):
+        part[:, np.s_[:] if rows is None else np.atleast_1d(rows).tolist()] = new
+    stream.reset(rows, brought)
+    for ours, theirs in zip(parts(stream.state), expected, strict=True):
+        assert_same(ours, theirs)
+    assert_near(stream.step(x[1]), layer(x[1:], given(expected))[0][0], rounding)
+
+
+def test_reset_takes_the_state_of_one_sequence_and_none_for_zeros():
+    stream, h = nk.LSTM(3, 4, 2).stream(3, (np.ones((2, 3, 4)),) * 2), np.arange(8).reshape(2, 4)
+    stream.reset([0, 2], (h, None))
+    expected = np.ones((2, 2, 3, 4), np.float32)
+    expected[0, :, ::2], expected[1, :, ::2] = h[:, None], 0
+    assert_same(np.array(stream.state), expected)
+
+
+@forms
+@pytest.mark.host_only
+def test_the_state_is_read_only(kind, form):
+    stream = kind(3, 4, 2, **form).stream(2)
+    for part in parts(stream.state):
+        with pytest.raises(ValueError, match="read-only"):
+            part[:, 0] = 1
+    stream.state = stream.state
+    assert stream.step(np.ones((2, 3))).any()
+
+
+@forms
 @pytest.mark.parametrize("beams", [[1, 1], [1, 0, 0, 1], [0], []])
 def test_beam_search_reorders_the_state(rng, kind, form, beams, rounding):
     layer, x = kind(3, 4, 2, **form), rng.standard_normal((3, 2, 3))
@@ -105,7 +143,7 @@ def test_a_stream_keeps_its_own_weights_and_state(rounding):
     expected, state = layer(x)[0][1], layer(x[:1])[1]
     stream = layer.stream(1, state)
     layer.load_state_dict(nk.LSTM(3, 4).state_dict())
-    for part in (*state, *stream.state):
+    for part in state:
         part[...] = np.nan
     assert_near(stream.step(x[1]), expected, rounding)
 
@@ -146,6 +184,18 @@ def test_a_layer_that_needs_the_future_refuses(option):
         (lambda s: s.reset([0, 2]), IndexError, r"rows holds 2, which is not in \[-2, 2\)"),
         (lambda s: s.reset([0.0]), TypeError, "rows must be integers or a mask"),
         (lambda s: s.reset([True]), ValueError, r"rows must have shape \(2,\), not \(1,\)"),
+        (lambda s: s.reset([2], (np.ones((1, 4)),) * 2), IndexError, "rows holds 2"),
+        (lambda s: s.reset([0], np.ones((1, 1, 4))), TypeError, r"state must be a tuple \(h, c\)"),
+        (
+            lambda s: s.reset([0], (np.ones((1, 1, 4)), np.ones((1, 2, 4)))),
+            ValueError,
+            r"state's c must have shape \(1, 1, 4\), not \(1, 2, 4\)",
+        ),
+        (
+            lambda s: s.reset([0], (np.ones((1, 2, 4)),) * 2),
+            ValueError,
+            r"state's h must have shape \(1, 1, 4\), not \(1, 2, 4\)",
+        ),
         (
             lambda s: setattr(s, "state", (np.ones((1, 5, 4)), np.ones((1, 2, 4)))),
             ValueError,

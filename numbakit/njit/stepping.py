@@ -28,7 +28,7 @@ class StreamType(objects.Framed):
     def __init__(self, dtype: np.dtype, parts: int, rank: int, is_tuple: bool) -> None:
         """The last three describe the state."""
         self.element = numba.from_dtype(dtype)
-        part = types.Array(self.element, rank, "C")
+        part = types.Array(self.element, rank, "C", readonly=True)
         self.state = types.Tuple([part] * parts) if is_tuple else part
         super().__init__(f"Stream({dtype}, state={self.state})")
 
@@ -86,9 +86,9 @@ def _call_method(stream: Any, x: Any, lengths: Any = None, out: Any = None) -> A
 
 
 @overload_method(StreamType, "reset")
-def _reset_method(stream: Any, rows: Any = None) -> Any:
-    def method(stream: Any, rows: Any = None) -> Any:
-        return _reset(stream, rows)
+def _reset_method(stream: Any, rows: Any = None, state: Any = None) -> Any:
+    def method(stream: Any, rows: Any = None, state: Any = None) -> Any:
+        return _reset(stream, rows, state)
 
     return method
 
@@ -127,10 +127,11 @@ def _get_state(stream: Value) -> Value:
     return values.call(read, _program_of(stream)).through(arrays_from, constant(kind))
 
 
-def _set_state(stream: Value, state: Value) -> Value:
+def _parts(stream: Value, state: Value) -> Value | None:
+    """A list of the state's arrays, or None for zeros."""
     wanted, state = stream.kind.state, plain(state)
     if not is_given(state) or state.kind == wanted == types.Tuple(()):
-        return values.call(streaming.reset_all, _program_of(stream))
+        return None
     parts = [state]
     if isinstance(wanted, types.BaseTuple):
         if not isinstance(state.kind, types.BaseTuple) or len(state.kind) != len(wanted):
@@ -138,17 +139,32 @@ def _set_state(stream: Value, state: Value) -> Value:
             raise TypeError(f"state must be a tuple of {len(wanted)} arrays, not {given}")
         parts = [state.member(n, f"state[{n}]", kind) for n, kind in enumerate(state.kind)]
     first, *others = (view(_reals(stream, part)) for part in parts)
-    return values.call(streaming.set_state, _program_of(stream), first.through(new_list, *others))
+    return first.through(new_list, *others)
 
 
-def reset(stream: Value, rows: Value) -> Value:
+def _set_state(stream: Value, state: Value) -> Value:
+    if parts := _parts(stream, state):
+        return values.call(streaming.set_state, _program_of(stream), parts)
+    return values.call(streaming.reset_all, _program_of(stream))
+
+
+def _rows(program: Value, rows: Value) -> Value:
+    """A list of checked numbers."""
     if not is_given(rows):
-        return values.call(streaming.reset_all, _program_of(stream))
+        return values.call(streaming.all_rows, program)
     rows = as_array(rows)
     if (dtype := dtype_of(rows)).kind == "b":
-        return values.call(streaming.reset_masked, _program_of(stream), view(rows))
+        return values.call(streaming.masked_rows, program, view(rows))
     check_row_dtype(dtype)
     # An unsigned number must not come to count from the end.
     mode = constant(RAISE if dtype.kind == "i" else STRICT)
-    numbers = view(as_cast(rows, types.int64))
-    return values.call(streaming.reset_rows, _program_of(stream), numbers, mode)
+    return values.call(streaming.numbered_rows, program, view(as_cast(rows, types.int64)), mode)
+
+
+def reset(stream: Value, rows: Value, state: Value) -> Value:
+    program = _program_of(stream)
+    if parts := _parts(stream, state):
+        return values.call(streaming.set_rows, program, _rows(program, rows), parts)
+    if is_given(rows):
+        return values.call(streaming.reset_rows, program, _rows(program, rows))
+    return values.call(streaming.reset_all, program)

@@ -26,6 +26,7 @@ from numbakit.rnn import inputs
 
 _LONG = 1 << 20  # steps: a chunk's plan suits any number
 _FLOAT = ord("f")
+_WRONG_SHAPE = "array {} of the state must have shape {}, not {}"
 
 
 class _Layer(NamedTuple):
@@ -233,34 +234,51 @@ def set_state(program: Program, parts: list[View]) -> None:
         shape = _part_shape(program, n)
         unbatched = resized(shape[:-1], -1, shape[-1])
         if part.shape != shape and (program.batch != 1 or part.shape != unbatched):
-            message = "array {} of the state must have shape {}, not {}"
-            raise BadValueError(message, n, tuple(shape), tuple(part.shape))
+            raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
     for n, part in enumerate([_contiguous(each) for each in parts]):
         _move_part(program, n, part, False)
 
 
-@procedure
-def _reset_row(program: Program, row: int) -> None:
+def set_rows(program: Program, rows: list[int], parts: list[View]) -> None:
+    for n, part in enumerate(parts):
+        shape = resized(_part_shape(program, n), -2, len(rows))
+        unbatched = resized(shape[:-1], -1, shape[-1])
+        if part.shape != shape and part.shape != resized(shape, -2, 1) and part.shape != unbatched:
+            raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
+    for n, part in enumerate([_contiguous(each) for each in parts]):
+        first = program.state + program.parts[2 * n] * program.itemsize
+        size = program.parts[2 * n + 1] * program.itemsize
+        count = math.prod(part.shape[:-1]) // program.layer_count
+        for layer in range(program.layer_count):
+            for at, row in enumerate(rows):
+                own = first + (layer * program.batch + row) * program.state_row
+                _copy_bytes(own, part.address + (layer * count + at % count) * size, size)
+
+
+def reset_rows(program: Program, rows: list[int]) -> None:
     for layer in range(program.layer_count):
-        at = program.state + (layer * program.batch + row) * program.state_row
-        zero_bytes(at, program.state_row)
+        for row in rows:
+            at = program.state + (layer * program.batch + row) * program.state_row
+            zero_bytes(at, program.state_row)
 
 
 def reset_all(program: Program) -> None:
     zero_bytes(program.state, program.layer_count * program.batch * program.state_row)
 
 
-def reset_masked(program: Program, mask: View) -> None:
+def all_rows(program: Program) -> list[int]:
+    return [row for row in range(program.batch)]  # noqa: C416
+
+
+def masked_rows(program: Program, mask: View) -> list[int]:
     inputs.check_mask(mask.shape, program.batch)
-    for row in range(program.batch):
-        if pointer_to(types.uint8, mask.address)[row * mask.strides[0]]:
-            _reset_row(program, row)
+    flags = pointer_to(types.uint8, mask.address)
+    return [row for row in range(program.batch) if flags[row * mask.strides[0]]]
 
 
-def reset_rows(program: Program, given: View, mode: int) -> None:
+def numbered_rows(program: Program, given: View, mode: int) -> list[int]:
     rows = integers_in(given)
     for row in rows:
         if resolve_index(row, program.batch, mode) == NO_ROW:
             inputs.refuse_row(row, program.batch)
-    for row in rows:
-        _reset_row(program, resolve_index(row, program.batch, mode))
+    return [resolve_index(row, program.batch, mode) for row in rows]

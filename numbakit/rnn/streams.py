@@ -100,7 +100,10 @@ class Stream:
 
     def _get_state(self) -> UserState:
         with self._backend.serving() as backend:
-            return self._states.for_user(backend, (self.batch_size,))
+            state = self._states.for_user(backend, (self.batch_size,))
+        for part in () if backend.is_asynchronous else arrays_in(state):
+            part.setflags(write=False)
+        return state
 
     def _set_state(self, state: UserState) -> None:
         rows = self._batch_of(state)
@@ -115,15 +118,41 @@ class Stream:
     state = property(
         _get_state,
         _set_state,
-        doc="""A copy of the state, with an axis for B, so ``stream.state[:] = 1`` changes nothing.
+        doc="""A read-only copy of the state, with an axis for B. `reset` sets some of its rows.
 
-        Assign to it, as in ``stream.state = h``. That copies a state in, and may change B.
+        ``stream.state = h`` copies a whole state in, and may change B.
         """,
     )
 
-    def reset(self, rows: Any = None) -> None:
-        """Zero the state of these rows, given as numbers or as a mask; by default, of all."""
-        self._states.items[:, slice(None) if rows is None else self._as_rows(rows)] = 0
+    def reset(self, rows: Any = None, state: UserState = None) -> None:
+        """Set the state of some rows, and leave the rest as they are.
+
+        >>> import numbakit as nk, numpy as np
+        >>> stream = nk.GRU(3, 2).stream(3)
+        >>> stream.reset([2], np.ones((1, 1, 2)))
+        >>> stream.state[0, :, 0]
+        array([0., 0., 1.], dtype=float32)
+
+        Parameters
+        ----------
+        rows : array_like, optional
+            Their numbers, or a mask. By default, all.
+        state : optional
+            With one row for each of `rows`, in their order, or one for them all. By default, zeros.
+        """
+        if state is None:
+            self._states.items[:, slice(None) if rows is None else self._as_rows(rows)] = 0
+        else:
+            self._set_rows(self._as_rows(range(self.batch_size) if rows is None else rows), state)
+
+    def _set_rows(self, rows: np.ndarray, state: UserState) -> None:
+        batch = self._batch_of(state)
+        with self._backend.serving(*arrays_in(state)) as backend:
+            wanted = batch if batch in ((), (1,)) else rows.shape
+            given = States(backend, self._stack.options, state, wanted).items
+            # The last of a repeated row counts, and a GPU writes in no set order.
+            distinct, from_end = np.unique(rows[::-1], return_index=True)
+            self._states.items[:, distinct] = given[:, (len(rows) - 1 - from_end) % given.shape[1]]
 
     def _as_rows(self, value: Any) -> np.ndarray:
         rows, batch = on_host(value, "rows"), self.batch_size
@@ -207,9 +236,42 @@ class Stream:
 
 
 class DeviceStream(Stream):
-    """The stream of a layer on a GPU. Its state is in the array library of its last input."""
+    """The stream of a layer on a GPU. Its state is in the array library of its last input.
+
+    No such library has read-only arrays, so a write to `state` is refused by the stream's next use.
+    """
+
+    _lent: UserState = None  # the copy that `state` gave since the last use
+
+    def _check_unwritten(self) -> None:
+        lent, self._lent = self._lent, None
+        if lent is not None and _bytes_of(lent) != _bytes_of(super()._get_state()):
+            raise ValueError(
+                "stream.state is a read-only copy, but was written to; the stream is unchanged, so "
+                "use stream.reset(rows, state) or assign to stream.state"
+            )
+
+    def _get_state(self) -> UserState:
+        self._check_unwritten()
+        self._lent = super()._get_state()
+        return self._lent
+
+    def _set_state(self, state: UserState) -> None:
+        super()._set_state(state)
+        self._lent = None
+
+    state = property(_get_state, _set_state, doc=Stream.state.__doc__)
+
+    def reset(self, rows: Any = None, state: UserState = None) -> None:
+        self._check_unwritten()
+        super().reset(rows, state)
+
+    def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
+        self._check_unwritten()
+        return super().__call__(x, lengths=lengths, out=out)
 
     def step(self, x_t: Any, *, out: Any = None) -> Array:
+        self._check_unwritten()
         with self._backend.serving(x_t, out) as backend:
             self._backend = backend
             y = super().step(as_reals(backend, x_t, "x_t"), out=out)
@@ -217,8 +279,13 @@ class DeviceStream(Stream):
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [on_host(part, "state") for part in arrays_in(self.state)]  # Numba's do not pickle
+        self._lent = None
         return operator.methodcaller("stream", self.batch_size), (self._layer,), parts
 
     def __setstate__(self, parts: list[np.ndarray]) -> None:
         state = tuple(map(self._backend.from_host, parts))
         self.state = state if self._stack.options.has_tuple_state else state[0]
+
+
+def _bytes_of(state: UserState) -> list[bytes]:
+    return [on_host(part, "state").tobytes() for part in arrays_in(state)]
