@@ -186,3 +186,12 @@ def test_a_failed_load_changes_nothing(layer, changes, message):
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict({key: w for key, w in weights.items() if w is not None})
     assert_same(layer(X)[0], before)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "RNNCell"])
+def test_a_plain_rnn_needs_its_activation(kind, torch):
+    module, x = getattr(torch.nn, kind)(3, 4, nonlinearity="relu"), torch.randn(1, 3)
+    with pytest.raises(TypeError, match=r"tanh or relu.*activation='tanh'"):
+        nk.RNN.from_state_dict(module.state_dict())
+    layer = nk.RNN.from_state_dict(module.state_dict(), activation="relu")
+    assert_near(layer(x)[0][0], module(x)[0].detach().numpy().ravel(), 1e-6)

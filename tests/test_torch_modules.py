@@ -254,6 +254,18 @@ def test_bad_calls_fail_as_in_pytorch(kind, twins, torch):
             ours(torch.nn.utils.rnn.PackedSequence(x[:, 0], torch.tensor(sizes)))
 
 
+@kinds
+@pytest.mark.parametrize("shape", [(1, 3, 5), (3, 3, 5), (4, 3, 5), (2, 2, 5), (2, 3, 4), (3, 5)])
+def test_a_packed_batch_names_the_state_that_it_needs(kind, shape, twins, torch):
+    ours, _ = twins(kind, num_layers=2)
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(n, 3) for n in (4, 2, 1)])
+    good, bad = torch.zeros(2, 3, 5), torch.zeros(shape)
+    for state in [(bad, good), (good, bad)] if kind == "LSTM" else [bad]:
+        with pytest.raises(RuntimeError, match=r"\(2, 3, 5\), got") as caught:
+            ours(packed, state)
+        assert str(list(shape)) in str(caught.value)
+
+
 def test_a_kept_loss_does_not_keep_its_tape(twins, torch):
     (ours, _), x, losses = twins("LSTM"), torch.ones(200, 50, 3), []
     ours(x)[0].sum().backward()

@@ -63,13 +63,18 @@ class BuiltIn(Layer):
         prefix : str
             What the layer's keys begin with, dot included. Other keys are ignored.
         **options
-            Those of the constructor that the weights do not reveal.
+            Those of the constructor that the weights do not reveal. An `RNN` needs `activation`.
         """
         given = select_layer(weights, prefix)
         arrays = {key: backend_of(value).as_array(value, key) for key, value in given.items()}
         known = [field.name for field in fields(cls._options_type)]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"{cls.__name__} has no option {unknown[0]!r} for given weights")
+        if cls._options_type.gates == 1 and "activation" not in options:
+            raise TypeError(
+                "weights do not say whether a plain RNN used tanh or relu; state it, as in "
+                "RNN.from_state_dict(weights, activation='tanh')"
+            )
         checked = cls._options_type(**cls._implied_options(arrays) | options)
         return cls.__new__(cls)._set_up(backend_of(*given.values()), checked, given)
 

@@ -14,7 +14,7 @@ from numbakit.torch._weights import Make, packers_of
 _MAKERS: dict[str, Make] = {
     "LSTM": built_in.LSTM.from_state_dict,
     "GRU": built_in.GRU.from_state_dict,
-    "RNN_TANH": built_in.RNN.from_state_dict,
+    "RNN_TANH": functools.partial(built_in.RNN.from_state_dict, activation="tanh"),
     "RNN_RELU": functools.partial(built_in.RNN.from_state_dict, activation="relu"),
 }
 
@@ -92,6 +92,8 @@ class _OurKernel(TorchFunctionMode):
                 x, batch_sizes, hx, weights = args[:4]
             state = list(hx) if func is torch.lstm else [hx]
             if _is_ours([x, *state, *weights]):
+                if batch_sizes is not None:  # PyTorch's LSTM leaves this one to its kernel
+                    self._module.check_forward_args(x, hx, batch_sizes)
                 return _run_stack(self._module, x, batch_sizes, state, weights)
         return func(*args, **kwargs or {})
 
