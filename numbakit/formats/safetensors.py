@@ -17,6 +17,7 @@ from numbakit.rnn.quantizing import as_weight_dtype
 from numbakit.rnn.saving import (
     CHECKSUM_KEY,
     FLOAT_VERSION,
+    NOTICE,
     OPTIONS_KEY,
     QUANTIZED_VERSION,
     SCALES,
@@ -49,6 +50,7 @@ class _SavedLayer:
         self._small, self._recorded = _weight_dtype(metadata), _recorded_options(metadata)
         tensors = {key: read() for key, read in arrays.items()}
         self._is_intact = metadata.get(CHECKSUM_KEY) in (None, checksum_of(tensors))
+        tensors = {key: array for key, array in tensors.items() if not key.startswith(NOTICE)}
         weights = _widened(tensors, self._small) if self._small else tensors
         self._arrays: Arrays = {key: weight.view for key, weight in weights.items()}
 

@@ -19,7 +19,7 @@ _KEY = re.compile(
 )
 # The names that variants of a layer give to their extra parts.
 _EXTRA_PART = re.compile(
-    r"(weight|bias)_|_l\d|norm|peep|lora|mask|scale|init|zoneout|parametrizations"
+    r"(weight|bias)_|_l\d|norm|peep|lora|mask|scale|init|zoneout|parametrizations|^numbakit$"
     r"|(^|_)(ih|hh|ln\w*|[hc]_?0|alpha|beta|gamma)($|_)",
     re.IGNORECASE,
 )

@@ -16,6 +16,9 @@ FLOAT_VERSION, QUANTIZED_VERSION = 1, 2
 VERSION_KEY, OPTIONS_KEY = "numbakit.format_version", "numbakit.options"
 CHECKSUM_KEY, WEIGHT_DTYPE_KEY = "numbakit.checksum", "numbakit.weight_dtype"
 SCALES = ".scales"  # what follows an int8 matrix's key in that of its scales
+NOTICE = "numbakit.needs."  # what begins the key of a tensor that only makes other readers refuse
+_AS_IN_TORCH = {"reverse": False, "cell_clip": None, "reset_after": True}
+_TORCH_ACTIVATIONS = {"activation": "tanh", "gate_activation": "sigmoid"}
 
 
 def save(pickled: dict[str, Any], path: FilePath) -> None:
@@ -28,6 +31,7 @@ def save(pickled: dict[str, Any], path: FilePath) -> None:
     metadata = {VERSION_KEY: str(FLOAT_VERSION), OPTIONS_KEY: json.dumps(pickled["options"])}
     if small:
         metadata |= {VERSION_KEY: str(QUANTIZED_VERSION), WEIGHT_DTYPE_KEY: small}
+    weights |= _notices(pickled["options"])
     metadata[CHECKSUM_KEY] = checksum_of(weights)
     _write_atomically(file, safetensors.numpy.save(weights, metadata))
 
@@ -38,6 +42,17 @@ def _as_tensors(weights: dict[str, Any]) -> dict[str, np.ndarray]:
         parts = weight if isinstance(weight, tuple) else (weight,)
         tensors.update(zip((key, key + SCALES), map(np.ascontiguousarray, parts), strict=False))
     return tensors
+
+
+def _notices(options: dict[str, Any]) -> dict[str, np.ndarray]:
+    """A key for each option that `torch.nn` lacks: it reads no metadata, but refuses such keys."""
+    is_relu_rnn = "gate_activation" not in options and options["activation"] == "relu"
+    usual = _AS_IN_TORCH if is_relu_rnn else _AS_IN_TORCH | _TORCH_ACTIVATIONS
+    return {
+        f"{NOTICE}{name}={options[name]}": np.zeros(1, np.float32)
+        for name, value in usual.items()
+        if options.get(name, value) != value
+    }
 
 
 def as_path(path: FilePath) -> Path:

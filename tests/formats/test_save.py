@@ -15,6 +15,7 @@ import safetensors.numpy
 import numbakit as nk
 from tests.conftest import peer
 from tests.formats.checks import (
+    assert_all_near,
     assert_damage_is_noticed,
     assert_every_cut_is_refused,
     assert_refused,
@@ -63,6 +64,33 @@ def test_pytorch_reads_the_file(torch, path):
     module = torch.nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2)
     module.load_state_dict(peer("safetensors.torch").load_file(path))
     assert_same_layer(nk.LSTM.from_state_dict(module.state_dict()), layer)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.filterwarnings("ignore:dropout option", "ignore:LSTM with projections")
+def test_pytorch_computes_the_same_or_refuses(kind, torch, path):
+    x, read = torch.randn(4, 4, 3) * 9, peer("safetensors.torch").load_file
+    known = {"num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"}
+    changes = [*OPTIONS[kind].items(), ("activation", "softsign"), ("activation", "linear")]
+    for name, value in changes:
+        (layer := kind(3, 5, **{name: value})).save(path)
+        theirs = {name: value} if name in known else {}
+        if (kind, value) == (nk.RNN, "relu"):
+            theirs = {"nonlinearity": value}
+        module = getattr(torch.nn, kind.__name__)(3, 5, **theirs).eval()
+        if theirs or name in ("dtype", "engine"):
+            module.load_state_dict(read(path))
+            assert_all_near([layer(x)[0]], [module(x)[0].detach()])
+        else:
+            with pytest.raises(RuntimeError, match=f"Unexpected key.*({name}={value}|weight_ch)"):
+                module.load_state_dict(read(path))
+        assert nk.load_arrays(path).keys() == layer.state_dict().keys()
+
+
+def test_options_that_were_lost_with_the_metadata_are_not_guessed(path):
+    nk.GRU(3, 5, reset_after=False).save(path)
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path)
+    assert_refused(path, "numbakit.needs.reset_after=False")
 
 
 def test_version_1_stays_readable():
@@ -121,7 +149,7 @@ def test_no_damaged_byte_gives_another_layer(kind, path):
 def test_the_checksum_covers_what_is_still_a_valid_layer(path):
     library, layer = safetensors.numpy, nk.LSTM(3, 5, cell_clip=0.5)
     layer.save(path)
-    weights, metadata = layer.state_dict(), metadata_of(path)
+    weights, metadata = library.load_file(path), metadata_of(path)
     swapped = {"bias_ih_l0": weights["bias_hh_l0"], "bias_hh_l0": weights["bias_ih_l0"]}
     for tensors in (weights | swapped, {key: w.astype("f2") for key, w in weights.items()}):
         library.save_file(tensors, path, metadata)
