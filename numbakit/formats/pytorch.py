@@ -27,12 +27,16 @@ _IF_TRUSTED = (
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Contents]:
     torch = require("torch", extra="torch")
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.10":
+        raise ImportError(
+            f"reading a checkpoint needs PyTorch 2.10, not {torch.__version__}, which a crafted "
+            "file can make run code (CVE-2026-24747); upgrade the extra numbakit[torch]",
+            name="torch",
+        )
     is_intact = _passes_crcs(path)
     try:
-        with decoding(), pytorch_extras.allowed_in(torch.serialization), warnings.catch_warnings():
-            # Python 2 pickled bytes as text. The encoding acts, though PyTorch warns that it won't.
-            warnings.filterwarnings("ignore", "pickle_load_args")
-            checkpoint = torch.load(path, "cpu", weights_only=True, encoding="latin-1")
+        with pytorch_extras.allowed_in(torch._weights_only_unpickler), decoding():
+            checkpoint = torch.load(path, "cpu", weights_only=True, **_for_python_2(path))
     except ValueError as error:
         raise ValueError(_true_cause(path, error.__cause__, is_intact)) from None
     arrays: Arrays = {}
@@ -43,6 +47,15 @@ def opened(path: Path) -> Iterator[Contents]:
             elif isinstance(value, pytorch_extras.PickledArray) and value.dtype.is_plain:
                 arrays[key] = decoding(key)(value.read)
     yield contents_of(arrays, path)
+
+
+def _for_python_2(path: Path) -> dict[str, str]:
+    """It pickled bytes as text, in the legacy format."""
+    if zipfile.is_zipfile(path):
+        return {}
+    # PyTorch warns that the encoding won't act, but it does. `catch_warnings` is not thread-safe.
+    warnings.filterwarnings("ignore", "pickle_load_args", module="torch.serialization")
+    return {"encoding": "latin-1"}
 
 
 def _passes_crcs(path: Path) -> bool:

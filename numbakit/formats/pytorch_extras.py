@@ -5,8 +5,8 @@ dtype's size and fields.
 """
 
 import contextlib
-import os
-import threading
+import contextvars
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -76,33 +76,24 @@ _STAND_INS = {
     **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
     **{f"numpy.{core}.multiarray._reconstruct": PickledArray for core in ("core", "_core")},
 }
-_one_at_a_time = threading.Lock()  # PyTorch has one list for the whole process
+_is_reading = contextvars.ContextVar("is_reading", default=False)
 
 
-def _unlock_in_child() -> None:
-    global _one_at_a_time
-    _one_at_a_time = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
+@functools.cache
+def _add_for_readers(unpickler: Any) -> None:
+    """PyTorch's public list is one for the whole process, so other threads would get ours too."""
+    callers = unpickler._get_user_allowed_globals
+    unpickler._get_user_allowed_globals = lambda: (
+        callers() | _STAND_INS if _is_reading.get() else callers()
+    )
 
 
 @contextlib.contextmanager
-def allowed_in(serialization: Any) -> Iterator[None]:
-    """The caller's own safe globals hold too, but for these names: the two kinds do not mix."""
-    with _one_at_a_time:
-        before = serialization.get_safe_globals()
-        others = [entry for entry in before if _name_of(entry) not in _STAND_INS]
-        try:
-            serialization.clear_safe_globals()
-            ours = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
-            serialization.add_safe_globals([*others, *ours])
-            yield
-        finally:
-            serialization.clear_safe_globals()
-            serialization.add_safe_globals(before)
-
-
-def _name_of(entry: Any) -> str:
-    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+def allowed_in(unpickler: Any) -> Iterator[None]:
+    """On this thread alone. The caller's own safe globals hold too, but for these names."""
+    _add_for_readers(unpickler)
+    token = _is_reading.set(True)
+    try:
+        yield
+    finally:
+        _is_reading.reset(token)

@@ -7,7 +7,10 @@ import datetime
 import fractions
 import json
 import pathlib
+import pickle
+import re
 import tarfile
+import warnings
 
 import numpy as np
 import pytest
@@ -85,6 +88,53 @@ def test_the_caller_s_safe_globals_hold_and_stay(lstm, torch, path):
             layers = list(pool.map(nk.load, [path] * 20))
         assert set(torch.serialization.get_safe_globals()) == before
     assert_computes(layers[-1], lstm, torch)
+
+
+def test_another_thread_sees_nothing_of_a_load(lstm, torch, path):
+    """It runs while the load is half way through the pickle."""
+    seen, own, allowed = {}, type("Own", (), {}), torch.serialization
+    torch.save(argparse.Namespace(rate=0.1), settings := path.with_name("settings.pt"))
+    torch.save(datetime.timedelta(1), refused := path.with_name("refused.pt"))
+
+    def meanwhile():
+        seen["allowed"], seen["filters"] = set(allowed.get_safe_globals()), list(warnings.filters)
+        seen["settings"] = torch.load(settings)
+        with pytest.raises(pickle.UnpicklingError, match="timedelta"):
+            torch.load(refused)
+        allowed.add_safe_globals([own])
+
+    def pause(*_):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(meanwhile).result()
+
+    torch.save([fractions.Fraction(1, 3), argparse.Namespace(), lstm.state_dict()], path)
+    with allowed.safe_globals([argparse.Namespace, (pause, "fractions.Fraction")]):
+        before, filters = set(allowed.get_safe_globals()), list(warnings.filters)
+        assert_computes(nk.load(path), lstm, torch)
+        after = set(allowed.get_safe_globals())
+        assert torch.load(settings) == argparse.Namespace(rate=0.1)
+    with allowed.safe_globals([own]):  # which takes it off the list again
+        assert after == before | {own}
+    assert seen == {"allowed": before, "filters": filters, "settings": argparse.Namespace(rate=0.1)}
+
+
+def test_bytes_from_python_2(torch, path, recwarn):
+    torch.save({"mean": np.uint8([200, 201])}, path, _use_new_zipfile_serialization=False)
+    encoded = rb"h.X\x04\0\0\0\xc3\x88\xc3\x89q.h.\x86q.R"  # as Python 3 pickles those two bytes
+    old, count = re.subn(encoded, b"U\x02\xc8\xc9", path.read_bytes(), flags=re.DOTALL)
+    path.write_bytes(old)
+    assert (count, nk.load_arrays(path)["mean"].tolist(), recwarn.list) == (1, [200, 201], [])
+
+
+@pytest.mark.parametrize("version", ["2.6.0", "2.9.1+cpu", "2.10.0a0+git1"])
+def test_a_pytorch_whose_unpickler_is_unsafe(version, lstm, torch, path, monkeypatch):
+    torch.save(lstm.state_dict(), path)
+    monkeypatch.setattr(torch, "__version__", version)
+    for read in (nk.load, nk.load_all, nk.load_arrays):
+        with pytest.raises(ImportError, match=f"needs PyTorch 2.10, not {re.escape(version)}"):
+            read(path)
+    monkeypatch.setattr(torch, "__version__", "2.10.0+cpu")
+    assert_computes(nk.load(path), lstm, torch)
 
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
