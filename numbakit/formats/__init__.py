@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.formats import keras, npz, onnx, pytorch, safetensors, shards
+from numbakit.formats import keras, npz, onnx, pytorch, safetensors, shards, unread
 from numbakit.formats.reading import OPTIONS, Contents, Found, Loaded, Options, blaming, numbered
 from numbakit.rnn.options import as_option
 from numbakit.rnn.saving import FilePath, as_path
@@ -53,7 +53,8 @@ def load(path: FilePath, name: str | None = None, **options: Any) -> Loaded:
         If the file is damaged, an option contradicts it, or the layer would not compute what it
         did in its framework.
     ImportError
-        If the format's library is missing. The message names the extra that installs it.
+        If the format's library is missing, or is a PyTorch before 2.10. The message names the
+        extra that installs it.
     """
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, not {name!r}")
@@ -120,6 +121,8 @@ def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
 @contextlib.contextmanager
 def _opened(path: FilePath) -> Iterator[Contents]:
     file = as_path(path)
+    with blaming(f"cannot load {file}"):
+        unread.check_path(file)
     if (suffix := file.suffix.lower()) not in _FORMATS:
         raise ValueError(f"path = {str(file)!r} must end in one of {', '.join(_FORMATS)}")
     with file.open("rb") as stream:  # one that cannot be opened gets the usual OSError

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numbakit.core.extras import require
-from numbakit.formats import keras_cells, keras_lists, keras_paths, reading
+from numbakit.formats import keras_cells, keras_lists, keras_paths, reading, unread
 from numbakit.formats.keras_calls import check_calls
 from numbakit.formats.keras_cells import GATES, Cell, cell_entry
 from numbakit.formats.keras_config import Entry, Place, class_of, kind_of, snake_case
@@ -30,6 +30,7 @@ class _File(NamedTuple):
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Contents]:
+    unread.check_not_keras_shard(path)
     h5py = require("h5py", extra="keras")
     with path.open("rb") as stream, contextlib.ExitStack() as stack:
         with decoding():

@@ -49,7 +49,8 @@ def sides_of(entry: Entry, version: int) -> dict[str, Entry]:
             "merge the two halves of the output yourself"
         )
     forward = config["layer"]
-    mirrored = forward | {"config": forward["config"] | {"go_backwards": True}}
+    opposite = {"go_backwards": not forward["config"]["go_backwards"]}
+    mirrored = forward | {"config": forward["config"] | opposite}
     backward = config.get("backward_layer") or mirrored  # Keras 2 may leave it implied
     flags = [side["config"]["go_backwards"] for side in (forward, backward)]
     if flags != [False, True]:

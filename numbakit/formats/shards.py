@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from numbakit.formats import pytorch, safetensors
+from numbakit.formats import pytorch, safetensors, unread
 from numbakit.formats.reading import Arrays, Contents, blaming, decoding
 from numbakit.formats.state_dicts import layers_among, with_tied
 
@@ -14,6 +14,7 @@ from numbakit.formats.state_dicts import layers_among, with_tied
 def opened(path: Path) -> Iterator[Contents]:
     with decoding():
         index = json.loads(path.read_bytes())
+    unread.check_json(index)
     if not isinstance(index, dict) or "weight_map" not in index:
         raise ValueError('it has no "weight_map", so it is not the index of a sharded state dict')
     with decoding():

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,13 @@ both = only("tf_keras.keras", "tf_keras.h5")
 def test_time_major(keras, write, x):
     layer = keras.layers.GRU(2, time_major=True, return_sequences=True)
     assert_all_near([nk.load(write(layer))(x)[0]], [layer(x)])
+
+
+@both
+def test_an_implied_second_direction_is_the_opposite_of_the_first(keras, write):
+    layer = keras.layers.Bidirectional(keras.layers.GRU(3, go_backwards=True))
+    flags = [side.go_backwards for side in (layer.forward_layer, layer.backward_layer)]
+    assert_refused(write(layer), re.escape(f"go_backwards = {flags}"))
 
 
 @both
