@@ -1,6 +1,6 @@
 """Fast tensor kernels and recurrent layers for NumPy and Numba, without a framework."""
 
-from numbakit import _renamed, njit  # noqa: F401
+from numbakit import njit  # noqa: F401
 from numbakit.formats import load, load_all, load_arrays
 from numbakit.ops.bags import gather_reduce, gather_reduce_grad
 from numbakit.ops.gather import gather, gather_grad

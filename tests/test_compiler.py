@@ -1,6 +1,6 @@
 """What stands between the kernels and Numba: checked calls, and other releases of either side."""
 
-import pickle
+import tomllib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from numba.core.caching import NullCache
 from numba.core.errors import TypingError
 
 from numbakit.backends.cpu import threads
-from numbakit.compiler import jit
+from numbakit.compiler import jit, versions
 from numbakit.compiler.frame import frame_of
 from numbakit.compiler.pointer import Ints
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
 
 Reader = Callable[[Ints, int], int]
 
@@ -87,15 +87,7 @@ def test_a_missing_internal_names_the_versions_that_work(internal):
     assert "It works with Numba 0.62 to 0." in message
 
 
-def test_users_code_from_an_earlier_release_counts_as_missing():
-    """Numba compiles a function again if its cached code gives an OSError."""
-    with pytest.raises(OSError, match="another version of numbakit"):
-        pickle.loads(b"cnumbakit.cpu.llvm.linking\nrelink\n(Vold hash\nVsymbol\ntR.")
-    stream_type = pickle.loads(b"cnumbakit.overloads.streams\nStreamType\n.")
-    assert pickle.loads(pickle.dumps(stream_type("old"))) == stream_type("old")
-
-
-def test_errors_pickled_by_an_earlier_release():
-    error = pickle.loads(b"cnumbakit.errors\nBadValueError\n(Vnum = {}\nI3\ntR.")
-    assert isinstance(error, ValueError)
-    assert str(error) == "num = 3"
+def test_only_the_tested_releases_of_numba_are_installed():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    major, minor = versions.NEWEST.split(".")
+    assert f"numba>={versions.OLDEST},<{major}.{int(minor) + 1}" in needs
