@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, settings
 
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import cores, threads
+from numbakit.backends.cpu.rnn import planning, teams
 from numbakit.compiler.target import is_x86
+from numbakit.core.marks import Mark
 from tests import devices
 
 # No deadline: an example may have to compile a kernel.
@@ -113,14 +115,32 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture
-def on_each_thread_count():
-    """Gives a function's results on one thread and on all."""
+def forget_plans():
+    """Each has its number of threads."""
+    planning.planner_of.cache_clear()
+    for name, module in list(sys.modules.items()):
+        for each in vars(module).values() if name.startswith("numbakit.") else ():
+            if getattr(each, "mark", None) is Mark.PROCEDURE and hasattr(each, "cache_clear"):
+                each.cache_clear()
 
-    def results(function):
+
+@pytest.fixture
+def on_each_thread_count(request, monkeypatch):
+    """Gives a function's results on one thread and on all, which any work then deserves."""
+    is_on_host = not any(map(request.node.get_closest_marker, ("cuda", "sycl")))
+    monkeypatch.setattr(threads, "GRAIN", 1)
+    monkeypatch.setattr(teams, "_WORKER_NS", 1e-6)
+    forget_plans()
+
+    def results(function, may_be_shared=True):
         for count in (1, numba.config.NUMBA_NUM_THREADS):
             numba.set_num_threads(count)
+            workers_ticks = np.asarray(threads._report)[2:]
+            workers_ticks[:] = 0
             yield function()
+            if is_on_host and may_be_shared and threads.MOST > 1:
+                assert workers_ticks[1:].any() == (count > 1), f"the work of {count} threads"
 
-    yield lambda function: list(results(function))
+    yield lambda *args, **options: list(results(*args, **options))
     numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    forget_plans()

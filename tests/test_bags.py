@@ -249,7 +249,7 @@ def test_errors_leave_out_untouched(indices, offsets, kind, message, reduce):
         (np.ones(3, int), {"weights": AT[:2] / 2}, TypeError, "weights .* must be integers"),
         (np.ones(3), {"weights": AT[:2] * 1j}, TypeError, "weights .* must be real numbers"),
         (np.array(1.0), {}, ValueError, "params must have an axis of rows"),
-        (np.ones(3, "g"), {}, TypeError, "does not take params of float128"),
+        (np.ones(3, "g"), {}, TypeError, f"does not take params of {np.dtype('g')}"),
     ],
 )
 def test_bad_options(table, options, kind, message):

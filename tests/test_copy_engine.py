@@ -1,12 +1,17 @@
 """Every route through the strided copy, on arrays large enough to take it."""
 
+import contextlib
+import functools
 import gc
+from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import numbakit as nk
+from numbakit.backends import copying
 from numbakit.backends.cpu.strided import movers, routes
 from numbakit.compiler.jit import Routine
 from numbakit.compiler.target import byte_shuffle
@@ -27,23 +32,45 @@ PATHS = [
     ("u2", (50_003, 50), None, S[:, 7], "item_mover"),
     ("u1", (301, 403, 3), (2, 0, 1), ..., "pattern_mover"),
     ("u1", (3, 301, 403), (1, 2, 0), ..., "pattern_mover"),
-    ("u4", (301, 403, 3), (1, 0, 2), ..., "item_mover"),
+    ("u4", (151, 203, 9), (1, 0, 2), ..., "item_mover"),
     ("V16", (201, 303), (1, 0), ..., "item_mover"),
     ("V12", (4,) * 7, None, (S[::-1], S[:]) * 3 + (S[::-1],), "pattern_mover"),
     *((f"u{n}", (3, 301, 403), (0, 2, 1), ..., "square_mover") for n in (1, 2, 4, 8)),
 ]
 
 
+@functools.cache
+def idle_mover():
+    return numba.cfunc("void()")(lambda: None)
+
+
+@contextlib.contextmanager
+def without_mover(name):
+    """Copies are planned as ever, but this mover's share of them stays unwritten."""
+
+    def forget_plans():
+        routes.route.cache_clear()
+        copying._copy_kernel.cache_clear()
+
+    forget_plans()
+    try:
+        with mock.patch.object(movers, name, return_value=idle_mover().address):
+            yield
+    finally:
+        forget_plans()
+
+
 @pytest.mark.parametrize(("dtype", "shape", "order", "key", "mover"), PATHS, ids=str)
-def test_each_fast_path(rng, monkeypatch, dtype, shape, order, key, mover):
+def test_each_fast_path(rng, dtype, shape, order, key, mover):
     x = random_bits(rng, shape, dtype).transpose(order or range(len(shape)))
-    used, original = [], getattr(movers, mover)
-    monkeypatch.setattr(movers, mover, lambda *variant: used.append(variant) or original(*variant))
-    routes.route.cache_clear()
     out = Guarded(np.zeros_like(x[key], order="C"), "unaligned")
     assert_same(nk.strided_slice(x, key, out=out.array), x[key])
     out.assert_intact()
-    assert used or (mover == "pattern_mover" and not byte_shuffle().width)
+    if mover != "pattern_mover" or byte_shuffle().width:
+        out.array.view("u1")[...] = 0
+        with without_mover(mover):
+            nk.strided_slice(x, key, out=out.array)
+        assert np.count_nonzero(out.array.view("u1")) < out.array.nbytes / 2
 
     target, expected = Guarded(x.copy(), "c"), x.copy()
     expected[key] = value = random_bits(rng, x[key].shape, dtype)

@@ -1,6 +1,7 @@
 """Fewer cores than threads: quotas, and resting the threads. How fast that is, is a benchmark."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,6 +31,10 @@ def version_1(folder, quota):
         ("0::/a/b\n", {"a/cpu.max": "8 1", "a/b/cpu.max": "50000 100000", "c/cpu.max": "1 9"}, 0.5),
         (V1, version_1("cpu,cpuacct/jobs/a", "300000") | version_1("cpu,cpuacct", "-1"), 3),
         (V1, version_1("cpu,cpuacct", "200000"), 2),  # a container, whose own group is the top
+        ("3:cpuacct,cpu:/a\n", version_1("cpu,cpuacct/a", "300000"), 3),
+        ("3:cpu,cpuacct:/a\n", version_1("cpuacct,cpu/a", "300000"), 3),
+        ("3:cpuacct,cpu:/docker/a\n", version_1("cpu", "50000"), 0.5),
+        ("3:cpu:/a\n2:cpuset:/b\n", version_1("cpu/b", "1") | version_1("cpuset/a", "1"), math.inf),
         (V1, {}, math.inf),
         (None, {}, math.inf),
     ],
@@ -42,33 +47,47 @@ def test_the_quota_is_the_least_of_all_groups_above(tmp_path, groups, files, exp
     assert cores.quota(tmp_path) == expected
 
 
-def simulate(ledger, calls, serial, parallel):
-    """The time that a run of calls takes, over its serial time."""
-    total = 0
-    for _ in range(calls):
-        if ledger.rest > 0:
-            ledger.rest -= serial
-            total += serial
-        else:
-            ledger.add(serial - parallel)
-            total += parallel
-    return total / (calls * serial)
+@pytest.fixture
+def simulate(monkeypatch):
+    """Gives the time that a runner's calls take on a made-up clock, over their serial time."""
+    clock = SimpleNamespace(now=0.0)
+
+    def alone(*arguments):
+        clock.now += clock.serial
+
+    def together(*arguments):
+        clock.now += clock.parallel
+        threads._report[0] = round((clock.serial - clock.parallel) * 1e9)
+        threads._report[1] = round(clock.parallel * 1e9)
+
+    monkeypatch.setattr(threads, "ledger", cores.Ledger())
+    monkeypatch.setattr(threads, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(threads, "serial_form", lambda: alone)
+    monkeypatch.setattr(threads, "parallel_form", lambda: together)
+    run = threads.runner(None, workers=2)
+
+    def ratio(calls, serial, parallel):
+        clock.now, clock.serial, clock.parallel = 0.0, serial, parallel
+        for _ in range(calls):
+            run(None)
+        return clock.now / (calls * serial)
+
+    return ratio
 
 
 @pytest.mark.parametrize("serial", [2e-5, 1e-4, 3e-3])
 @pytest.mark.parametrize("stall", [3e-5, 4e-3, 5e-2])
-def test_the_ledger_bounds_the_loss_and_tries_again(serial, stall):
-    ledger, calls = cores.Ledger(), int(4 / serial)
-    assert simulate(ledger, calls, serial, serial / 2) == pytest.approx(0.5)
-    assert simulate(ledger, calls, serial, serial + stall) < 1.1
-    assert simulate(ledger, calls, serial, serial / 2) < 0.7
+def test_the_ledger_bounds_the_loss_and_tries_again(simulate, serial, stall):
+    calls = int(4 / serial)
+    assert simulate(calls, serial, serial / 2) == pytest.approx(0.5)
+    assert simulate(calls, serial, serial + stall) < 1.1
+    assert simulate(calls, serial, serial / 2) < 0.7
 
 
-def test_the_ledger_forgives_a_hiccup():
-    ledger = cores.Ledger()
-    simulate(ledger, 1000, 1e-4, 5e-5)
-    ledger.add(-3e-3)
-    assert simulate(ledger, 10, 1e-4, 5e-5) == pytest.approx(0.5)
+def test_the_ledger_forgives_a_hiccup(simulate):
+    simulate(1000, 1e-4, 5e-5)
+    simulate(1, 1e-4, 3e-3)
+    assert simulate(10, 1e-4, 5e-5) == pytest.approx(0.5)
 
 
 @pytest.mark.skipif(threads.MOST < 2, reason="needs two threads")

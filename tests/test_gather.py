@@ -216,7 +216,8 @@ def test_float_sums_keep_their_bits(rng, sizes, on_each_thread_count):
     case = random_case(rng, *sizes)
     rows = rng.standard_normal(case.sources().shape, np.float32)
     one, many = on_each_thread_count(
-        lambda: nk.gather_grad(rows, case.indices, case.shape, **case.options)
+        lambda: nk.gather_grad(rows, case.indices, case.shape, **case.options),
+        may_be_shared=sizes != LARGE[0],  # too few single items to repay copies of the table
     )
     assert one.tobytes() == many.tobytes()
     assert_near(one, case.scattered(np.zeros(case.shape), rows), 1e-5)

@@ -41,11 +41,18 @@ def quota(root: Path = Path("/")) -> float:
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for mount in _mounts(root / "sys/fs/cgroup", controllers):
                 # Any group above may be stricter, and a container has its own at the mount's top.
-                mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
                 least = min(least, *(_quota_of(mount / each) for each in (group, *group.parents)))
     return least
+
+
+def _mounts(top: Path, controllers: str) -> list[Path]:
+    """Version 1 names a folder for its controllers, but not always for all or in the same order."""
+    if "cpu" not in controllers.split(","):
+        return [] if controllers else [top]
+    return [each for each in top.glob("*cpu*") if "cpu" in each.name.split(",")]
 
 
 def _quota_of(group: Path) -> float:
