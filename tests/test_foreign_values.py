@@ -1,14 +1,12 @@
 """Arguments that are not NumPy arrays: tensors, Python's numbers, tuples, columns, sparse data."""
 
-import warnings
-
 import numpy as np
 import pytest
 import scipy.sparse
 
 import numbakit as nk
 from tests.arrays import assert_same
-from tests.compiled import agreed_in_place, assert_refused, jit
+from tests.compiled import agreed_in_place, assert_refused
 from tests.conftest import peer
 
 ONES = np.ones((2, 2), np.float32)
@@ -120,29 +118,37 @@ def test_python_integers_inside_njit():
         assert_refused(ValueError, "value = 300 does not fit int8", assign, x.view("i1"), 300)
 
 
-@pytest.mark.parametrize("indices", [np.nonzero(np.eye(3)), ([0, 1, 2], [0, 1, 2])])
-def test_a_tuple_of_index_arrays_is_stacked_with_a_warning(indices):
-    stacked, table = np.stack(indices), np.arange(9.0).reshape(3, 3)
-    for call in (
-        lambda at: nk.gather(table, at),
-        lambda at: nk.gather_grad(table[stacked], at, (3, 3)),
-        lambda at: nk.scatter_add(np.zeros((3, 3)), at, [1.0, 2, 3]),
-    ):
-        with pytest.warns(UserWarning, match=r"axis=\(0, 1\)") as caught:
-            assert_same(call(indices), call(stacked))
-        assert [each.filename for each in caught] == [__file__]
+LOOKUPS = {
+    "gather": lambda x, at: nk.gather(x, at),
+    "gather along an axis": lambda x, at: nk.gather(x, at, 1),
+    "gather_grad": lambda x, at: nk.gather_grad(x, at, (2, 2)),
+    "scatter": lambda x, at: nk.scatter(x, at, 0),
+    "scatter_add": lambda x, at: nk.scatter_add(x, at, 1),
+    "gather_reduce": lambda x, at: nk.gather_reduce(x, at),
+    "gather_reduce_grad": lambda x, at: nk.gather_reduce_grad(x, x, at),
+}
+ROW = np.array([1, 0])
 
 
-@pytest.mark.slow
-def test_a_tuple_of_index_lists_warns_inside_njit():
-    with pytest.warns(UserWarning, match=r"axis=\(0, 1\)"):
-        assert jit(lambda x: nk.gather(x, ([0, 1], [1, 1])))(np.arange(2)).sum() == 3
+@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize(
+    ("indices", "axes"),
+    [((ROW, ROW), "0, 1"), (((0, 1), (1, 1)), "0, 1"), ((1, ROW), "0, 1"), ((ROW,), "0,")],
+    ids=["arrays", "tuples", "mixed", "one"],
+)
+def test_a_tuple_of_index_arrays_needs_as_many_axes(name, indices, axes):
+    both_spellings = rf"axis=\({axes}\).* np\.stack\(indices\)"
+    assert_refused(TypeError, both_spellings, LOOKUPS[name], ONES.copy(), indices)
 
 
-@pytest.mark.parametrize("indices", [(2, 0), (np.int64(2), np.array(0)), [[2, 0]]])
-def test_other_indices_get_no_warning(indices):
-    with warnings.catch_warnings(action="error"):
-        assert nk.gather([5, 6, 7], indices).ravel().tolist() == [7, 5]
+def test_a_tuple_of_index_lists_needs_as_many_axes():
+    assert_refused(TypeError, "np.stack", lambda x: nk.gather(x, ([0, 1], [1, 1])), ONES)
+
+
+@pytest.mark.parametrize("indices", [(2, 0), (np.int64(2), np.array(0)), [[2, 0]], [ROW * 2]])
+def test_other_sequences_index_one_axis(indices):
+    assert nk.gather([5, 6, 7], indices).ravel().tolist() == [7, 5]
+    assert nk.gather_reduce([5, 6, 7], indices).item() == 12
 
 
 def test_columns_that_numpy_would_round():

@@ -18,7 +18,7 @@ from numbakit.njit.operations import result_of, view
 from numbakit.ops import bags
 from numbakit.ops import gather as gathering
 from numbakit.ops import scatter as scattering
-from numbakit.ops.indices import not_integers, warn_of_tuple
+from numbakit.ops.indices import ambiguous_tuple, not_integers
 from numbakit.plans.lookups import PLAIN, STACKED, TUPLE, Indexing, fold_number, mode_number
 
 
@@ -121,6 +121,14 @@ def _as_integers(value: Value) -> Value:
     return array
 
 
+def _check_not_coordinates(indices: Value, is_for_bags: bool = False) -> None:
+    if isinstance(kinds := checks.plain(indices).kind, types.BaseTuple) and any(
+        getattr(each, "ndim", isinstance(each, types.IterableType | types.BaseTuple))
+        for each in kinds
+    ):
+        raise ambiguous_tuple(len(kinds), is_for_bags)
+
+
 def _as_indices(indices: Value, axis: Value) -> tuple[Value, Value, int, int]:
     """A list of views and their `Indexing`; then a coordinate's rank, and the number of axes."""
     indices, is_tuple = checks.plain(indices), isinstance(indices.kind, types.BaseTuple)
@@ -129,6 +137,7 @@ def _as_indices(indices: Value, axis: Value) -> tuple[Value, Value, int, int]:
         members = [indices.member(n, f"indices[{n}]", k) for n, k in enumerate(indices.kind)]
         arrays = list(map(_as_integers, members))
     else:
+        _check_not_coordinates(indices)
         arrays = [_as_integers(indices)]
     rank, (first, *others) = max(map(rank_of, arrays)), map(view, arrays)
     given = first.through(new_list, *others)
@@ -136,8 +145,6 @@ def _as_indices(indices: Value, axis: Value) -> tuple[Value, Value, int, int]:
         axes, count = checks.as_ints(axis)
         indexing = values.call(_several_axes, given, constant(TUPLE if is_tuple else STACKED), axes)
         return given, indexing, max(rank - (not is_tuple), 0), count
-    if is_tuple and rank > 1:
-        warn_of_tuple(len(indices.kind), stacklevel=1)
     if is_given(axis):
         number, is_optional = as_int(axis), isinstance(axis.kind, types.Optional)
         axis = axis.cast(types.Optional(types.int64)) if is_optional else number
@@ -160,6 +167,7 @@ def _as_bags(
     bags.check_has_offsets(is_given(indices) or is_given(offsets))
     rank = 1
     if is_given(indices):
+        _check_not_coordinates(indices, is_for_bags=True)
         indices = _as_integers(indices)
         rank = 1 if is_given(offsets) else max(rank_of(indices) - 1, 0)
         indices = view(indices)

@@ -24,7 +24,7 @@ from numbakit.core.marks import by_type, deferred, procedure, python_only
 from numbakit.core.scalars import Shape
 from numbakit.indexmath import CLIP, FILL, MAX, MEAN, MIN, NO_ROW, REDUCTIONS, SUM
 from numbakit.ops.arguments import as_result
-from numbakit.ops.indices import as_fold, as_integers, as_mode
+from numbakit.ops.indices import as_fold, as_integers, as_mode, check_not_coordinates
 from numbakit.plans.lookups import Bags, Pairing, along, plan_bags, plan_pairing
 
 
@@ -215,6 +215,7 @@ def _bounds_by_offsets(backend: Backend, offsets: Array, index_shape: Shape) -> 
 
 @by_type
 def _as_indices(backend: Backend, value: Any) -> Array:
+    check_not_coordinates(value, is_for_bags=True)
     return as_integers(backend, value, "indices")
 
 

@@ -50,7 +50,8 @@ def gather(
         Of any dtype and layout.
     indices : array_like of integers, or a tuple of them
         For a tuple of K axes: a tuple of K arrays that broadcast, as in NumPy, or one array whose
-        last axis has the K coordinates, as in ``tf.gather_nd``.
+        last axis has the K coordinates, as in ``tf.gather_nd``. For one axis, a tuple of arrays
+        is a `TypeError`.
     axis : int or tuple of int, optional
         The indexed axis, or several consecutive ones. By default, the first after the batch axes.
     batch_dims : int

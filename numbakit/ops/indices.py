@@ -1,7 +1,6 @@
 """Reading what a lookup is told: its indices, their axes, `mode` and `reduce`."""
 
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -29,13 +28,20 @@ _DEFAULT_AXIS = Indexing(PLAIN, (), ())
 _fold_number = functools.cache(fold_number)
 
 
-def warn_of_tuple(count: int, stacklevel: int) -> None:
-    warnings.warn(
-        f"indices is a tuple of {count} index arrays, which are stacked and all index one axis. "
-        f"To give each an axis of its own, as NumPy would, pass axis={tuple(range(count))}. To "
-        "stack them without this warning, pass np.stack(indices)",
-        stacklevel=stacklevel + 1,
+def ambiguous_tuple(count: int, is_for_bags: bool = False) -> TypeError:
+    axes = f"axis={tuple(range(count))}"
+    advice = f"call gather with {axes}" if is_for_bags else f"pass {axes}"
+    return TypeError(
+        "indices is a tuple of index arrays, but only one axis is indexed. To give each array an "
+        f"axis of its own, as NumPy would, {advice}. To have them all index the one axis, pass "
+        "np.stack(indices)"
     )
+
+
+def check_not_coordinates(value: Any, is_for_bags: bool = False) -> None:
+    """A tuple of numbers is a sequence like any other."""
+    if isinstance(value, tuple) and any(np.iterable(n) for n in value if type(n) is not int):
+        raise ambiguous_tuple(len(value), is_for_bags)
 
 
 @python_only
@@ -47,10 +53,10 @@ def arrays_among(indices: Any) -> Any:
 @by_type
 def as_indices(backend: Backend, value: Any, axis: Any) -> list[Array]:
     """One array, unless they are a tuple with one for each of a tuple of axes."""
-    if isinstance(value, tuple) and isinstance(axis, tuple | list):
-        return [as_integers(backend, each, f"indices[{n}]") for n, each in enumerate(value)]
-    if isinstance(value, tuple) and value and np.iterable(value[0]):
-        warn_of_tuple(len(value), stacklevel=3)
+    if isinstance(value, tuple):
+        if isinstance(axis, tuple | list):
+            return [as_integers(backend, each, f"indices[{n}]") for n, each in enumerate(value)]
+        check_not_coordinates(value)
     return [as_integers(backend, value, "indices")]
 
 
