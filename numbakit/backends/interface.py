@@ -78,7 +78,7 @@ class Backend(Protocol):
     def spread_bags(
         self, pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, /
     ) -> None:
-        """Add each bag's row to all those in `table` that it names."""
+        """Add each bag's row to all those that it names in `table`, which is contiguous."""
 
     def find_best(
         self, pairs: Pairing, table: Array, indices: Array, best: Array, bags: Bags, fold: int, /

@@ -7,7 +7,7 @@ import numpy as np
 from numbakit.core.marks import python_only, remembered
 from numbakit.indexmath import MAX, MEAN, MIN, REDUCTIONS, SET, SUM
 
-_INT64 = np.dtype(np.int64)
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 @python_only
@@ -94,6 +94,10 @@ def is_widened(dtype: np.dtype) -> bool:
 def int64() -> np.dtype:
     """A function, so that compiled code can have a stand-in."""
     return _INT64
+
+
+def float64() -> np.dtype:
+    return _FLOAT64
 
 
 @python_only

@@ -192,5 +192,9 @@ def integer_at(contiguous: np.ndarray, position: int) -> int:
     return int(contiguous[position])
 
 
+def longest_step(contiguous: np.ndarray) -> int:
+    return int(np.diff(contiguous).max(initial=0))
+
+
 def set_to_zero(array: np.ndarray) -> None:
     array.fill(0)

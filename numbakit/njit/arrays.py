@@ -23,7 +23,7 @@ from numbakit.plans import axes, parts
 from numbakit.plans.axes import Axis
 from numbakit.plans.strided import own_axes
 
-_INTEGER = ord("i")
+_INTEGER, _FLOAT = ord("i"), ord("f")
 
 run_on(cpu, [name for name in vars(Backend) if not name.startswith("_")])
 stand_in(tuple)(as_list)
@@ -100,6 +100,11 @@ def _bytes(count: int) -> View:
 @stand_in(dtypes.int64)
 def _int64() -> DType:
     return DType(_INTEGER, 8)
+
+
+@stand_in(dtypes.float64)
+def _float64() -> DType:
+    return DType(_FLOAT, 8)
 
 
 @stand_in(bags.one_integer)
@@ -183,6 +188,14 @@ def _reshaped(contiguous: View, shape: Shape) -> View:
 @stand_in(host.integer_at)
 def _integer_at(contiguous: View, position: int) -> int:
     return pointer_to(types.int64, contiguous.address)[position]
+
+
+@stand_in(host.longest_step)
+def _longest_step(contiguous: View) -> int:
+    numbers, longest = pointer_to(types.int64, contiguous.address), 0
+    for n in range(1, contiguous.shape[0]):
+        longest = max(longest, numbers[n] - numbers[n - 1])
+    return longest
 
 
 def integers_in(array: View) -> list[int]:

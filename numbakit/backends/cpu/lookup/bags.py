@@ -1,5 +1,6 @@
 """The CPU's lookups in bags. `Backend` says what each does."""
 
+import math
 from typing import NamedTuple
 
 import numba
@@ -7,18 +8,18 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.cpu import threads
-from numbakit.backends.cpu.lookup import binding, odd_dtypes
+from numbakit.backends.cpu.lookup import binding, long_sums, odd_dtypes
 from numbakit.backends.cpu.lookup.binding import Layout, Task, layout_of
-from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WEIGHTED
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WEIGHTED, WIDENED
 from numbakit.backends.cpu.lookup.rows import fold_rows
 from numbakit.backends.cpu.strided.conversion import converted
 from numbakit.compiler.frame import Kept
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import Bytes, Ints, pointer_to, swap_bytes
 from numbakit.compiler.vector import load
-from numbakit.core.dtypes import computing_dtype, int64, is_widened, lane_dtype
+from numbakit.core.dtypes import computing_dtype, float64, int64, is_widened, lane_dtype
 from numbakit.core.errors import BadValueError
-from numbakit.core.host import Array, Kernel, integer_at
+from numbakit.core.host import Array, Kernel, integer_at, longest_step, reshaped
 from numbakit.core.marks import deferred, planner, procedure, remembered
 from numbakit.core.scalars import Shape
 from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, power_of_two_in, share
@@ -133,7 +134,7 @@ def _like(pairs: Pairing) -> Pairing:
 def _bound(pairs: Pairing, layout: Layout, rows: Shape, fold: int, way: int) -> tuple[Kernel, int]:
     """A kernel, and how many spare rows it needs."""
     size, is_search = layout.dtype.itemsize, fold >= binding.FIND_BEST
-    bag_bytes = rows[1] * (8 if is_search else size)
+    bag_bytes = rows[1] * (8 if is_search or (way & WIDENED and not way & INTO_TABLE) else size)
     spares = 0 if is_search or way & INTO_TABLE else binding.spares_for(pairs, bag_bytes)
     task = Task(fold, way, bags=rows[0], bag_bytes=bag_bytes, spares=spares)
     whole = Layout(
@@ -144,8 +145,16 @@ def _bound(pairs: Pairing, layout: Layout, rows: Shape, fold: int, way: int) -> 
 
 @procedure
 def _run(
-    pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, fold: int, way: int
+    pairs: Pairing,
+    table: Array,
+    indices: Array,
+    rows: Array,
+    bags: Bags,
+    fold: int,
+    way: int,
+    memory: Array,
 ) -> None:
+    """`memory` is `table`, or else float64 sums that take its place."""
     read = [indices, bags.weights] if bags.is_weighted else [indices]
     layout = layout_of(table.strides, table.strides, table.dtype, read)
     kernel, parts = _bound(
@@ -153,8 +162,9 @@ def _run(
     )
     spares = shared = rows
     if parts:
-        spares, shared = np.empty((parts, rows.shape[1]), rows.dtype), np.empty((parts,), int64())
-    status = kernel([table, rows, bags.bounds, spares, shared] + read)
+        shape, shared = (parts, rows.shape[1]), np.empty((parts,), int64())
+        spares = np.zeros(shape, rows.dtype) if way & WIDENED else np.empty(shape, rows.dtype)
+    status = kernel([memory, rows, bags.bounds, spares, shared] + read)
     if status != ALL_GOOD:
         refuse_index(pairs, indices, status)
     if parts:
@@ -174,12 +184,36 @@ def reduce_bags(
 ) -> None:
     if is_widened(table.dtype):
         pairs, table, indices = odd_dtypes.for_bags(pairs, table, indices, bags.bounds)
-    _run(pairs, table, indices, rows, bags, fold, INTO_ROWS)
+    is_many = long_sums.are_needed(table.dtype, fold, math.prod(indices.shape))
+    if is_many and longest_step(bags.bounds) > long_sums.MOST_TERMS:
+        _reduce_widened(pairs, table, indices, rows, bags)
+    else:
+        _run(pairs, table, indices, rows, bags, fold, INTO_ROWS, table)
+
+
+@deferred
+def _reduce_widened(pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags) -> Array:
+    count, lanes = rows.shape[0], rows.shape[1] * rows.itemsize // 4
+    sums = np.zeros((count, lanes), float64())
+    _run(pairs, table, indices, sums, bags, SUM, INTO_ROWS | WIDENED, table)
+    long_sums.round_into(rows, reshaped(sums, tuple([1, count * lanes])), True)
+    return rows
 
 
 @procedure
 def spread_bags(pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags) -> None:
-    _run(pairs, table, indices, rows, bags, SUM, INTO_TABLE)
+    if long_sums.are_needed(table.dtype, SUM, math.prod(indices.shape[pairs.batch :])):
+        _spread_widened(pairs, table, indices, rows, bags)
+    else:
+        _run(pairs, table, indices, rows, bags, SUM, INTO_TABLE, table)
+
+
+@deferred
+def _spread_widened(pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags) -> Array:
+    sums = long_sums.zeros_for(table, 1)
+    _run(pairs, table, indices, rows, bags, SUM, INTO_TABLE | WIDENED, sums)
+    long_sums.round_into(table, sums, False)
+    return table
 
 
 @procedure
@@ -188,4 +222,4 @@ def find_best(
 ) -> None:
     if is_widened(table.dtype):
         table = converted(table, computing_dtype(table.dtype))
-    _run(pairs, table, indices, best, bags, binding.FIND_BEST + fold, INTO_ROWS)
+    _run(pairs, table, indices, best, bags, binding.FIND_BEST + fold, INTO_ROWS, table)

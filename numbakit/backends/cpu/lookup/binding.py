@@ -19,7 +19,7 @@ from numbakit.backends.cpu.lookup.jobs import (
     Sources,
     Taker,
 )
-from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WIDENED
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import needs_led_stores
@@ -181,7 +181,7 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
         mover = _mover(layout.dtype, width, task.fold, task.way)
     if not sources and task.fold != WRITE_OFFSETS and _takes_items(plan, index_dtype):
         taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way)
-    if task.copies > 1:
+    if task.copies > 1 and not task.way & WIDENED:
         blank = neutral_word(layout.dtype, task.fold)
     workers = threads.most_workers(_work(plan) * len(pairs.sizes))
     route = _route(plan, workers, task)
@@ -221,6 +221,8 @@ def _taker(dtype: np.dtype, width: int, index_dtype: np.dtype, fold: int, way: i
 def _mover(dtype: np.dtype, width: int, fold: int, way: int) -> Mover:
     if fold == WRITE_OFFSETS:
         return row_movers.offset_writer()
+    if way & WIDENED:
+        return row_movers.widening_mover(way)
     if fold >= FIND_BEST:
         return row_movers.best_finder(lane_dtype(dtype, fold - FIND_BEST), fold - FIND_BEST)
     lane, unit = lane_dtype(dtype, fold), power_of_two_in(width)

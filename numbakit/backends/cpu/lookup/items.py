@@ -11,7 +11,7 @@ from numba import types
 
 from numbakit.backends.cpu.grids import point_at, steps_of
 from numbakit.backends.cpu.lookup.jobs import GROUP, Call, Taker
-from numbakit.backends.cpu.lookup.row_movers import fold_item
+from numbakit.backends.cpu.lookup.row_movers import WIDENED, fold_item, widening_adder
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
@@ -48,21 +48,24 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
     kind = numba.from_dtype(index_dtype)
     item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
     group = types.UniTuple(kind, GROUP)
+    scale, fold_one = (2, widening_adder(item.lanes)) if way & WIDENED else (1, fold_item)
+    stride = scale * size
 
     def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
         job, indices = call.job, pointer_to(kind, call.indices)
         limit, step = types.uint64(job.size), steps_of(job.lookups)[1]
         table_step, rows_step, _ = steps_of(job.sweep)
+        table_step *= scale
         # Random reads would keep the hardware from fetching the next point's items. Each group
         # asks for a share of their bytes, since asking for all at once would stall.
-        fetched = job.size * size * GROUP // (last - first + 1) + 1
+        fetched = job.size * stride * GROUP // (last - first + 1) + 1
         if last_point - point < 2 or fetched > GROUP * CACHE_LINE:
             fetched = 0
         while point < last_point:
             run, in_table, in_rows, _ = point_at(job.sweep, point)
             run = run if run < _POINTS else _POINTS
             run = run if run < last_point - point else last_point - point
-            items, rows = table + in_table, call.rows + in_rows
+            items, rows = table + scale * in_table, call.rows + in_rows
             for p in range(run if last - first >= GROUP else 0):
                 own, row, n = items + p * table_step, rows + (p * rows_step + first * step), first
                 ahead = own + table_step
@@ -80,8 +83,8 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
                         last = n
                         break
                     for k in range(GROUP):
-                        found = own + types.int64(chosen[k]) * size
-                        fold_item(item, fold, way, found, row + k * step, row)
+                        found = own + types.int64(chosen[k]) * stride
+                        fold_one(item, fold, way, found, row + k * step, row)
                     row, n = row + GROUP * step, n + GROUP
             # The last few run along the points instead.
             for n in range(last - (last - first) % GROUP, last):
@@ -89,9 +92,9 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
                 if types.uint64(index) >= limit:
                     last = n
                     break
-                found, row = items + index * size, rows + n * step
+                found, row = items + index * stride, rows + n * step
                 for p in range(run):
-                    fold_item(item, fold, way, found + p * table_step, row + p * rows_step, row)
+                    fold_one(item, fold, way, found + p * table_step, row + p * rows_step, row)
             point += run
         return last
 

@@ -48,6 +48,8 @@ class Pass(NamedTuple):
     head: int
     clears: bool  # whether a copy gives zeros for a missing row, or leaves it out
     begun: int  # the offset in the rows of a bag that an earlier pass has begun
+    in_table: int  # how far `table` lies from the start of its array
+    in_rows: int
 
 
 Mover = Callable[[Pass], None]

@@ -20,12 +20,13 @@ from numbakit.compiler.pointer import (
     zero_items,
 )
 from numbakit.compiler.target import needs_led_stores
-from numbakit.compiler.vector import Vector, extreme, filled, load, resized, scaled, store
+from numbakit.compiler.vector import Vector, convert, extreme, filled, load, resized, scaled, store
 from numbakit.core.dtypes import neutral
 from numbakit.indexmath import MAX, NOWHERE, SET, SUM
 
-# Which way a mover folds, and whether it first multiplies by the lookup's weight.
-INTO_ROWS, INTO_TABLE, WEIGHTED = 0, 1, 2
+# Which way a mover folds, whether it first multiplies by the lookup's weight, and whether it adds
+# float32 to float64, as `long_sums` has it.
+INTO_ROWS, INTO_TABLE, WEIGHTED, WIDENED = 0, 1, 2, 4
 _STREAM_LEAD, _STORE_LEAD = 32 * CACHE_LINE, 16 * CACHE_LINE
 _NO_ROW_BELOW = NOWHERE // 2
 # Where speculative store bypass is off, as on many cloud hosts, a load waits for the addresses of
@@ -165,6 +166,49 @@ def wide_mover(dtype: np.dtype, fold: int, way: int) -> Mover:
                 keep_rolled()
                 fold_item(number, fold, way, found + at, row + at, weight)
                 at += size
+
+    return move
+
+
+def widening_adder(lanes: int) -> Callable[..., None]:
+    """`fold_item` for a `WIDENED` way."""
+    singles, doubles = Vector(types.float32, lanes), Vector(types.float64, lanes)
+
+    def add_widened(kind: Any, fold: int, way: int, found: Bytes, row: Bytes, weight: Any) -> None:
+        target, source = (found, row) if way & INTO_TABLE else (row, found)
+        value = scaled(load(singles, source), weight) if way & WEIGHTED else load(singles, source)
+        store(target, load(doubles, target) + convert(doubles, value))
+
+    return helper(add_widened)
+
+
+@routine
+def widening_mover(way: int) -> Mover:
+    """Rows of any length. The offsets of bags' rows are those of the float64s already."""
+    add_many, add_one = widening_adder(8), widening_adder(1)
+    table_scale, rows_scale = (2, 1) if way & INTO_TABLE else (1, 2)
+
+    def move(work: Pass) -> None:
+        _begin(work, 1, True)
+        table = work.table + (table_scale - 1) * work.in_table
+        rows, base = work.rows + (rows_scale - 1) * work.in_rows, work.base
+        for n in range(work.length):
+            if base + work.table_at[n] < _NO_ROW_BELOW:
+                continue
+            found, row = table + table_scale * (base + work.table_at[n]), rows + work.rows_at[n]
+            upcoming = table + table_scale * (work.next_base + work.table_at[n + work.ahead])
+            weight, at = work.rows_at + (ROOM + n), 0
+            while at < work.width:
+                keep_rolled()
+                in_table, in_row = found + table_scale * at, row + rows_scale * at
+                if at < work.head:
+                    prefetch_far(upcoming + table_scale * at)
+                if at + 32 <= work.width:
+                    add_many(0, SUM, way, in_table, in_row, weight)
+                    at += 32
+                else:
+                    add_one(0, SUM, way, in_table, in_row, weight)
+                    at += 4
 
     return move
 

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from numbakit.backends.cpu.lookup import binding, odd_dtypes
+from numbakit.backends.cpu.lookup import binding, long_sums, odd_dtypes
 from numbakit.backends.cpu.lookup.binding import Task, layout_of
-from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WIDENED
 from numbakit.backends.cpu.memory import aligned_empty
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import needs_numpy
 from numbakit.core.host import Array, Kernel, set_to_zero
 from numbakit.core.marks import deferred, procedure, uninterrupted
-from numbakit.indexmath import RAISE, SET, ceil_div
+from numbakit.indexmath import RAISE, SET, SUM, ceil_div
 from numbakit.plans.axes import c_strides
 from numbakit.plans.lookups import Pairing, along, copies_for, plan_pairing, run_lookup
 
@@ -47,6 +47,9 @@ def fold_rows(
 ) -> None:
     if odd_dtypes.is_folded_otherwise(table.dtype, fold):
         odd_dtypes.fold_rows(fold_rows, pairs, table, indices, rows, fold, replaces)
+        return
+    if long_sums.are_needed(table.dtype, fold, math.prod(pairs.index_shape[pairs.batch :])):
+        _add_widened(pairs, table, indices, rows, replaces)
         return
     in_table, in_rows = table.strides, rows.strides
     copies = 1 if fold == SET else copies_for(pairs, table.itemsize)
@@ -85,3 +88,17 @@ def _folded_in_copies(
     task = Task(fold, INTO_TABLE, copies=copies, copy_bytes=copy_bytes)
     _run(binding.kernel_for(pairs, layout, task), pairs, tables, indices, rows)
     return tables
+
+
+@deferred
+def _add_widened(
+    pairs: Pairing, table: Array, indices: list[Array], rows: Array, replaces: bool
+) -> Array:
+    size, copies = table.itemsize, copies_for(pairs, 2 * table.itemsize)
+    sums = long_sums.zeros_for(table, copies)
+    layout = layout_of(tuple(c_strides(table.shape, size)), rows.strides, rows.dtype, indices)
+    copy_bytes = sums.strides[0] if copies > 1 else 0
+    task = Task(SUM, INTO_TABLE | WIDENED, copies=copies, copy_bytes=copy_bytes)
+    _run(binding.kernel_for(pairs, layout, task), pairs, sums, indices, rows)
+    long_sums.round_into(table, sums, replaces)
+    return table

@@ -207,6 +207,8 @@ def walker() -> threads.KernelRoutine:
                         head=route.head,
                         clears=job.clears,
                         begun=begun,
+                        in_table=byte,
+                        in_rows=byte + outer[1][n],
                     )
                     job.mover(frame_of(rows))
                     n += 1
