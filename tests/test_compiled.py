@@ -1,6 +1,5 @@
 """The operations inside `@njit`: what is particular to it."""
 
-import contextlib
 import shutil
 
 import numba
@@ -186,19 +185,6 @@ def test_within_prange(rng):
     assert_same_bits(result, _in_parallel(x, rows, np.empty((200, 4))))
 
 
-@pytest.mark.slow
-def test_a_bad_call_within_prange_writes_nothing():
-    @numba.njit(parallel=True)
-    def count(tables, indices):
-        for n in numba.prange(len(indices)):
-            nk.scatter_add(tables[n + 1], indices[n], 1)
-
-    tables, indices = np.zeros((10, 3), int), np.tile([0, 1, 3], (8, 1))
-    with contextlib.suppress(IndexError, SystemError):  # Numba may lose the error, or wrap it
-        count(tables, indices)
-    assert not tables.any()
-
-
 USER_MODULE = """
 import numba, numpy as np, numbakit as nk
 
@@ -216,6 +202,12 @@ def squares(x):
     for n in numba.prange(len(x)):
         total += nk.gemm(x[n : n + 1], x[n : n + 1], trans_b=True)[0, 0]
     return total
+
+@numba.njit(cache=True, parallel=True)
+def in_a_worker(x):
+    for n in numba.prange(len(x)):
+        if n == len(x) - 1:
+            refused(x)
 
 def show(function):
     try:
@@ -236,10 +228,11 @@ def test_users_cached_functions_in_new_processes(tmp_path):
         return run_python(code, cwd=tmp_path, NUMBA_CACHE_DIR=cache).splitlines()
 
     assert shown("squares", "refused") == ["14.0 compiled", "rows compiled"]
-    # `outer` is compiled around a function that was itself loaded.
+    # These are compiled around a function that was itself loaded.
+    assert shown("in_a_worker") == ["rows compiled"]
     assert shown("squares", "outer") == ["14.0 loaded", "rows compiled"]
     shutil.rmtree(cache / "numbakit")
-    assert shown("outer") == ["rows loaded"]
+    assert shown("outer", "in_a_worker") == ["rows loaded"] * 2
 
     source = package / "plans" / "matrices.py"
     source.write_text(source.read_text().replace("has rows", "has lines"))

@@ -15,10 +15,12 @@ from numba.core.environment import Environment
 from numbakit.compiler.cache import SOURCE_HASH
 from numbakit.compiler.primitives import Site
 
+_PREFIX = "_ZN08NumbaEnv."
+
 
 class _Link:
     def __init__(self, symbol: str, recipe: bytes) -> None:
-        self.symbol, self.recipe, self.env_name = symbol, recipe, f"_ZN08NumbaEnv.{symbol}"
+        self.symbol, self.recipe, self.env_name = symbol, recipe, _PREFIX + symbol
         Environment._memo[self.env_name] = self
 
     def can_cache(self) -> bool:
@@ -45,3 +47,9 @@ def declare(site: Site, symbol: str, recipe: bytes, signature: Any) -> Any:
     """A function for this module to call. `recipe` is the pickle of what defines its symbol."""
     site.context.declare_env_global(site.builder.module, _link(symbol, recipe).env_name)
     return cgutils.get_or_insert_function(site.builder.module, signature, symbol)
+
+
+def calls_procedures(library: Any) -> bool:
+    """Whether a compiled function does, itself or through any that it calls."""
+    library._ensure_finalized()
+    return any(each.name.startswith(_PREFIX) for each in library._final_module.global_variables)

@@ -21,6 +21,7 @@ from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher
 from numba.core.untyped_passes import InlineClosureLikes, TranslateByteCode
 
+from numbakit.compiler import workers  # noqa: F401
 from numbakit.compiler.arena import ARENA, arena_of
 from numbakit.compiler.building import compiled_once
 from numbakit.compiler.cache import KernelCache
