@@ -13,7 +13,7 @@ import pytest
 import numbakit as nk
 from numbakit.backends.cpu import blas_gate, threads
 from numbakit.compiler import modes
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
 from tests.workload import digest
 
 
@@ -74,6 +74,50 @@ def test_imported_after_a_fork_from_a_running_pool(expected):
         assert os.wait()[1] == 0
     """
     assert run_python(code, PYTHONWARNINGS="ignore::DeprecationWarning") == expected
+
+
+WORKER = """
+import ctypes
+
+def load_openmp():  # as PyTorch does
+    return ctypes.CDLL("libgomp.so.1")
+
+def start_openmp():
+    idle = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p)
+    load_openmp().GOMP_parallel(idle, None, 2, 0)
+
+def work():
+    load_openmp()
+    import numpy as np, numbakit as nk
+    nk.gather_grad(np.ones((9999, 128), "f4"), np.arange(9999), (9999, 128))
+    return "threads" if nk.backends.cpu.threads._report[3] else "serial"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.linux
+@pytest.mark.skipif(threads.MOST < 2, reason="needs two threads")
+@pytest.mark.parametrize(
+    ("method", "in_parent", "outcome"),
+    [
+        ("forkserver", "", "threads"),
+        ("forkserver", "load_openmp(); import numbakit", "threads"),
+        ("forkserver", "start_openmp()", "serial"),
+        ("fork", "", "threads"),
+        ("fork", "start_openmp(); import numbakit", "serial"),
+    ],
+)
+def test_a_worker_has_threads_unless_its_parent_had_a_pool(method, in_parent, outcome, tmp_path):
+    pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
+    (tmp_path / "worker.py").write_text(WORKER + in_parent)
+    code = f"""
+        import multiprocessing, worker
+        multiprocessing.set_forkserver_preload(["worker"])
+        with multiprocessing.get_context({method!r}).Pool(1) as pool:
+            print(pool.apply_async(worker.work).get(200))
+    """
+    options = {"NUMBA_THREADING_LAYER": "omp", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run_python(code, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", **options) == outcome
 
 
 @pytest.mark.slow

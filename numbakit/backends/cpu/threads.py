@@ -10,7 +10,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import numba
 import numpy as np
 from numba import prange, types
 
-from numbakit.backends.cpu import cores
+from numbakit.backends.cpu import cores, forks
 from numbakit.compiler import pool
 from numbakit.compiler.atomic import add, lower_to, ticks
 from numbakit.compiler.building import compiled_once
@@ -205,19 +204,10 @@ def _compiled_parallel_form() -> Any:
     return entry_point(run_parallel, signature, parallel=True)
 
 
-def _is_forked_child() -> bool:
-    """Whether this process was forked before the import, when no hook of ours could notice."""
-    forked_without_exec = 0x40  # Linux's PF_FORKNOEXEC
-    try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-    except OSError:
-        return False
-    return bool(int(flags) & forked_without_exec)
-
-
 def _after_fork() -> None:
     global _pool_is_lost
-    _pool_is_lost = pool.may_be_running()
+    _pool_is_lost = True  # even if the next line is interrupted
+    _pool_is_lost = forks.has_inherited_pool()
 
 
 ledger = cores.Ledger()
@@ -225,7 +215,6 @@ _pool = threading.Lock()
 # On the last job in the pool: the ticks that its threads saved, those it took, and each worker's.
 _report = np.zeros(2 + MOST, np.int64).data
 _REPORT_AT = np.asarray(_report).ctypes.data
-# A fork copies a pool without its threads. GNU OpenMP then hangs or kills a child that enters it.
-_pool_is_lost = _is_forked_child() and pool.may_be_running()
+_pool_is_lost = forks.is_forked() and forks.has_inherited_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
