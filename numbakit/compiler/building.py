@@ -10,7 +10,6 @@ import functools
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -23,7 +22,7 @@ _STACK_BYTES = 16 << 20  # LLVM recurses deeply, whatever size the program gives
 _WAKE_SECONDS = 0.1  # on Windows no signal ends a wait
 
 _lock = global_compiler_lock._lock  # its wrapper is Python, which an interrupt can leave halfway
-_interrupted: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_INTERRUPTED = "numbakit_interrupted"  # an attribute, since a weak set could swallow a Ctrl-C
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread builds would inherit a lock that nobody releases.
@@ -58,7 +57,7 @@ def shielded(build: Function) -> Function:
 
     @functools.wraps(build)
     def call(*args: Any) -> Any:
-        if threading.current_thread() in _interrupted:
+        if _INTERRUPTED in vars(threading.current_thread()):
             raise KeyboardInterrupt
         # Whoever holds the lock, as Numba does for a user's function, must do the work itself.
         if not _lock._is_owned():
@@ -67,7 +66,7 @@ def shielded(build: Function) -> Function:
                 if builder.try_to_start():
                     return builder.result()
             except BaseException:
-                _interrupted.add(builder)  # harmless if the error is its own
+                vars(builder)[_INTERRUPTED] = True  # harmless if the error is its own
                 raise
         with _lock, _interrupts_held():
             return build(*args)
@@ -121,11 +120,10 @@ def _interrupts_held() -> Iterator[None]:
     if thread is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
         yield
         return
-    signal.signal(signal.SIGINT, lambda *_: _interrupted.add(thread))
+    signal.signal(signal.SIGINT, lambda *_: setattr(thread, _INTERRUPTED, True))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, usual)
-        if thread in _interrupted:
-            _interrupted.discard(thread)
+        if vars(thread).pop(_INTERRUPTED, False):
             raise KeyboardInterrupt from None

@@ -1,7 +1,9 @@
 """Working memory. It starts on a cache line, so that no vector straddles two."""
 
 import contextlib
+import functools
 import math
+import operator
 from collections import deque
 from typing import Any
 
@@ -46,9 +48,14 @@ class Arena:
     a tenth of its time. Threads may share `spares`: a deque's pops and appends are atomic.
     """
 
+    # It runs no Python, in which a Ctrl-C would be raised and then dropped.
+    __del__ = property(operator.attrgetter("_give_back"))
+    _give_back: Any = tuple  # does nothing, if `__init__` was interrupted
+
     def __init__(self, spares: deque[np.ndarray]) -> None:
         self.spares = spares
         self._lent: list[np.ndarray] = []
+        self._give_back = functools.partial(spares.extend, self._lent)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         size = _room_for(shape, dtype)
@@ -66,9 +73,6 @@ class Arena:
                     return block
                 self.spares.append(block)
         return np.empty(size, _BYTE)
-
-    def __del__(self) -> None:
-        self.spares.extend(self._lent)
 
 
 @compiled_once

@@ -31,7 +31,6 @@ class CapturedQueue(DriverQueue):
     def __init__(self, number: int, stream: int, graph: Any) -> None:
         super().__init__(number, stream)
         self.most_spare_bytes, self._releases = math.inf, contextlib.ExitStack()
-        self._constants: list[Block] = []
         self._lock = _new_lock()
         _acquire(self._lock, False)
         with self.setting_up():
@@ -60,8 +59,7 @@ class CapturedQueue(DriverQueue):
             _, address = self.allocate(array.nbytes)
             call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._uploads)
             call(driver.cuStreamSynchronize, self._uploads)
-        self._constants.append(block := Block(self.pool, array.nbytes, address))
-        return block
+        return Block(address)
 
     def download(self, array: np.ndarray, address: int) -> None:
         raise RuntimeError(

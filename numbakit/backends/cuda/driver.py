@@ -3,13 +3,13 @@
 import array
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
+from numbakit.backends.cuda.finalizing import when_gone
 from numbakit.backends.cuda.kernels import BLOCK, CudaKernel
 from numbakit.backends.cuda.queues import Block, Card, Grid, Queue
 from numbakit.compiler.building import once
@@ -118,7 +118,7 @@ class DriverQueue(Queue):
         return self._gpu.setting_up()
 
     def finalize(self, owner: Any, release: Callable[[], object]) -> None:
-        weakref.finalize(owner, self._gpu.release, release).atexit = False
+        when_gone(owner, functools.partial(self._gpu.release, release))
 
     def allocate(self, size: int) -> tuple[Any, int]:
         """Not through Numba, which puts off freeing, out of every other library's reach."""

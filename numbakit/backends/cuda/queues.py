@@ -1,7 +1,7 @@
 """A stream of one GPU, with the memory and the cuBLAS handle tied to it."""
 
 import contextlib
-import sys
+import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakit.backends.cuda import cublas
+from numbakit.backends.cuda.finalizing import when_gone
 from numbakit.backends.cuda.kernels import CudaKernel
 from numbakit.core.lazy import lazy
 
@@ -81,14 +82,10 @@ class Queue(ABC):
 
 
 class Block:
-    """Memory that goes back to its pool when it dies."""
+    """Memory that is in use for as long as this lives."""
 
-    def __init__(self, pool: "Pool", size: int, address: int) -> None:
-        self.pool, self.size, self.address = pool, size, address
-
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():
-            self.pool.keep(self)
+    def __init__(self, address: int) -> None:
+        self.address = address
 
 
 class Pool:
@@ -112,7 +109,8 @@ class Pool:
         except IndexError:
             memory, address = self._allocate(size)
             self._memory[address] = memory
-        return Block(self, size, address)
+        when_gone(block := Block(address), functools.partial(self._keep, size, address))
+        return block
 
     def _allocate(self, size: int) -> tuple[Any, int]:
         with self._queue.setting_up():
@@ -122,14 +120,14 @@ class Pool:
                 self._free_spares()
                 return self._queue.allocate(size)
 
-    def keep(self, block: Block) -> None:
-        if block.size > self._queue.most_spare_bytes:
-            del self._memory[block.address]
+    def _keep(self, size: int, address: int) -> None:
+        if size > self._queue.most_spare_bytes:
+            del self._memory[address]
             return
-        if self._spare_bytes + block.size > self._queue.most_spare_bytes:
+        if self._spare_bytes + size > self._queue.most_spare_bytes:
             self._free_spares()  # the sizes in use have changed
-        self._spare_bytes += block.size
-        self._spares[block.size].append(block.address)
+        self._spare_bytes += size
+        self._spares[size].append(address)
 
     def _free_spares(self) -> None:
         self._spare_bytes = 0
