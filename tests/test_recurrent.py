@@ -153,13 +153,15 @@ def test_constants_are_fixed_and_unused_weights_get_zeros():
     first = nk.Recurrent(step, weights, 2)
     scale *= 3
     second = nk.Recurrent(step, weights, 2)
+    assert set(calls) == {(2, 2, np.dtype("f4"), (2,))}
+    calls.clear()
     first.load_state_dict(weights)
     assert [layer(x)[0][0].tolist() for layer in (first, second)] == [[1, 2], [3, 6]]
-    assert calls == [(2, 2, np.float32, (2,))] * 2
     a, b, unused = first.vjp(x)[1](x)[2].values()
     assert [a.tolist(), b.tolist(), unused.tolist()] == [[3, 3], [3, 3], [0, 0]]
     assert_fresh(a, b, unused)
     assert copy.deepcopy(first)(x)[0][0].tolist() == [1, 2]
+    assert not calls
 
 
 def test_a_gradient_of_zeros_is_the_callers_to_change():

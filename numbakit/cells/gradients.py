@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numbakit.cells.graph import Node, apply, joined, number, ordered, replaced, sliced
-from numbakit.cells.primitives import PRIMITIVES
+from numbakit.cells.primitives import PRIMITIVES, where
 from numbakit.cells.recurrence import (
     NEXT_STATE,
     STATE,
@@ -24,9 +24,12 @@ from numbakit.cells.recurrence import (
 )
 
 _DY, _D_STATE = -1, -2  # places that no forward node reads
+_PASSING_ON = {"add", "subtract", "where", "maximum", "minimum", "clip", "absolute"}  # no factor
 
 
-def gradients(seeds: Iterable[tuple[Node, Node]], wanted: Sequence[Node]) -> list[Node]:
+def gradients(
+    seeds: Iterable[tuple[Node, Node]], wanted: Sequence[Node], keeps_zeros: bool = False
+) -> list[Node]:
     """Those of the `wanted` nodes, from pairs of a result and its gradient."""
     # By node, then by the axis along which they cover only a part: a start and a gradient.
     parts: dict[Node, dict[int | None, list[tuple[int, Node]]]] = defaultdict(dict)
@@ -39,6 +42,8 @@ def gradients(seeds: Iterable[tuple[Node, Node]], wanted: Sequence[Node]) -> lis
         found[node] = _sum(_assembled(node, axis, each) for axis, each in parts[node].items())
         if node.args:
             own = PRIMITIVES[node.op].gradient(found[node], node, *node.args, *node.settings)
+            if keeps_zeros and node.is_pointwise and node.op not in _PASSING_ON:
+                own = [each and where(found[node], each, 0) for each in own]
             start, _, axis = node.settings if node.op == "slice" else (0, 0, None)
             for arg, gradient in zip(node.args, own, strict=True):
                 if gradient is not None:
@@ -83,11 +88,16 @@ class Training(NamedTuple):
     weight_gradients: tuple[Node, ...]  # from the weights and the results of the sums
 
 
-@functools.lru_cache(maxsize=256)
 def training_of(step: Step) -> Training:
+    return _training_of(step.without_constants)
+
+
+@functools.lru_cache(maxsize=256)
+def _training_of(step: Step) -> Training:
     results, state_sizes = [step.y, *step.next_state], [part.width for part in step.state]
     seeds = reads(_DY, [step.y.width]) + reads(_D_STATE, state_sizes)
-    found = gradients(zip(results, seeds, strict=True), [step.x, *step.state, *step.weights])
+    wanted = [step.x, *step.state, *step.weights]
+    found = gradients(zip(results, seeds, strict=True), wanted, step.keeps_zeros)
     of_rows, of_weights = found[: len(results)], found[len(results) :]
 
     operands: dict[Node, list[Node]] = {}  # by the term that they multiply

@@ -5,6 +5,7 @@ other depends on weights and constants alone, and may have any shape.
 """
 
 import hashlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Primitive(NamedTuple):
 
 
 PRIMITIVES: dict[str, Primitive] = {}  # filled by `primitives`
+# By digest. A node only names its array, since caches keep nodes long after their layer is gone.
+_CONSTANTS: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def _operator(op: str, is_reflected: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -36,7 +39,7 @@ class Node:
         self.op, self.args, self.shape, self.settings = op, tuple(args), shape, settings
         identity = hashlib.sha256(repr((op, self.args, shape)).encode())
         for each in settings:
-            identity.update(each.tobytes() if type(each) is np.ndarray else f"{each!r},".encode())
+            identity.update(f"{each!r},".encode())
         self.digest = identity.hexdigest()
 
     @property
@@ -84,6 +87,18 @@ def apply(op: str, args: Sequence[Node], *settings: Any) -> Node:
 
 def number(value: float, shape: Shape = ()) -> Node:
     return Node("number", (), shape, float(value))
+
+
+def constant(array: np.ndarray) -> tuple[Node, np.ndarray]:
+    """A node for a contiguous array, and what the caller must keep while it uses that node."""
+    digest = hashlib.sha256(array.ravel().data).hexdigest()
+    node = Node("constant", (), array.shape, array.dtype.name, digest)
+    return node, _CONSTANTS.setdefault(node.digest, array)
+
+
+def fixed_value(leaf: Node) -> Any:
+    """That of a number or a constant."""
+    return leaf.settings[0] if leaf.op == "number" else _CONSTANTS[leaf.digest]
 
 
 def pointwise(op: str, *operands: Any) -> Node:

@@ -66,10 +66,12 @@ def power(x: Node, exponent: float) -> Node:
         return pointwise("sqrt", x)
     if not exponent.is_integer():
         return pointwise("power", x, exponent)
+    if exponent < 0:
+        x = 1 / x  # first: the gradient of a last division would overflow where the true one fits
     result = x if exponent else where(x, 1, 1)
     for bit in f"{abs(int(exponent)):b}"[1:]:
         result = result * result * x if bit == "1" else result * result
-    return 1 / result if exponent < 0 else result
+    return result
 
 
 def _larger_gradient(g: Node, a: Node, b: Node) -> tuple[Node, Node]:

@@ -4,9 +4,11 @@ A place has a row for each row of the batch, in which values lie side by side.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from numbakit.cells.graph import Node
+from numbakit.core.lazy import lazy
 from numbakit.indexmath import ceil_div
 
 STATE, NEXT_STATE = 0, 1
@@ -61,7 +63,8 @@ def needing_state(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """A traced step function."""
 
     x: Node
@@ -70,3 +73,10 @@ class Step(NamedTuple):
     y: Node
     next_state: tuple[Node, ...]
     recurrence: Recurrence  # from X to Y
+    keeps_zeros: bool  # whether a gradient of zero stays zero beside an infinity or a NaN
+    constants: tuple[Any, ...] = field(compare=False)  # the arrays, which its nodes only name
+
+    @lazy
+    def without_constants(self) -> Self:
+        """For a cache to keep."""
+        return replace(self, constants=())

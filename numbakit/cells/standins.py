@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from numbakit.cells.graph import Node, apply, joined, number, pointwise, reshape
 from numbakit.cells.primitives import PRIMITIVES, power, where
 
 MOST_OPERATIONS = 1_000
+ROWS_ADVICE = "each row is computed by itself, so pass what differs among rows as columns of x"
 
 
 def refuse(operation: str, advice: str = "") -> NoReturn:
@@ -34,9 +36,13 @@ class _Batch:
     def __repr__(self) -> str:
         return "B"
 
-    _refuse = _refusal("the batch size as a number", "each row is computed by itself")
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, numbers.Number) and self._refuse())
+
+    _refuse = _refusal("the batch size as a number", ROWS_ADVICE)
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = _refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __rfloordiv__ = __mod__ = __rmod__ = __rpow__ = __neg__ = __hash__ = _refuse
     __int__ = __float__ = __array__ = _refuse
 
 
@@ -46,8 +52,10 @@ _BATCH = _Batch()
 class Trace:
     """One run of a step function."""
 
-    def __init__(self, dtype: np.dtype) -> None:
+    def __init__(self, dtype: np.dtype, cast: Callable[[np.ndarray], Any] | None = None) -> None:
         self.dtype, self._operations = dtype, 0
+        self._cast = cast or (lambda array: array.astype(dtype, "C"))
+        self.constants: dict[Node, np.ndarray] = {}
 
     def result(self, node: Node, is_bool: bool = False) -> "Value":
         self._operations += 1
@@ -63,9 +71,12 @@ class Trace:
         array = np.asarray(operand)
         if array.dtype.kind not in "fiub":
             refuse(f"{operand!r:.80} as a constant", "it must hold real numbers")
-        with np.errstate(over="ignore"):
-            array = array.astype(self.dtype, "C")
-        return Node("constant", (), array.shape, array) if array.ndim else number(array.item())
+        with np.errstate(all="ignore"):
+            array = self._cast(array)
+        if not array.ndim:
+            return number(array.item())
+        node, self.constants[node] = graph.constant(array)
+        return node
 
 
 def _operators(ufunc: Any) -> tuple[Any, Any, Any]:
@@ -122,8 +133,9 @@ class Value:
         if options:
             refuse(f"{name} with {next(iter(options))}=")
         keeps_bools = name in _ON_BOOLS and _are_bools(operands)
-        compute = _UFUNCS[_ON_BOOLS[name] if keeps_bools else name]
-        node = compute(*map(self.trace.node_of, operands))
+        node = _UFUNCS[name](*map(self.trace.node_of, operands))
+        if keeps_bools:
+            node = node > 0
         return self.trace.result(node, keeps_bools or name in _COMPARISONS)
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
@@ -199,7 +211,10 @@ class Value:
 
 
 def _are_bools(operands: Any) -> bool:
-    return all(getattr(each, "dtype", type(each)) == bool for each in operands)  # noqa: E721
+    return all(
+        each.is_bool if isinstance(each, Value) else np.asarray(each).dtype.kind == "b"
+        for each in operands
+    )
 
 
 def _entries(key: Any, node: Node) -> list[Any]:
@@ -257,7 +272,7 @@ _UFUNCS: dict[str, Callable[..., Node]] = {
     "matmul": _matmul,
 }
 # NumPy adds and multiplies truth values as "or" and "and".
-_ON_BOOLS = {"add": "maximum", "maximum": "maximum", "multiply": "minimum", "minimum": "minimum"}
+_ON_BOOLS = {"add", "multiply", "matmul", "maximum", "minimum", "absolute", "clip"}
 
 
 def _axes(name: str, node: Node, axis: Any) -> tuple[int, ...]:
@@ -322,7 +337,8 @@ def _split(trace: Trace, ary: Value, indices_or_sections: Any, axis: int = 0) ->
 def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Value:
     low, high = named.get("min", a_min), named.get("max", a_max)
     operands = a, -math.inf if low is None else low, math.inf if high is None else high
-    return trace.result(pointwise("clip", *map(trace.node_of, operands)))
+    is_bool = _are_bools(each for each in (a, low, high) if each is not None)
+    return trace.result(pointwise("clip", *map(trace.node_of, operands)), is_bool)
 
 
 def _where(trace: Trace, condition: Any, *choices: Any) -> Value:

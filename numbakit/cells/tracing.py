@@ -23,9 +23,14 @@ def trace_step(
     input_size: int,
     state_sizes: Sequence[int],
     dtype: np.dtype,
+    keeps_zeros: bool = False,
+    cast: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Step:
-    """`function` gets its weights as a flat dict, with the keys of `shapes`."""
-    trace = Trace(dtype)
+    """`function` gets its weights as a flat dict, with the keys of `shapes`.
+
+    `cast` makes a new array of each constant, by default of `dtype`.
+    """
+    trace = Trace(dtype, cast)
     (x,), state = reads(X, [input_size]), reads(STATE, state_sizes)
     weights = {key: weight(key, shape) for key, shape in shapes.items()}
     results = function(
@@ -51,4 +56,5 @@ def trace_step(
         )
     y, *after = regrouped(y, after)
     recurrence = writes(NEXT_STATE, after) + writes(Y, [y])
-    return Step(x, tuple(state), tuple(weights.values()), y, tuple(after), recurrence)
+    given_nodes, constants = (x, tuple(state), tuple(weights.values())), trace.constants.values()
+    return Step(*given_nodes, y, tuple(after), recurrence, keeps_zeros, tuple(constants))

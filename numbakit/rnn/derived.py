@@ -7,7 +7,7 @@ import numpy as np
 
 from numbakit.backends.copying import copy_of
 from numbakit.backends.interface import Backend
-from numbakit.cells.graph import Node, ordered
+from numbakit.cells.graph import Node, fixed_value, ordered
 from numbakit.cells.primitives import PRIMITIVES
 from numbakit.cells.program import Program
 from numbakit.cells.recurrence import VECTORS
@@ -45,7 +45,7 @@ class Derived:
     def _computed(self, node: Node, args: list[Array]) -> Array:
         backend = self._backend
         if not args:
-            return backend.from_host(np.full(node.shape, node.settings[0], self.dtype))
+            return backend.from_host(np.full(node.shape, fixed_value(node), self.dtype))
         compute = PRIMITIVES[node.op].on_arrays
         if node.op in _VIEWS or (backend.is_asynchronous and node.op in _ON_ANY_DEVICE):
             return args[0] + args[1] if node.op == "add" else compute(*args, *node.settings)

@@ -111,7 +111,8 @@ class Direction:
         terms = self._packed(run, training.terms_width, allocate)
         sums: dict[Node, Array] = {}
         backward = training.backward if gives_dx else training.backward_without_dx
-        self._run(backward, run, tape, terms, backwards=True)
+        if backward:  # it is empty if no wanted gradient depends on dy
+            self._run(backward, run, tape, terms, backwards=True)
         for columns, operands, results in training.sums:
             found = self.engine.sums(terms[:, columns], [tape[:, at] for at in operands], allocate)
             sums.update(zip(results, found, strict=True))

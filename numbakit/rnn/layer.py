@@ -179,7 +179,10 @@ class Layer:
         small, options = as_weight_dtype(weight_dtype), self._stack.options
         with np.errstate(over="ignore"):  # what is too large for float32 is refused by its key
             layer = type(self).__new__(type(self))
-            return layer._set_up(cpu, options.in_float32(), self.state_dict(), small)
+            return layer._set_up(cpu, options.in_float32(), self._weights_to_round(), small)
+
+    def _weights_to_round(self) -> dict[str, Array]:
+        return self.state_dict()
 
     def __call__(
         self, x: Any, state: UserState = None, *, lengths: Any = None
@@ -321,10 +324,11 @@ class Layer:
         options = self._options_type(**pickled["options"])
         self._set_up(backend_named(pickled.get("device", "cpu")), options, weights, small)
 
-    def _changed_options(self, first: int) -> list[str]:
-        """Those from the `first` on that are not at their defaults."""
+    def _changed_options(self, first: int, last: int | None = None) -> list[str]:
+        """Those in that range of the fields that are not at their defaults."""
         options: Any = self._stack.options
-        changed = [f.name for f in fields(options)[first:] if getattr(options, f.name) != f.default]
+        shown = fields(options)[first:last]
+        changed = [f.name for f in shown if getattr(options, f.name) != f.default]
         values = options.values() | {"dtype": self.dtype.name}
         return [f"{name}={values[name]!r}" for name in changed]
 

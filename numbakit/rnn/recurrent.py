@@ -1,21 +1,26 @@
 """A layer made from a user's step function."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from numbakit.backends.choice import backend_of
+from numbakit.backends.choice import backend_of, on_host
 from numbakit.cells.program import Form
 from numbakit.cells.recurrence import Step
 from numbakit.cells.scheduling import program_of
 from numbakit.cells.tracing import StepFunction, trace_step
+from numbakit.core.host import Array
 from numbakit.core.lazy import lazy
+from numbakit.rnn import faithfulness
 from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.layer import Layer
+from numbakit.rnn.narrowing import narrowed, narrowed_constant
 from numbakit.rnn.options import Options, Shapes
+from numbakit.rnn.probes import Probes
 from numbakit.rnn.weights import check_mapping
 
 Tree = dict[Any, Any]  # like the user's nested weights, with a flat key for each array
@@ -58,16 +63,41 @@ class _StepOptions(Options):
     reverse: bool = False
     dtype: Any = np.float32
     engine: str = "auto"
+    masks: tuple[str, ...] = ()  # the keys of the weights that were given as booleans
+    was_float64: bool = False  # before it was quantised
 
     num_layers, dropout, bidirectional, state_names = 1, 0.0, False, ()
 
     def in_float32(self) -> Self:
-        other = super().in_float32()
-        vars(other)["steps"] = self.steps  # tracing again might find other constants
+        was_float64 = self.was_float64 or self.dtype == np.float64
+        other = replace(super().in_float32(), was_float64=was_float64)
+        vars(other)["_traces"] = self._traces[-1:]  # tracing again might find other constants
         return other
 
     def step(self, x: Any, state: tuple[Any, ...], flat: Mapping[str, Any]) -> Any:
-        return self.function(x, state, nested(self.tree, flat))
+        masks = {key: flat[key] != 0 for key in self.masks}
+        return self.function(x, state, nested(self.tree, {**flat, **masks}))
+
+    def traced(self, dtype: Any = None, cast: Any = None) -> Step:
+        sizes, dtype = (self.input_size, self.state_sizes), np.dtype(dtype or self.dtype)
+        return trace_step(self.step, self.weight_shapes, *sizes, dtype, True, cast)
+
+    def _narrowed(self) -> Step:
+        """For float32 arithmetic. A step that insists on float64 is shown that."""
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            return self.traced(np.float32, narrowed_constant)
+        return self.traced(np.float64, narrowed_constant)
+
+    @lazy
+    def _traces(self) -> list[Step]:
+        """The layer's own, and last the one that `quantize` takes."""
+        step = self._narrowed() if self.was_float64 else self.traced()
+        program_of(step.recurrence, Form())  # refuses a graph that is too large
+        return [step, self._narrowed()] if self.dtype == np.float64 else [step]
+
+    @lazy
+    def name(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
 
     @lazy
     def shapes(self) -> dict[str, Shapes]:
@@ -75,10 +105,7 @@ class _StepOptions(Options):
 
     @lazy
     def steps(self) -> list[Step]:
-        sizes = self.input_size, self.state_sizes
-        step = trace_step(self.step, self.weight_shapes, *sizes, self.dtype)
-        program_of(step.recurrence, Form())  # refuses a graph that is too large
-        return [step]
+        return self._traces[:1]
 
     @lazy
     def output_size(self) -> int:
@@ -101,8 +128,8 @@ class Recurrent(Layer):
     ----------
     step : callable
         ``step(x, state, w)`` returns the output and the next state. `x` and the output are (B, n),
-        and the state is a tuple of such arrays. It runs once, now, on stand-ins for the arrays:
-        :doc:`/steps` lists what it may do with them.
+        and the state is a tuple of such arrays. It runs only now: on stand-ins for the arrays,
+        and then on made-up rows as a check. :doc:`/steps` lists what it may do.
     weights : mapping
         The arrays that `step` gets as `w`, which may nest. `state_dict` and the gradients have
         their keys joined by dots.
@@ -116,13 +143,14 @@ class Recurrent(Layer):
     Raises
     ------
     TypeError
-        If `step` does what cannot be compiled.
+        If `step` does what cannot be compiled, such as drawing noise.
     ValueError
         If its shapes do not fit, or it has over 1,000 operations.
 
     Notes
     -----
     The state is always a tuple, and has no axis for layers. The layer pickles if `step` does.
+    Unpickling is a `ValueError` if `step`, or a constant that it reads, has changed since.
     """
 
     __module__ = "numbakit"
@@ -143,17 +171,46 @@ class Recurrent(Layer):
         if not callable(step):
             raise TypeError(f"step must be a function of (x, state, w), not {step!r:.80}")
         flat, tree = flattened(weights)
-        shapes = {key: as_reals(backend_of(w), w, key).shape for key, w in flat.items()}
+        arrays = {key: as_reals(backend_of(w), w, key) for key, w in flat.items()}
+        shapes = {key: w.shape for key, w in arrays.items()}
+        masks = tuple(key for key, w in arrays.items() if w.dtype.kind == "b")
         given: tuple[Any, ...] = input_size, state_sizes, batch_first, reverse, dtype, engine
-        self._set_up(backend_of(*flat.values()), _StepOptions(step, tree, shapes, *given), flat)
+        options = replace(_StepOptions(step, tree, shapes, *given), masks=masks)
+        self._set_up(backend_of(*flat.values()), options, flat)
+        faithfulness.check_step(options.name, options.step, options.traced, self._probes())
+
+    def _probes(self) -> Probes:
+        options, stack = self._options, self._stack
+        weights = {key: stack.backend.to_host(w) for key, w in stack.state_dict().items()}
+        shapes = [(size,) for size in (options.input_size, *options.state_sizes)]
+        return Probes(options.steps[0], shapes, weights, options.dtype)
 
     @property
     def _options(self) -> _StepOptions:
         return cast(_StepOptions, self._stack.options)
 
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the weights, on the layer's device, by flat keys. Booleans stay booleans."""
+        stack, masks = self._stack, self._options.masks
+        with stack.backend.serving() as backend:
+            return {
+                key: backend.result(
+                    backend.from_host(backend.to_host(w) != 0) if key in masks else w
+                )
+                for key, w in stack.state_dict().items()
+            }
+
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Replace the weights with copies of these, flat or nested. An error changes nothing."""
-        super().load_state_dict(flattened(weights)[0])
+        flat = flattened(weights)[0]
+        for key in filter(flat.__contains__, self._options.masks):
+            mask = on_host(flat[key], key)
+            if len(others := mask[(mask != 0) & (mask != 1)]):
+                raise ValueError(f"{key} was given as booleans, so it cannot hold {others[0]}")
+        super().load_state_dict(flat)
+
+    def _weights_to_round(self) -> dict[str, Array]:
+        return {key: narrowed(on_host(w, key)) for key, w in super().state_dict().items()}
 
     def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
         return self._options.step(x, state, flattened(w)[0])
@@ -168,7 +225,21 @@ class Recurrent(Layer):
     def __deepcopy__(self, memo: Any) -> Self:
         return self.__copy__()  # tracing again might find other constants
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"answers": faithfulness.answers(self._probes())}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)
+        if "answers" in pickled and not faithfulness.gives(pickled["answers"], self._probes()):
+            error = ValueError(
+                f"the step {self._options.name!r} no longer computes what it did when the layer "
+                "was pickled: its code has changed, or a constant that it reads, such as an "
+                "unseeded random matrix. Restore that, or make a new layer from this error's "
+                "`weights`. An array that is among the weights is pickled with them."
+            )
+            error.weights = self.state_dict()  # type: ignore[attr-defined]
+            raise error
+
     def _arguments(self) -> list[str]:
-        function = self._options.function
-        name = getattr(function, "__name__", repr(function))
-        return [name, "...", str(self.input_size), *self._changed_options(first=4)]
+        options = self._changed_options(first=4, last=-2)
+        return [self._options.name, "...", str(self.input_size), *options]
