@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numbakit
 from numbakit.cells.tracing import StepFunction
 from numbakit.rnn.recurrent import flattened, nested
 from numbakit.torch._autograd import STEP, Job, is_plain, run_layer
-from numbakit.torch._weights import packers_of
+from numbakit.torch._weights import Packer
 
 
 class Recurrent(torch.nn.Module):
@@ -29,8 +30,9 @@ class Recurrent(torch.nn.Module):
     {'in': torch.Size([3, 5])}
 
     The arguments are those of `numbakit.Recurrent`. A weight that is a `Parameter` is shared, and
-    any other is copied. The module computes on the CPU, in the dtype of its input: float32 or
-    float64. It has no second derivatives, and cannot be traced or exported.
+    any other is copied. Booleans and integers become buffers, which no optimiser changes. The
+    module computes on the CPU, in the dtype of its input: float32 or float64.
+    It has no second derivatives, and cannot be traced or exported.
     """
 
     __module__ = "numbakit.torch"
@@ -56,9 +58,9 @@ class Recurrent(torch.nn.Module):
         }
         self._keys = list(flat)
         for key, value in flat.items():
-            self._register(key, _as_parameter(value))
+            self._register(key, _as_tensor(value))
 
-    def _register(self, key: str, parameter: torch.nn.Parameter) -> None:
+    def _register(self, key: str, weight: torch.Tensor) -> None:
         """Within submodules, so that `state_dict` has the flat key."""
         owner, (*path, name) = self, key.split(".")
         try:
@@ -66,7 +68,10 @@ class Recurrent(torch.nn.Module):
                 if part not in owner._modules:
                     owner.add_module(part, torch.nn.Module())
                 owner = owner._modules[part]
-            owner.register_parameter(name, parameter)
+            if weight.is_floating_point():
+                owner.register_parameter(name, weight)
+            else:
+                owner.register_buffer(name, weight.detach())
         except KeyError as error:
             raise ValueError(f"a module cannot have the weight {key!r}: {error.args[0]}") from None
 
@@ -84,21 +89,25 @@ class Recurrent(torch.nn.Module):
                 raise TypeError(f"{name} must be a plain tensor on the CPU, not {tensor!r:.80}")
         if x.dtype not in self._layers:
             raise TypeError(f"x must be float32 or float64, not {x.dtype}")
-        packer = packers_of(self)[x.dtype]
+        packer = self.__dict__.setdefault("_packers", defaultdict(Packer))[x.dtype]
         make = functools.partial(_loaded, self._layers[x.dtype])
         job = Job(STEP, self._keys, packer, make, lengths=copy.deepcopy(lengths))
         y, *last = run_layer(job, [x, *state, *(weight.to(x.dtype) for weight in weights)])
         return y, tuple(last)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The packers lie here, since a table outside would keep a module that its step refers to.
+        return {name: v for name, v in super().__getstate__().items() if name != "_packers"}
+
     def extra_repr(self) -> str:
         return repr(self._layers[torch.float32]).removeprefix("Recurrent(").removesuffix(")")
 
 
-def _as_parameter(value: Any) -> torch.nn.Parameter:
+def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.nn.Parameter):
         return value
     tensor = value.detach().clone() if torch.is_tensor(value) else torch.tensor(np.array(value))
-    return torch.nn.Parameter(tensor if tensor.is_floating_point() else tensor.float())
+    return torch.nn.Parameter(tensor) if tensor.is_floating_point() else tensor
 
 
 def _loaded(layer: numbakit.Recurrent, weights: Mapping[str, Any]) -> numbakit.Recurrent:
