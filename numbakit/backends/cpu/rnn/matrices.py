@@ -37,9 +37,7 @@ class Packed(NamedTuple):
     multiply: Multiplier  # null if the product is inline
     # The rest is for int8.
     scales: Bytes = NULL
-    importances: Bytes = (
-        NULL  # for each input, the mean square of its weights, over the largest such
-    )
+    importances: Bytes = NULL  # for each input, the mean square of its weights, over the whole's
     round: rounding.Rounder = NULL
     scale: rounding.Scaler = NULL
     scale_and_add: rounding.Scaler = NULL
@@ -72,7 +70,7 @@ def _in_bytes(values: np.ndarray, scales: np.ndarray, gates: int) -> Packed:
     words = (by_unit.view(np.uint8) + byte_dots().weight_offset).view(SINGLE).T
     squares = np.square(values, dtype=np.float64).mean(axis=1)
     importances = aligned_zeros((depth + panel_width(SINGLE),), SINGLE)
-    importances[:depth] = squares / (squares.max() or 1)
+    importances[:depth] = squares / (squares.mean() or 1)
     return Packed(
         panels=pack(words, gates),
         depth=len(words),

@@ -21,6 +21,7 @@ _STEP, _SURPLUS, EXCESS_LOSS, HEADER = 0, 4, 8, 16
 _FLOAT = np.dtype(np.float32)
 _ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, and leaves that in the low bits
 _TOLERANCE = 0.02  # of the rounding error's norm over the row's, each weighted by the importances
+_OF_MEAN = 0.99  # how much of a row's mean does not count: it may be taken off again later
 _PAIR_STEPS = 126  # in two neighbours' sizes together, which keeps `add_dots` exact once rounded
 _LEAST_STEP = 2.0**-126
 
@@ -77,9 +78,10 @@ def rounder(name: str, depth: int) -> Function:
             totals[1] = error.times_plus(error * importance, lost)
             totals[2] = whole.times_plus(whole * importance, norm)
         surplus, lost, norm = totals
-        allowed = (fineness[0] * _TOLERANCE).spread(one)
-        (folded("add", [surplus]) * byte_dots().weight_offset).store([header + _SURPLUS])
-        folded("add", [lost - norm * allowed * allowed]).store([header + EXCESS_LOSS])
+        allowed, total = (fineness[0] * _TOLERANCE).spread(one), folded("add", [surplus])
+        (total * byte_dots().weight_offset).store([header + _SURPLUS])
+        excess = folded("add", [lost - norm * allowed * allowed])
+        (excess + total * total * (_OF_MEAN * _TOLERANCE**2 / depth)).store([header + EXCESS_LOSS])
     return function
 
 
