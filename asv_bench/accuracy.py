@@ -37,6 +37,9 @@ def contenders(layer: Any) -> dict[str, Run]:
         return y.numpy(), state
 
     ours = {f"numbakit {each}": layer.quantize(each) for each in ("float16", "int8")}
+    for name, small in ours.items():
+        if small.kept_in_float32:
+            raise RuntimeError(f"{name} is no fair contender: {small.kept_in_float32} are float32")
     return ours | {"PyTorch int8": by_torch}
 
 

@@ -51,6 +51,7 @@ class _SavedLayer:
         tensors = {key: read() for key, read in arrays.items()}
         self._is_intact = metadata.get(CHECKSUM_KEY) in (None, checksum_of(tensors))
         tensors = {key: array for key, array in tensors.items() if not key.startswith(NOTICE)}
+        self._small_keys = [key for key, w in tensors.items() if w.dtype.name == self._small]
         weights = _widened(tensors, self._small) if self._small else tensors
         self._arrays: Arrays = {key: weight.view for key, weight in weights.items()}
 
@@ -76,7 +77,7 @@ class _SavedLayer:
                     f"the metadata has {name} = {value!r}, but the tensors have {actual[name]!r}"
                 )
         self._check_intact()  # last, since the other errors say more
-        return layer if self._small is None else layer.quantize(self._small)
+        return layer if self._small is None else layer._quantize(self._small, self._small_keys)
 
     def _check_intact(self) -> None:
         if not self._is_intact:

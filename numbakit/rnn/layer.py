@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar, Self
 
@@ -16,7 +16,7 @@ from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
 from numbakit.rnn.inputs import as_generator, as_input, as_lengths, as_reals, time_major
 from numbakit.rnn.options import Options, as_size
-from numbakit.rnn.quantizing import Rounded, as_weight_dtype, widened
+from numbakit.rnn.quantizing import Rounded, as_weight_dtype, is_small, widened
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState, arrays_in
 from numbakit.rnn.streams import DeviceStream, Stream
@@ -53,11 +53,21 @@ class Layer:
         """That of the matrices: `dtype`, unless the layer comes from `quantize`."""
         return self._stack.weight_dtype
 
+    @property
+    def kept_in_float32(self) -> tuple[str, ...]:
+        """The keys of the matrices that `quantize` did not round, as that would lose too much."""
+        return self._stack.kept_in_float32
+
     def _set_up(
-        self, backend: Backend, options: Options, weights: Mapping[str, Any], small: Any = None
+        self,
+        backend: Backend,
+        options: Options,
+        weights: Mapping[str, Any],
+        small: Any = None,
+        small_keys: Collection[str] | None = None,
     ) -> Self:
         weight_dtype = options.dtype if small is None else as_weight_dtype(small)
-        self._stack = Stack(backend, options, weights, weight_dtype)
+        self._stack = Stack(backend, options, weights, weight_dtype, small_keys)
         self._spares: deque[Any] = deque(maxlen=_SPARE_BLOCKS * len(options.shapes))
         return self
 
@@ -169,17 +179,22 @@ class Layer:
         Parameters
         ----------
         weight_dtype : {"int8", "float16"}
-            See :doc:`/quantizing`. All else is float32, and `state_dict` gives the rounded weights.
+            See :doc:`/quantizing`. All else is float32, as are the matrices in `kept_in_float32`.
+            `state_dict` gives the rounded weights.
 
         Raises
         ------
         ValueError
             If a weight is not finite, or is too large for float16.
         """
-        small, options = as_weight_dtype(weight_dtype), self._stack.options
+        return self._quantize(as_weight_dtype(weight_dtype))
+
+    def _quantize(self, small: Any, small_keys: Collection[str] | None = None) -> Self:
+        options = self._stack.options
         with np.errstate(over="ignore"):  # what is too large for float32 is refused by its key
             layer = type(self).__new__(type(self))
-            return layer._set_up(cpu, options.in_float32(), self._weights_to_round(), small)
+            weights = self._weights_to_round()
+            return layer._set_up(cpu, options.in_float32(), weights, small, small_keys)
 
     def _weights_to_round(self) -> dict[str, Array]:
         return self.state_dict()
@@ -319,10 +334,12 @@ class Layer:
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         weights, small = pickled["weights"], pickled.get("weight_dtype")
+        small_keys = [key for key, weight in weights.items() if is_small(weight)]
         if small:
             weights = {key: widened(weight) for key, weight in weights.items()}
         options = self._options_type(**pickled["options"])
-        self._set_up(backend_named(pickled.get("device", "cpu")), options, weights, small)
+        backend = backend_named(pickled.get("device", "cpu"))
+        self._set_up(backend, options, weights, small, small_keys)
 
     def _changed_options(self, first: int, last: int | None = None) -> list[str]:
         """Those in that range of the fields that are not at their defaults."""

@@ -1,7 +1,7 @@
 """Rounding a layer's matrices to int8 or float16, and what engines then see of them.
 
-Rounding is exact on its own result. A file therefore loads by being widened and rounded again, so
-a change here must leave what earlier releases rounded as it is.
+Rounding is exact on its own result. A file therefore loads by having its small matrices widened and
+rounded again, so a change here must leave what earlier releases rounded as it is.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import numpy as np
 from numbakit.backends import cpu
 from numbakit.cells.graph import Node, ordered
 from numbakit.cells.program import Program
-from numbakit.cells.recurrence import Step
+from numbakit.cells.recurrence import Step, needing_state
 from numbakit.cells.strands import with_rows
 from numbakit.rnn.derived import Derived
 
@@ -21,7 +21,6 @@ BYTE, HALF, SINGLE = map(np.dtype, (np.int8, np.float16, np.float32))
 
 _REARRANGING = {"slice", "transpose", "concatenate"}
 _SCALE_BITS = np.uint32(0xFFFFFF00)  # so few that a byte's product with a scale is exact
-_MOST_LOSS = 0.25  # of any one input's weights, by their norm
 
 
 class Rounded(NamedTuple):
@@ -29,6 +28,13 @@ class Rounded(NamedTuple):
 
     values: np.ndarray
     scales: np.ndarray  # one for each output unit, along an axis that broadcasts
+
+
+class Use(NamedTuple):
+    """How products take a matrix."""
+
+    axis: int  # of its inputs
+    takes_x: bool  # or what is made of x alone, whose size nothing in the layer bounds
 
 
 def as_weight_dtype(value: Any) -> np.dtype:
@@ -39,14 +45,25 @@ def as_weight_dtype(value: Any) -> np.dtype:
     raise ValueError(f"weight_dtype must be 'int8' or 'float16', not {value!r}")
 
 
+def is_small(weight: Any) -> bool:
+    return isinstance(weight, tuple) or weight.dtype == HALF
+
+
 def widened(weight: Any) -> np.ndarray:
     """A new float32 array."""
     return np.multiply(*weight) if isinstance(weight, tuple) else weight.astype(SINGLE)
 
 
-def _input_axes(step: Step) -> dict[Node, int]:
-    """For each weight that products take as it is, or rearranged, the axis of their inputs."""
-    products = (node for node in with_rows([step.y, *step.next_state]) if node.op == "product")
+def uses_of(step: Step) -> list[Use | None]:
+    """For each weight. None unless products take it as it is, or rearranged."""
+    nodes = with_rows([step.y, *step.next_state])
+    products, recurrent = [node for node in nodes if node.op == "product"], needing_state(nodes)
+    axes = _input_axes(products)
+    of_x = _input_axes([node for node in products if node not in recurrent])
+    return [Use(axes[node], node in of_x) if node in axes else None for node in step.weights]
+
+
+def _input_axes(products: list[Node]) -> dict[Node, int]:
     axes = {node.args[1]: 0 for node in products}
     for node in reversed(ordered(axes, lambda node: node.op not in _REARRANGING)):
         for arg in node.args if node.op in _REARRANGING else ():
@@ -64,34 +81,24 @@ def _to_halves(array: np.ndarray, key: str) -> np.ndarray:
     return halves
 
 
-def _to_bytes(array: np.ndarray, axis: int) -> Any:
-    """The array itself if some input's weights are so small beside the others' that they vanish."""
+def _to_bytes(array: np.ndarray, axis: int) -> Rounded:
     largest = np.abs(array).max(axis, keepdims=True, initial=0)
     scales = np.maximum(largest / SINGLE.type(127), np.finfo(np.float32).tiny)
     scales = (scales.view(np.uint32) & _SCALE_BITS).view(SINGLE)
-    rounded = Rounded(np.rint(array / scales).astype(BYTE), scales)
-    lost, whole = (
-        np.square(each, dtype=np.float64).sum(1 - axis)
-        for each in (array - widened(rounded), array)
-    )
-    return array if (lost > _MOST_LOSS**2 * whole).any() else rounded
+    return Rounded(np.rint(array / scales).astype(BYTE), scales)
 
 
-def quantized(
-    step: Step, arrays: Mapping[str, np.ndarray], end: str, dtype: np.dtype
+def rounded_matrices(
+    weights: Mapping[str, np.ndarray], uses: Mapping[str, Use], dtype: np.dtype
 ) -> dict[str, Any]:
-    """One direction's weights, whose keys are their names and `end`."""
-    axes, small = _input_axes(step), dict(arrays)
-    for node, (name, array) in zip(step.weights, arrays.items(), strict=True):
+    """The small form of each weight that has a use."""
+    for key, array in weights.items():
         if not np.isfinite(array).all():
-            raise ValueError(
-                f"{name + end} holds {array[~np.isfinite(array)][0]}, so cannot be quantised"
-            )
-        if node in axes:
-            small[name] = (
-                _to_halves(array, name + end) if dtype == HALF else _to_bytes(array, axes[node])
-            )
-    return small
+            raise ValueError(f"{key} holds {array[~np.isfinite(array)][0]}, so cannot be quantised")
+    return {
+        key: _to_halves(weights[key], key) if dtype == HALF else _to_bytes(weights[key], use.axis)
+        for key, use in uses.items()
+    }
 
 
 class SmallWeights:

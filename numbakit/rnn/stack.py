@@ -1,6 +1,7 @@
 """All the layers and directions of a layer object."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from numbakit.core.host import Array
 from numbakit.rnn.direction import Arrays, Direction, Pass
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.options import Options
-from numbakit.rnn.quantizing import quantized, widened
+from numbakit.rnn.quantizing import rounded_matrices, uses_of, widened
 from numbakit.rnn.states import States
+from numbakit.rnn.trials import harmless
 from numbakit.rnn.weights import check_keys, own_weights
 
 
@@ -20,19 +22,48 @@ class Stack:
     """Options and weights that never change. Its arrays are checked, and in the user's layout."""
 
     def __init__(
-        self, place: Backend, options: Options, weights: Mapping[str, Any], weight_dtype: np.dtype
+        self,
+        place: Backend,
+        options: Options,
+        weights: Mapping[str, Any],
+        weight_dtype: np.dtype,
+        small_keys: Collection[str] | None = None,
     ) -> None:
+        """`small_keys` are those of the matrices to round, where that is settled, as in a file."""
         check_keys(options, weights)
         self.options, self.weight_dtype = options, weight_dtype
         self.is_quantized = weight_dtype != options.dtype
+        self.kept_in_float32: tuple[str, ...] = ()
         with place.serving(*weights.values()) as backend:
-            self.backend, self.directions = backend, []
-            keyed = own_weights(backend, options, weights)
-            for step, (end, names) in zip(options.steps, options.shapes.items(), strict=True):
-                arrays = {name: keyed[name + end] for name in names}
-                if self.is_quantized:
-                    arrays = quantized(step, arrays, end, weight_dtype)
-                self.directions.append(Direction(backend, step, arrays, options, weight_dtype))
+            self.backend, keyed = backend, own_weights(backend, options, weights)
+            if self.is_quantized:
+                keyed = self._quantized(keyed, small_keys)
+            self.directions = self._directions(keyed)
+
+    def _directions(self, keyed: Arrays) -> list[Direction]:
+        options = self.options
+        named = ({n: keyed[n + end] for n in names} for end, names in options.shapes.items())
+        return [
+            Direction(self.backend, step, arrays, options, self.weight_dtype)
+            for step, arrays in zip(options.steps, named, strict=True)
+        ]
+
+    def _quantized(self, keyed: Arrays, small_keys: Collection[str] | None) -> Arrays:
+        found = (use for step in self.options.steps for use in uses_of(step))
+        uses = {key: use for key, use in zip(keyed, found, strict=True) if use}
+        small = rounded_matrices(keyed, uses, self.weight_dtype)
+        if small_keys is None:
+            small_keys = harmless(self.options, keyed, small, uses, self._results_with)
+        self.kept_in_float32 = tuple(key for key in small if key not in small_keys)
+        return keyed | {key: small[key] for key in small if key in small_keys}
+
+    def _results_with(self, keyed: Arrays, x: Array) -> list[Array]:
+        """The outputs and the last state that other weights give. All are (any, B, width)."""
+        trial, options = copy.copy(self), self.options
+        trial.directions = self._directions(keyed)
+        states = States(self.backend, options, None, x.shape[1:2])
+        y = trial.infer(time_major(options, x), states, None)
+        return [time_major(options, y), *(states.items[..., at] for at in options.state_columns)]
 
     def keyed(self, named: Iterable[Arrays]) -> Arrays:
         pairs = zip(self.options.shapes, named, strict=True)

@@ -272,7 +272,10 @@ def version_2_layer():
 def test_version_2_stays_readable(weight_dtype):
     file = VERSION_1.with_name(f"version_2_{weight_dtype}.safetensors")
     tensors, layer = safetensors.numpy.load_file(file), nk.load(file)
-    assert_same_layer(layer, version_2_layer().quantize(weight_dtype))
+    assert repr(layer) == f"{version_2_layer()!r}.quantize('{weight_dtype}')"
+    assert layer.kept_in_float32 == (("weight_ih_l0",) if weight_dtype == "int8" else ())
+    for key, weight in version_2_layer().state_dict().items():
+        assert np.abs(layer.state_dict()[key] - weight).max() < 0.5 / 127
     assert tensors["weight_hh_l1"].dtype == weight_dtype
     for key, weight in layer.state_dict().items():
         assert (weight == tensors[key] * tensors.get(f"{key}.scales", 1)).all()
