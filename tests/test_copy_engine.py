@@ -29,7 +29,7 @@ PATHS = [
     ("u1", (301, 403, 3), None, S[..., ::-1], "pattern_mover"),
     ("u1", (301, 903, 3), None, S[::2, ::2], "pattern_mover"),
     ("u1", (200_003, 3), None, S[:, 1], "pattern_mover"),
-    ("V12", (20_003, 20), None, S[:, 7], "item_mover"),
+    ("V40", (9_003, 5), None, S[:, 3], "item_mover"),
     ("u1", (301, 403, 3), (2, 0, 1), ..., "pattern_mover"),
     ("u1", (3, 301, 403), (1, 2, 0), ..., "pattern_mover"),
     ("u4", (151, 203, 9), (1, 0, 2), ..., "item_mover"),
