@@ -1,6 +1,7 @@
 """Fast tensor kernels and recurrent layers for NumPy and Numba, without a framework."""
 
 from numbakit import njit  # noqa: F401
+from numbakit.cells.standins import stop_gradient
 from numbakit.formats import load, load_all, load_arrays
 from numbakit.ops.bags import gather_reduce, gather_reduce_grad
 from numbakit.ops.gather import gather, gather_grad
@@ -32,6 +33,7 @@ __all__ = [
     "scatter_add",
     "slice_key",
     "split",
+    "stop_gradient",
     "strided_slice",
     "strided_slice_assign",
     "strided_slice_grad",

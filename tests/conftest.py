@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, settings
 
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import cores, threads
-from numbakit.backends.cpu.rnn import planning, teams
+from numbakit.backends.cpu.rnn import teams
 from numbakit.compiler.target import is_x86
 from numbakit.core.marks import Mark
+from numbakit.rnn import blocks, options
 from tests import devices
 
 # No deadline: an example may have to compile a kernel.
@@ -117,7 +118,8 @@ def rng():
 
 def forget_plans():
     """Each has its number of threads."""
-    planning.planner_of.cache_clear()
+    options._traced.cache_clear()  # a step owns its plans
+    blocks.traced.cache_clear()
     for name, module in list(sys.modules.items()):
         for each in vars(module).values() if name.startswith("numbakit.") else ():
             if getattr(each, "mark", None) is Mark.PROCEDURE and hasattr(each, "cache_clear"):

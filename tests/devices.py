@@ -153,6 +153,8 @@ class _Call:
             value = tuple(value)
         if name in _GROUPS and isinstance(value, tuple):
             return tuple(self.place("", each) for each in value)
+        if isinstance(value, dict):
+            return {key: self.place("", each) for key, each in value.items()}
         if name == "indices" and isinstance(value, tuple):
             return tuple(self.place(name, each) for each in value)
         if name in _NOT_DATA or (name in _MAY_STAY and type(value) is not np.ndarray):

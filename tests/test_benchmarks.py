@@ -86,7 +86,7 @@ def test_the_page_shows_losses_and_replaces_only_its_own_sections():
 
 def test_asv_follows_every_operation_and_layer():
     public = {*nk.__all__, *(f"rnn.{name}" for name in rnn.__all__)}
-    untimed = {"load", "load_all", "load_arrays", "slice_key", "rnn.Stream"}
+    untimed = {"load", "load_all", "load_arrays", "slice_key", "stop_gradient", "rnn.Stream"}
     assert public - set(features.FEATURES) == untimed
 
 

@@ -5,8 +5,9 @@ import pytest
 
 import numbakit as nk
 from numbakit import rnn
+from numbakit.cells.compiling import program_of
+from numbakit.cells.passes import inference_of
 from numbakit.cells.program import Form
-from numbakit.cells.scheduling import program_of
 from numbakit.rnn import lstm_blocks
 from tests import reference_rnn
 from tests.arrays import assert_fresh, assert_near, assert_same, laid_out
@@ -278,7 +279,8 @@ def test_arguments_are_bound_as_by_any_function(count, options, message):
 
 def test_the_product_with_the_input_leaves_the_loop_over_time():
     settings = lstm_blocks._Settings("icfo", 0.0, None)
-    recurrence = lstm_blocks._over_time(settings, (160, 256), (96, 256), np.dtype("f4"), False)
-    phases = program_of(recurrence, Form(False)).phases
+    sizes = (96, 256), np.dtype("f4"), (64, 64), (160, 256)
+    step = lstm_blocks.traced(lstm_blocks._forward_step, settings, *sizes)
+    phases = program_of(inference_of(step), Form()).phases
     depths = [[each.depth for stage in phase for each in stage.products] for phase in phases]
     assert depths == [[96], [64], []]

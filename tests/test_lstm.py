@@ -100,7 +100,8 @@ def test_matches_pytorch(torch, shape, dtype):
 @pytest.mark.host_only
 def test_bits_do_not_depend_on_threads(shape, on_each_thread_count):
     arguments = problem(shape, "float32")
-    for one, many in zip(*on_each_thread_count(lambda: train(*arguments)), strict=True):
+    results = on_each_thread_count(lambda: train(*arguments), may_be_shared=max(shape) > 1)
+    for one, many in zip(*results, strict=True):
         assert one.tobytes() == many.tobytes()
 
 

@@ -113,7 +113,7 @@ def test_a_step_that_cannot_be_offered():
     for option in ("bidirectional", "reverse"):
         with pytest.raises(ValueError, match=f"{option}=True cannot take one step"):
             nk.GRU(3, 4, **{option: True}).step(None, (), {})
-    with pytest.raises(TypeError, match=r"widths \(3, 6, 3, 6\)"):
+    with pytest.raises(TypeError, match=r"sizes \(3, 6, 3, 6\)"):
         INNER.step(np.ones((1, 1)), (), {})
     with pytest.raises(ValueError, match=r"weights lacks \['weight_ih_l0'"):
         INNER.step(np.ones((1, 1)), [None] * 4, {})

@@ -45,7 +45,7 @@ def layer_of(function, dtype="f4", weights=WEIGHTS):
     ],
 )
 def test_noise_and_counters_are_refused(function, dtype):
-    with pytest.raises(TypeError, match=r"the step '<lambda>' gives other results.*columns of x"):
+    with pytest.raises(TypeError, match=r"the step '<lambda>' gives other results.*as an input"):
         layer_of(function, dtype)
 
 
@@ -89,7 +89,7 @@ def test_noise_as_an_input_and_a_counter_in_the_state(rng):
     ],
 )
 def test_the_batch_size_as_a_number_is_refused(function, dtype):
-    with pytest.raises(TypeError, match=r"batch size.*columns of x"):
+    with pytest.raises(TypeError, match=r"batch size.*as an input"):
         layer_of(function, dtype)
 
 

@@ -104,7 +104,7 @@ def test_tiles_fit_the_registers(monkeypatch, cpu, unit, stored, form, instructi
     for rows in (1, tiles.tallest_tile(stored)):
         span = tiles.widest_span(rows, stored)
         function = inspect.unwrap(tiles.tile)("tile", np.dtype("f4"), stored, rows, span)
-        blocks = re.split(r"\n\.LBB\w+:", assembly_of(str(function.finished()), cpu))
+        blocks = re.split(r"\n\.LBB\w+:", assembly_of(str(function.finish()), cpu))
         loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
         assert len(re.findall(instruction, loop)) == 4 * rows * 2 * span  # unrolled four times
         assert not re.search(r"mm.*\(%rsp|\(%rsp.*mm|\sq\d+, \[sp", loop)

@@ -346,7 +346,7 @@ def test_what_a_step_module_refuses(torch):
         module(x.half())
     with pytest.raises(TypeError, match="x must be a plain tensor on the CPU"):
         module(x.to("meta"))
-    with pytest.raises(TypeError, match="state must be a tuple of 1 tensors"):
+    with pytest.raises(TypeError, match="state must be a tuple of 1 or None"):
         module(x, x)
     with pytest.raises(NotImplementedError, match="no second"):
         torch.autograd.grad(module(x)[0].sum(), x, create_graph=True)

@@ -5,11 +5,10 @@ import traceback
 
 import numpy as np
 import pytest
-import scipy.special
 
 import numbakit as nk
+from numbakit.cells.compiling import program_of
 from numbakit.cells.program import Form
-from numbakit.cells.scheduling import program_of
 from tests.arrays import assert_near
 from tests.cells import cells, drawn, looped
 from tests.reference_rnn import gradient
@@ -76,10 +75,6 @@ def test_numpy_gives_the_same(function, rng):
         np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-7)
 
 
-def assigns(x, w):
-    x[:, 0] = 0
-
-
 def changes_a_weight(x, w):
     w["v"] += 1
 
@@ -92,30 +87,19 @@ def adds_to_an_array(x, w):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, w: np.floor(x), "floor"),
-        (lambda x, w: scipy.special.erf(x), "erf"),
         (lambda x, w: np.sort(x), "numpy.sort"),
         (lambda x, w: np.linalg.norm(x), "norm"),
-        (lambda x, w: np.einsum("bi,ij", x, w["m"]), "einsum"),
-        (lambda x, w: np.add.reduce(x), "add.reduce"),
+        (lambda x, w: np.add.reduce(x), "sum over axis=0"),
         (lambda x, w: x.cumsum(axis=1), "cumsum"),
-        (lambda x, w: x.astype("f4"), "astype"),
         (lambda x, w: x % 2, "remainder"),
         (lambda x, w: x // 2, "floor_divide"),
-        (lambda x, w: (x > 0) & (x < 1), "bitwise_and"),
-        (lambda x, w: ~(x > 0), "invert"),
-        (lambda x, w: 2**x, "power"),
         (lambda x, w: x if x.max(axis=1, keepdims=True) > 0 else -x, "an if; choose with np.where"),
         (lambda x, w: max(x, 0), "np.where"),
         (lambda x, w: x.sum(axis=0, keepdims=True), "sum over axis=0"),
         (lambda x, w: np.mean(x), "mean over axis=None"),
-        (lambda x, w: x.max(axis=-1), "keepdims=True"),
         (lambda x, w: x.sum(axis=1, keepdims=True, dtype="f4"), "sum with dtype="),
         (lambda x, w: np.concatenate([x, x]), "concatenate over axis=0"),
         (lambda x, w: np.split(x, 2), "split over axis=0"),
-        (lambda x, w: x[:, ::2], "step 2"),
-        (lambda x, w: x[:, 0], "indexing by 0"),
-        (lambda x, w: x[:, [0, 1]], r"indexing by \[0, 1\]"),
         (lambda x, w: x[:1], "the batch's axis"),
         (lambda x, w: x[x > 0], "indexing by"),
         (lambda x, w: x.T, "transpose"),
@@ -127,7 +111,6 @@ def adds_to_an_array(x, w):
         (lambda x, w: math.tanh(x), "Python number"),
         (lambda x, w: np.asarray(x), "np.asarray"),
         (lambda x, w: x * 1j, "real numbers"),
-        (assigns, "assignment"),
         (changes_a_weight, "in place"),
         (adds_to_an_array, "add with out="),
     ],
@@ -142,13 +125,12 @@ def test_refusals_name_the_operation_and_show_the_line(function, message):
     ("function", "message"),
     [
         (lambda x, w: x @ w["rows"], r"\(B, 4\) and \(3, 4\) cannot be multiplied"),
-        (lambda x, w: x @ w["v"], r"\(B, 4\) and \(4,\) cannot be multiplied"),
         (lambda x, w: x + x[:, :3], r"\(B, 4\) and \(B, 3\) do not broadcast"),
         (lambda x, w: x + w["m"], r"\(B, 4\) and \(4, 4\) do not broadcast"),
         (lambda x, w: np.split(x, 3, axis=1), r"\(B, 4\) does not split into 3"),
         (lambda x, w: np.concatenate([x, w["v"]], 1), r"\(B, 4\) and \(4,\) cannot be concat"),
-        (lambda x, w: w["v"], r"output of shape \(B, n\), not \(4,\)"),
-        (lambda x, w: x[:, :0], r"output of shape \(B, n\), not \(B, 0\)"),
+        (lambda x, w: w["v"], r"output of shape \(B, \.\.\.\), not \(4,\)"),
+        (lambda x, w: x[:, :0], r"output of shape \(B, \.\.\.\), not \(B, 0\)"),
     ],
 )
 def test_wrong_shapes_are_given(function, message):
@@ -163,12 +145,12 @@ def test_wrong_shapes_are_given(function, message):
         ({"step": lambda x, state, w: x}, TypeError, r"must return a pair"),
         ({"step": lambda x, state, w: (x, x)}, TypeError, "its state as a tuple"),
         ({"step": lambda x, state, w: ((x, x), state)}, TypeError, "one array as its output"),
-        ({"step": lambda x, state, w: (x, (x,))}, ValueError, r"\(B, 2\).*state_sizes = \(3,\)"),
-        ({"step": lambda x, state, w: (x, ())}, ValueError, r"state_sizes = \(3,\)"),
+        ({"step": lambda x, state, w: (x, (x,))}, ValueError, r"\(B, 2\).*calls for \(\(B, 3\),\)"),
+        ({"step": lambda x, state, w: (x, ())}, ValueError, r"calls for \(\(B, 3\),\)"),
         ({"weights": [np.ones(2)]}, TypeError, "weights must map names to arrays"),
         ({"weights": {"a": {"b": "text"}}}, TypeError, r"a\.b must hold real numbers"),
         ({"weights": {"a": {"b": 1}, "a.b": 2}}, ValueError, "two arrays whose flat key is 'a.b'"),
-        ({"state_sizes": 3}, TypeError, "state_sizes must be a tuple of integers, not 3"),
+        ({"state_sizes": 3}, TypeError, "state_sizes must be a tuple or a dict of sizes, not 3"),
         ({"state_sizes": (0,)}, ValueError, r"state_sizes\[0\] must be at least 1, not 0"),
         ({"input_size": 0}, ValueError, "input_size must be at least 1"),
         ({"reverse": "no"}, TypeError, "reverse must be True or False"),
@@ -203,10 +185,9 @@ def test_the_size_of_a_graph():
     (y, _), pullback = chain(1000, lambda x: x + 1).vjp(x)
     assert (y == 1001).all()
     assert (pullback(x)[0] == 1).all()
-    with pytest.raises(ValueError, match="over 1,000 operations"):
+    with pytest.raises(ValueError, match="20,001 operations or more, and the limit is 20,000"):
         chain(10**9, np.tanh)
-    with pytest.raises(ValueError, match="slices cut it into over"):
-        chain(200, smoothed)
+    assert_near(chain(20, smoothed)(x)[0], 2.0**20 * x, 0)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +195,7 @@ def test_the_size_of_a_graph():
     [("amp", [1, 1, 1]), ("min_gru", [1, 0, 0]), ("dense", [2, 0, 0]), ("denoiser", [3, 5, 1])],
 )
 def test_only_what_feeds_back_is_in_the_loop(name, expected, rng):
-    step, shapes, sizes = cells(3, 4)[name]
-    (direction,) = nk.Recurrent(step, drawn(shapes, rng), 3, sizes)._stack.directions
-    phases = program_of(direction.step.recurrence, Form()).phases
+    step, shapes, sizes = cells(30, 40)[name]
+    (direction,) = nk.Recurrent(step, drawn(shapes, rng), 30, sizes)._stack.directions
+    phases = program_of(direction.inference, Form()).phases
     assert [sum(len(stage.products) for stage in stages) for stages in phases] == expected

@@ -90,7 +90,7 @@ class Steps(Protocol):
         """`Backend.gemm`, to run many times."""
 
     def bind_kernel(
-        self, kernel: Kernel, places: Sequence[Array], rows: int, /
+        self, program: Program, kernel: Kernel, places: Sequence[Array], rows: int, /
     ) -> Callable[[int, int], object]:
         """A function that runs it on the first `rows` rows, from one step up to another.
 

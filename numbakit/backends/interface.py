@@ -100,5 +100,6 @@ class Backend(Protocol):
     def serving(self, *values: Any) -> AbstractContextManager["Backend"]:
         """For a call on something that lives here, such as a layer, with these arguments.
 
+        They may be tuples or dicts of arrays.
         Gives the backend that reads them and makes the results, in order with their own work.
         """

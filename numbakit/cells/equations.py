@@ -17,7 +17,7 @@ def sigmoid(v: Any) -> Any:
     """SciPy's `expit`, which tracing then need not import."""
     if isinstance(v, Value):
         return v.trace.result(pointwise("sigmoid", v.node))
-    return PRIMITIVES["sigmoid"].on_arrays(v)
+    return PRIMITIVES["sigmoid"].on_arrays(None, v)
 
 
 ACTIVATIONS: dict[str, Activation] = {

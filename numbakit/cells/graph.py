@@ -1,31 +1,45 @@
 """The graph of a step. Its nodes never change, and are equal if they compute the same.
 
-A node with None for its first size has *rows*: it is (B, n), and differs from step to step. Any
-other depends on weights and constants alone, and may have any shape.
+A node that has *rows* differs from row to row and from step to step. Its shape is that of one row,
+so no primitive knows of B, and none can mix rows. Any other node depends on weights and constants
+alone. All hold floats of the layer's dtype: a truth value is 1 or 0.
 """
 
+import enum
+import functools
 import hashlib
-import weakref
+import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Shape = tuple[Any, ...]
+from numbakit.cells.maps import IndexMap, Shape, resized, whole
+
+
+class Kind(enum.Enum):
+    LEAF = "has no arguments"
+    POINTWISE = "has arguments of its own shape"
+    MOVE = "only picks and places items"
+    FOLD = "reduces some axes to one item"
+    SCATTER = "adds items into zeros"
+    PRODUCT = "multiplies by a matrix that has no rows"
+    COPY = "is its argument, in memory of its own"
+    TOTAL = "sums over all rows and steps, and so ends a weight's gradient"
 
 
 class Primitive(NamedTuple):
-    """Each function takes a node's arguments and then its settings."""
-
-    shape: Callable[..., Shape]  # from the arguments' shapes
-    on_arrays: Callable[..., Any]
-    gradient: Callable[..., Sequence[Any]]  # first takes the result's gradient, and the result
-    code: Any = None  # if pointwise; first takes a backend's exp, log, ...
+    kind: Kind
+    on_arrays: Any = None  # takes the node and its arguments' arrays, with or without an axis for B
+    gradient: Any = None  # takes the result's gradient, the result, the arguments and the settings
+    code: Any = None  # if pointwise, takes a backend's exp, log, ... and the arguments
+    cost: int = 1  # of an item, in additions
+    scales_gradient: bool = False  # by a factor that may be infinite or NaN
+    fold: tuple[str, float] = ("", 0)  # its pointwise operation, and what that starts from
 
 
 PRIMITIVES: dict[str, Primitive] = {}  # filled by `primitives`
-# By digest. A node only names its array, since caches keep nodes long after their layer is gone.
-_CONSTANTS: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def _operator(op: str, is_reflected: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -33,30 +47,37 @@ def _operator(op: str, is_reflected: bool = False) -> Callable[["Node", Any], "N
 
 
 class Node:
-    __slots__ = "args", "digest", "op", "settings", "shape"
+    __slots__ = "args", "digest", "has_rows", "op", "settings", "shape"
 
-    def __init__(self, op: str, args: Sequence["Node"], shape: Shape, *settings: Any) -> None:
+    def __init__(
+        self, op: str, args: Sequence["Node"], shape: Shape, *settings: Any, has_rows: Any = None
+    ) -> None:
         self.op, self.args, self.shape, self.settings = op, tuple(args), shape, settings
-        identity = hashlib.sha256(repr((op, self.args, shape)).encode())
+        self.has_rows: bool = any(a.has_rows for a in args) if has_rows is None else has_rows
+        identity = hashlib.sha256(f"{op}{shape}{self.has_rows}".encode())
+        for arg in args:
+            identity.update(arg.digest)
         for each in settings:
-            identity.update(f"{each!r},".encode())
-        self.digest = identity.hexdigest()
+            identity.update(each.data if type(each) is np.ndarray else f"{each!r},".encode())
+        self.digest: bytes = identity.digest()
 
     @property
-    def has_rows(self) -> bool:
-        return self.shape[:1] == (None,)
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
-    def width(self) -> int:
-        return self.shape[-1]
+    def primitive(self) -> Primitive:
+        return PRIMITIVES[self.op]
 
     @property
-    def is_pointwise(self) -> bool:
-        return bool(self.args and PRIMITIVES[self.op].code)
+    def kind(self) -> Kind:
+        return PRIMITIVES[self.op].kind
 
     def on(self, args: Sequence["Node"]) -> "Node":
-        """The same operation on other arguments."""
-        return self if tuple(args) == self.args else apply(self.op, args, *self.settings)
+        """The same operation on other arguments of the same shapes."""
+        if tuple(args) == self.args:
+            return self
+        return Node(self.op, args, self.shape, *self.settings, has_rows=self.has_rows)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Node and self.digest == other.digest
@@ -65,7 +86,7 @@ class Node:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.digest}>"
+        return f"<{self.op} {self.digest.hex()}>"
 
     def __neg__(self) -> "Node":
         return self * -1
@@ -75,68 +96,139 @@ class Node:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
 
 
-def shown(shape: Shape) -> str:
-    return str(shape).replace("None", "B")
+def number(value: float, shape: Shape = (), has_rows: bool = False) -> Node:
+    return Node("number", (), shape, float(value), has_rows=has_rows)
 
 
-def apply(op: str, args: Sequence[Node], *settings: Any) -> Node:
-    return Node(op, args, PRIMITIVES[op].shape(*(arg.shape for arg in args), *settings), *settings)
+def constant(array: np.ndarray) -> Node:
+    """Of a contiguous array that nothing will change."""
+    return Node("constant", (), array.shape, array) if array.size > 1 else _filled(array)
 
 
-def number(value: float, shape: Shape = ()) -> Node:
-    return Node("number", (), shape, float(value))
+def _filled(array: np.ndarray) -> Node:
+    return number(array.item() if array.size else 0, array.shape)
 
 
-def constant(array: np.ndarray) -> tuple[Node, np.ndarray]:
-    """A node for a contiguous array, and what the caller must keep while it uses that node."""
-    digest = hashlib.sha256(array.ravel().data).hexdigest()
-    node = Node("constant", (), array.shape, array.dtype.name, digest)
-    return node, _CONSTANTS.setdefault(node.digest, array)
+def weight(key: str, shape: Shape) -> Node:
+    return Node("weight", (), shape, key)
 
 
-def fixed_value(leaf: Node) -> Any:
-    """That of a number or a constant."""
-    return leaf.settings[0] if leaf.op == "number" else _CONSTANTS[leaf.digest]
+def lifted(node: Node) -> Node:
+    """With rows, all alike if it had none."""
+    if node.has_rows:
+        return node
+    if node.op == "number" or not node.size:
+        return number(node.settings[0] if node.size else 0, node.shape, True)
+    return Node("lift", [node], node.shape, has_rows=True)
+
+
+def alike(nodes: Sequence[Node]) -> Sequence[Node]:
+    """All with rows, if any has."""
+    return list(map(lifted, nodes)) if any(node.has_rows for node in nodes) else nodes
+
+
+def broadcast_together(*operands: Any) -> list[Node]:
+    """Numbers will do as operands."""
+    args = alike([each if type(each) is Node else number(each) for each in operands])
+    shapes = {arg.shape for arg in args} - {()}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    return [broadcast(arg, shape) for arg in args]
 
 
 def pointwise(op: str, *operands: Any) -> Node:
-    """Numbers will do as operands. Each is first broadcast to the result's shape."""
-    args = [each if type(each) is Node else number(each) for each in operands]
-    shape = PRIMITIVES[op].shape(*(arg.shape for arg in args))
-    return Node(op, [broadcast(arg, shape) for arg in args], shape)
+    first, *_ = args = broadcast_together(*operands)
+    return Node(op, args, first.shape) if first.size else number(0, first.shape, first.has_rows)
 
 
-def broadcast(node: Node, shape: Shape) -> Node:
-    """To rows, it goes from a vector of their width or from rows of one item."""
-    if node.shape == shape:
-        return node
-    if node.op == "number":
-        return number(node.settings[0], shape)
-    if shape[0] is None and not node.has_rows:
-        node = broadcast(reshaped(node, node.shape[-1:]), shape[1:])
-    return apply("broadcast", [node], shape)
+def where(condition: Any, then: Any, otherwise: Any) -> Node:
+    return pointwise("where", condition, then, otherwise)
+
+
+def viewed(node: Node, at: IndexMap) -> Node:
+    if node.op == "number" or not at.size:
+        return number(node.settings[0] if at.size else 0, at.shape, node.has_rows)
+    if at.is_contiguous and at.size == node.size:
+        node = node.args[0] if is_reshape(node) else node
+        if at.shape == node.shape:
+            return node
+        at = whole(at.shape)
+    return Node("view", [node], at.shape, at.with_axes([(n, s * (n > 1)) for n, s in at.axes]))
+
+
+def is_reshape(node: Node) -> bool:
+    return node.op == "view" and node.size == node.args[0].size and node.settings[0].is_contiguous
 
 
 def reshaped(node: Node, shape: Shape) -> Node:
-    return node if node.shape == shape else apply("reshape", [node], shape)
+    return node if node.shape == shape else viewed(node, whole(shape))
 
 
-def transposed(node: Node) -> Node:
-    return node.args[0] if node.op == "transpose" else apply("transpose", [node])
-
-
-def sliced(node: Node, start: int, stop: int, axis: int = 1) -> Node:
-    if stop - start == node.shape[axis]:
+def broadcast(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
         return node
-    if node.op == "slice" and node.settings[2] == axis:
-        node, start, stop = node.args[0], start + node.settings[0], stop + node.settings[0]
-    return apply("slice", [node], start, stop, axis)
+    own = whole((1,) * (len(shape) - len(node.shape)) + node.shape)
+    return viewed(node, IndexMap(shape, tuple(stride * (n > 1) for n, stride in own.axes)))
 
 
-def joined(parts: Sequence[Node], axis: int = 1) -> Node:
-    return parts[0] if len(parts) == 1 else apply("concatenate", parts, axis)
+def transposed(node: Node, order: Sequence[int] = (1, 0)) -> Node:
+    own = whole(node.shape)
+    return viewed(node, own.with_axes([own.axes[axis] for axis in order]))
+
+
+def sliced(node: Node, start: int, stop: int, axis: int = -1) -> Node:
+    return viewed(node, whole(node.shape).sliced(axis % len(node.shape), start, stop))
+
+
+def joined(parts: Sequence[Node], axis: int = -1) -> Node:
+    parts, axis = alike(parts), axis % len(parts[0].shape)
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    parts = [part for part in parts if part.size] or [number(0, shape, parts[0].has_rows)]
+    return parts[0] if len(parts) == 1 else Node("concatenate", parts, shape, axis)
+
+
+def with_starts(node: Node) -> list[tuple[int, Node]]:
+    """The parts of a concatenation, each with where it begins."""
+    found, start = [], 0
+    for part in node.args:
+        found.append((start, part))
+        start += part.shape[node.settings[0]]
+    return found
+
+
+def folded(op: str, node: Node, axes: Iterable[int]) -> Node:
+    """The axes stay, with one item each."""
+    axes = tuple(sorted(axis for axis in axes if node.shape[axis] != 1))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(node.shape))
+    if not node.size:
+        return number(PRIMITIVES[op].fold[1], shape, node.has_rows)
+    return Node(op, [node], shape, axes) if axes else node
+
+
+def product(operand: Node, matrix: Node) -> Node:
+    """(..., K) times (K, N)."""
+    shape = *operand.shape[:-1], matrix.shape[1]
+    if not (operand.size and matrix.size):
+        return number(0, shape, operand.has_rows)
+    return Node("product", [operand, matrix], shape)
+
+
+def taken(table: Node, index: Node) -> Node:
+    """The lines of a (V, D) table that a (J,) index names. One that is not in [0, V) means 0."""
+    shape, has_rows = (index.size, table.shape[1]), table.has_rows or index.has_rows
+    if not (table.size and index.size):
+        return number(0, shape, has_rows)
+    return Node("take", [table, lifted(index) if has_rows else index], shape)
+
+
+def copied(node: Node) -> Node:
+    return node if node.op == "copy" else Node("copy", [node], node.shape)
+
+
+def sum_of(nodes: Iterable[Node]) -> Node:
+    return functools.reduce(operator.add, nodes)
 
 
 def ordered(roots: Iterable[Node], is_leaf: Callable[[Node], Any] = lambda _: False) -> list[Node]:
@@ -154,9 +246,22 @@ def ordered(roots: Iterable[Node], is_leaf: Callable[[Node], Any] = lambda _: Fa
     return list(found)
 
 
+def with_rows(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in ordered(roots, lambda node: not node.has_rows) if node.has_rows]
+
+
 def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     new = dict(replacements)
     for node in ordered(roots, new.__contains__):
         if node not in new:
             new[node] = node.on([new[arg] for arg in node.args])
+    return [new[root] for root in roots]
+
+
+def rewritten(roots: Sequence[Node], rule: Callable[[Node, list[Node]], Node | None]) -> list[Node]:
+    """`rule` takes a node with rows and its new arguments, and may give another for it."""
+    new: dict[Node, Node] = {}
+    for node in with_rows(roots):
+        args = [new.get(arg, arg) for arg in node.args]
+        new[node] = rule(node, args) or node.on(args)
     return [new[root] for root in roots]

@@ -1,7 +1,6 @@
-"""All that a graph is made of: each operation's shape, its value, its gradient and its code.
+"""All that a graph is made of: each operation's kind, its value, its gradient and its code.
 
-In a gradient's rule, `g` is the gradient of the result `y`. None stands for no gradient. The leaves
-are not here: a "given" value, a "weight", a "constant" array and a "number".
+In a gradient's rule, `g` is the gradient of the result `y`. None stands for no gradient.
 """
 
 import math
@@ -11,57 +10,29 @@ from typing import Any
 
 import numpy as np
 
+from numbakit.cells import adjoints
 from numbakit.cells.graph import (
     PRIMITIVES,
+    Kind,
     Node,
     Primitive,
-    Shape,
-    apply,
     broadcast,
+    folded,
     pointwise,
+    product,
     reshaped,
-    shown,
     sliced,
     transposed,
+    where,
+    with_starts,
 )
+from numbakit.cells.maps import IndexMap, Shape
 
-
-def _common_shape(*shapes: Shape) -> Shape:
-    has_rows = any(None in shape for shape in shapes)
-    try:
-        common = np.broadcast_shapes(*(shape[1:] if None in shape else shape for shape in shapes))
-        if not has_rows:
-            return common
-        if common[:-1] in ((), (1,)):
-            return None, common[-1]
-    except ValueError:
-        pass
-    raise ValueError(f"the shapes {' and '.join(map(shown, shapes))} do not broadcast together")
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return *shape[:axis], size, *shape[axis + 1 :]
-
-
-def _joined_shape(*given: Any) -> Shape:
-    *shapes, axis = given
-    if len({(len(shape), _resized(shape, axis, 0)) for shape in shapes}) > 1:
-        raise ValueError(f"the shapes {' and '.join(map(shown, shapes))} cannot be concatenated")
-    return _resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
-
-
-def _product_shape(a: Shape, b: Shape) -> Shape:
-    if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
-        raise ValueError(f"the shapes {shown(a)} and {shown(b)} cannot be multiplied as matrices")
-    return a[0], b[1]
-
-
-def where(condition: Any, then: Any, otherwise: Any) -> Node:
-    return pointwise("where", condition, then, otherwise)
+FUNCTION_COST = 20
 
 
 def power(x: Node, exponent: float) -> Node:
-    """Whole powers are products, which suit negative numbers too."""
+    """Whole powers are products."""
     if exponent == 0.5:
         return pointwise("sqrt", x)
     if not exponent.is_integer():
@@ -91,37 +62,51 @@ def _logaddexp_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]
     return g * pointwise("sigmoid", lead), g * pointwise("sigmoid", -lead)
 
 
-def _max_gradient(g: Node, y: Node, x: Node, axis: int) -> tuple[Node]:
+def _power_gradient(g: Node, y: Node, x: Node, c: Node) -> tuple[Node, Node | None]:
+    if c.op == "number":
+        return g * c * power(x, c.settings[0] - 1), None
+    of_x = where(c, g * c * pointwise("power", x, c - 1), 0)
+    return of_x, where(x, g * (y * pointwise("log", x)), 0)
+
+
+def _max_gradient(g: Node, y: Node, x: Node, axes: Shape) -> tuple[Node]:
     is_largest = pointwise("equal", x, y)
-    return (where(is_largest, g / apply("sum", [is_largest], axis), 0),)
-
-
-def _broadcast_gradient(g: Node, y: Node, x: Node, shape: Shape) -> tuple[Node]:
-    if y.has_rows and not x.has_rows:
-        return (apply("total", [g]),)
-    for axis, size in enumerate((1,) * (len(shape) - len(x.shape)) + x.shape):
-        if size != shape[axis]:
-            g = apply("sum", [g], axis)
-    return (reshaped(g, x.shape),)
-
-
-def _concatenate_gradient(g: Node, y: Node, *given: Any) -> list[Node]:
-    (*parts, axis), start, gradients = given, 0, []
-    for part in parts:
-        gradients.append(sliced(g, start, start + part.shape[axis], axis))
-        start += part.shape[axis]
-    return gradients
+    return (where(is_largest, g / folded("sum", is_largest, axes), 0),)
 
 
 def _product_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    of_b = apply("outer", [g, a]) if a.has_rows else apply("product", [transposed(g), a])
-    return apply("product", [g, transposed(b)]), transposed(of_b)
+    lines_of_g, lines_of_a = (reshaped(v, (v.size // v.shape[-1], v.shape[-1])) for v in (g, a))
+    if a.has_rows:
+        of_b = Node("outer", [g, a], b.shape[::-1], has_rows=False)
+    else:
+        of_b = product(transposed(lines_of_g), lines_of_a)
+    return product(g, transposed(b)), transposed(of_b)
+
+
+def _take_gradient(g: Node, y: Node, table: Node, index: Node) -> tuple[Node, None]:
+    op = "put" if table.has_rows == y.has_rows else "tally"
+    return Node(op, [g, index], table.shape, has_rows=table.has_rows), None
+
+
+def _concatenate_gradient(g: Node, y: Node, *given: Any) -> list[Node]:
+    axis = given[-1]
+    return [sliced(g, start, start + part.shape[axis], axis) for start, part in with_starts(y)]
+
+
+def _none(g: Node, y: Node, *args: Node) -> list[None]:
+    return [None] * len(args)
 
 
 def _sigmoid(x: Any) -> Any:
     from scipy.special import expit  # slow to import
 
     return expit(x)
+
+
+def _erf(x: Any) -> Any:
+    from scipy.special import erf
+
+    return erf(x)
 
 
 def _maximum_code(m: Any, a: Any, b: Any) -> Any:
@@ -137,30 +122,68 @@ def _logaddexp_code(m: Any, a: Any, b: Any) -> Any:
     return _maximum_code(m, a, b) + rest
 
 
-def _none(*_: Any) -> tuple[None, None]:
-    return None, None
+def _positions(at: IndexMap) -> np.ndarray:
+    grids = np.indices(at.shape, sparse=True)
+    return np.broadcast_to(sum(map(operator.mul, grids, at.strides), at.offset), at.shape)
 
 
-def _pointwise(on_arrays: Any, gradient: Callable[..., Any], code: Any = None) -> Primitive:
+def _before(node: Node, array: np.ndarray) -> Shape:
+    """The shape of its axis for B, if it has one."""
+    return array.shape[: array.ndim - len(node.shape)]
+
+
+def _view(node: Node, x: np.ndarray) -> np.ndarray:
+    at, rows = node.settings[0], _before(node.args[0], x)
+    items = np.ascontiguousarray(x).reshape(*rows, node.args[0].size)[..., at.offset :]
+    strides = *items.strides[:-1], *(stride * x.itemsize for stride in at.strides)
+    return np.lib.stride_tricks.as_strided(items, rows + at.shape, strides, writeable=False)
+
+
+def _lines(index: np.ndarray, count: int) -> np.ndarray:
+    return np.where((index >= 0) & (index < count), index, 0).astype(np.intp)
+
+
+def _take(node: Node, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+    lines = _lines(index, table.shape[-2])
+    return table[lines] if table.ndim == 2 else np.take_along_axis(table, lines[..., None], 1)
+
+
+def _added_at(size: Shape, positions: np.ndarray, items: np.ndarray) -> np.ndarray:
+    np.add.at(sums := np.zeros(size, items.dtype), positions, items)
+    return sums
+
+
+def _pointwise(
+    function: Any, gradient: Callable[..., Any], code: Any = None, cost: int = 0, **more: Any
+) -> Primitive:
     """By default its code is the backend's function of the same name."""
-    named = operator.attrgetter(on_arrays.__name__.lstrip("_"))
-    return Primitive(_common_shape, on_arrays, gradient, code or (lambda m, *x: named(m)(*x)))
-
-
-def _reduction(on_arrays: Any, gradient: Callable[..., Any]) -> Primitive:
+    named = operator.attrgetter(function.__name__.lstrip("_"))
     return Primitive(
-        lambda shape, axis: _resized(shape, axis, 1),
-        lambda x, axis: on_arrays(x, axis, keepdims=True),
+        Kind.POINTWISE,
+        lambda node, *arrays: function(*arrays),
         gradient,
+        code or (lambda m, *x: named(m)(*x)),
+        cost or (1 if code else FUNCTION_COST),
+        **more,
     )
+
+
+def _scaling(*row: Any) -> Primitive:
+    return _pointwise(*row, scales_gradient=True)
+
+
+def _fold(function: Any, gradient: Callable[..., Any], op: str, start: float) -> Primitive:
+    def on_arrays(node: Node, x: np.ndarray) -> Any:
+        return function(x, tuple(a - len(node.shape) for a in node.settings[0]), keepdims=True)
+
+    return Primitive(Kind.FOLD, on_arrays, gradient, fold=(op, start))
 
 
 PRIMITIVES.update(
     add=_pointwise(np.add, lambda g, y, a, b: (g, g), lambda m, a, b: a + b),
     subtract=_pointwise(np.subtract, lambda g, y, a, b: (g, -g), lambda m, a, b: a - b),
-    multiply=_pointwise(np.multiply, lambda g, y, a, b: (g * b, g * a), lambda m, a, b: a * b),
-    divide=_pointwise(np.divide, lambda g, y, a, b: (g / b, -(g / b) * y), lambda m, a, b: a / b),
-    # A comparison gives 1 or 0.
+    multiply=_scaling(np.multiply, lambda g, y, a, b: (g * b, g * a), lambda m, a, b: a * b),
+    divide=_scaling(np.divide, lambda g, y, a, b: (g / b, -(g / b) * y), lambda m, a, b: a / b, 8),
     less=_pointwise(np.less, _none, lambda m, a, b: (a < b).select(1, 0)),
     less_equal=_pointwise(np.less_equal, _none, lambda m, a, b: (a <= b).select(1, 0)),
     equal=_pointwise(np.equal, _none, lambda m, a, b: a.equals(b).select(1, 0)),
@@ -179,38 +202,47 @@ PRIMITIVES.update(
     absolute=_pointwise(
         np.absolute, lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),), lambda m, x: abs(x)
     ),
-    power=_pointwise(np.power, lambda g, y, x, c: (g * c * power(x, c.settings[0] - 1), None)),
-    sqrt=_pointwise(np.sqrt, lambda g, y, x: (g * 0.5 / y,)),
-    exp=_pointwise(np.exp, lambda g, y, x: (g * y,)),
-    expm1=_pointwise(np.expm1, lambda g, y, x: (g * pointwise("exp", x),)),
-    log=_pointwise(np.log, lambda g, y, x: (g / x,)),
-    log1p=_pointwise(np.log1p, lambda g, y, x: (g / (1 + x),)),
-    logaddexp=_pointwise(np.logaddexp, _logaddexp_gradient, _logaddexp_code),
-    tanh=_pointwise(np.tanh, lambda g, y, x: (g * (1 - y * y),)),
-    sigmoid=_pointwise(_sigmoid, lambda g, y, x: (g * (y * (1 - y)),)),
-    sin=_pointwise(np.sin, lambda g, y, x: (g * pointwise("cos", x),)),
-    cos=_pointwise(np.cos, lambda g, y, x: (-g * pointwise("sin", x),)),
-    sum=_reduction(np.sum, lambda g, y, x, axis: (broadcast(g, x.shape),)),
-    max=_reduction(np.max, _max_gradient),
-    product=Primitive(_product_shape, np.matmul, _product_gradient),
-    broadcast=Primitive(lambda _, shape: shape, np.broadcast_to, _broadcast_gradient),
+    stop_gradient=_pointwise(np.positive, _none, lambda m, x: x),
+    floor=_pointwise(np.floor, _none, cost=1),
+    rint=_pointwise(np.rint, _none, cost=1),
+    power=_scaling(np.power, _power_gradient),
+    sqrt=_scaling(np.sqrt, lambda g, y, x: (g * 0.5 / y,), None, 8),
+    exp=_scaling(np.exp, lambda g, y, x: (g * y,)),
+    expm1=_scaling(np.expm1, lambda g, y, x: (g * pointwise("exp", x),)),
+    log=_scaling(np.log, lambda g, y, x: (g / x,)),
+    log2=_scaling(np.log2, lambda g, y, x: (g / x * (1 / math.log(2)),)),
+    log1p=_scaling(np.log1p, lambda g, y, x: (g / (1 + x),)),
+    logaddexp=_scaling(np.logaddexp, _logaddexp_gradient, _logaddexp_code, 2 * FUNCTION_COST),
+    tanh=_scaling(np.tanh, lambda g, y, x: (g * (1 - y * y),)),
+    sigmoid=_scaling(_sigmoid, lambda g, y, x: (g * (y * (1 - y)),)),
+    erf=_scaling(_erf, lambda g, y, x: (g * (pointwise("exp", -x * x) * (2 / math.pi**0.5)),)),
+    sin=_scaling(np.sin, lambda g, y, x: (g * pointwise("cos", x),)),
+    cos=_scaling(np.cos, lambda g, y, x: (-g * pointwise("sin", x),)),
+    sum=_fold(np.sum, lambda g, y, x, axes: (broadcast(g, x.shape),), "add", 0.0),
+    max=_fold(np.max, _max_gradient, "maximum", -math.inf),
+    product=Primitive(Kind.PRODUCT, lambda node, a, b: a @ b, _product_gradient),
+    view=Primitive(Kind.MOVE, _view, lambda g, y, x, at: (adjoints.of_view(g, x, at),)),
     concatenate=Primitive(
-        _joined_shape, lambda *given: np.concatenate(given[:-1], given[-1]), _concatenate_gradient
+        Kind.MOVE,
+        lambda node, *parts: np.concatenate(parts, node.settings[0] - len(node.shape)),
+        _concatenate_gradient,
     ),
-    # Its gradient is that of just its own part, and `gradients` puts the parts together.
-    slice=Primitive(
-        lambda shape, start, stop, axis: _resized(shape, axis, stop - start),
-        lambda x, start, stop, axis: x[(slice(None),) * axis + (slice(start, stop),)],
-        lambda g, *_: (g,),
+    take=Primitive(Kind.MOVE, _take, _take_gradient),
+    # The same in every row.
+    lift=Primitive(
+        Kind.MOVE,
+        lambda node, x: x,
+        lambda g, y, x: (Node("total", [g], x.shape, has_rows=False),),
     ),
-    # These two are for weights alone.
-    transpose=Primitive(lambda shape: shape[::-1], lambda x: x.T, lambda g, y, x: (transposed(g),)),
-    reshape=Primitive(
-        lambda _, shape: shape,
-        lambda x, shape: x.reshape(shape),
-        lambda g, y, x, shape: (reshaped(g, x.shape),),
+    # The gradients of a view and of a lookup.
+    spread=Primitive(
+        Kind.SCATTER,
+        lambda node, g: _added_at((node.size,), _positions(*node.settings), g).reshape(node.shape),
     ),
-    # These two sum over the rows of all steps, and so end a weight's gradient.
-    total=Primitive(lambda shape: shape[1:], lambda g: g.sum(0), _none),
-    outer=Primitive(lambda g, a: (g[1], a[1]), lambda g, a: g.T @ a, _none),
+    put=Primitive(Kind.SCATTER, lambda n, g, i: _added_at(n.shape, _lines(i, n.shape[0]), g)),
+    # Engines compute these: `g.sum(0)`, `g.T @ a`, and a `put` of all rows into one table.
+    **dict.fromkeys(["total", "outer", "tally"], Primitive(Kind.TOTAL)),
+    copy=Primitive(Kind.COPY),
+    # What a run is given, a weight, a constant array, a number, and in a nest an item in memory.
+    **dict.fromkeys(["given", "weight", "constant", "number", "load"], Primitive(Kind.LEAF)),
 )

@@ -1,31 +1,92 @@
-"""What engines run: a recurrence, divided into phases, stages and sweeps.
+"""What engines run: a recurrence, divided into phases, stages and loop nests.
 
 A chunk of steps goes through three *phases*: what needs no state, the loop over time, and what only
-the outputs need. A *stage* is some matrix products and then a kernel, after which threads meet. A
-kernel is some *sweeps*, each one loop along a row.
+the outputs need. A *stage* is some matrix *products* and then a *kernel*, after which threads meet.
+A kernel is one compiled function, which runs some *nests* on each row.
 """
 
-import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numbakit.cells.graph import Node
+from numbakit.cells.graph import Node, ordered, replaced
+from numbakit.cells.maps import IndexMap, Shape
+from numbakit.core.lazy import lazy
 
 BEFORE, LOOP, AFTER = range(3)
-NEUTRAL = {"add": 0.0, "maximum": -math.inf}  # what a fold starts from
 
 
-class Slot(NamedTuple):
-    """Where a value lies in the rows of a place.
+class Lookup(NamedTuple):
+    """Moves an access by a number of lines that lies in memory. One outside the table means 0."""
+
+    source: "Access"  # of that number
+    stride: int
+    lines: int
+
+
+class Access(NamedTuple):
+    """The item that each point of a nest reads or writes.
 
     A product's columns may be *interleaved*: a vector of each of its `gates` for the first units,
-    then for the next, and last the units that fill no vector. Some units are then some columns.
+    then for the next, and last the units that fill no vector. A thread's share of the units is then
+    one run of columns.
     """
 
-    place: int
-    offset: int
+    home: Any  # a place; until storage is planned, the node whose items these are
+    at: IndexMap
+    lookup: Lookup | None = None
     gates: int = 1
     gate: int = 0
+
+    def changed(self, change: Callable[["Access"], "Access"]) -> "Access":
+        lookup = self.lookup and self.lookup._replace(source=change(self.lookup.source))
+        return change(self)._replace(lookup=lookup)
+
+    def with_index(self) -> list["Access"]:
+        return [self, self.lookup.source] if self.lookup else [self]
+
+
+def load(access: Access) -> Node:
+    return Node("load", (), access.at.shape, access, has_rows=True)
+
+
+class Store(NamedTuple):
+    value: Node  # pointwise, down to numbers and loads
+    target: Access
+    fold: str = ""  # the primitive that reduces the axes along which the target does not move
+    adds: bool = False  # to what the target holds, point by point
+
+
+class Nest(NamedTuple):
+    """Loops around some stores. Its points are independent, except along its `serial` axes."""
+
+    shape: Shape
+    serial: tuple[bool, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return ordered(store.value for store in self.stores)
+
+    @property
+    def is_plain(self) -> bool:
+        """One loop, whose points may be shared out."""
+        return self.serial == (False,) and not self.stores[0].adds
+
+    def reads(self) -> Iterator[Access]:
+        for node in self.nodes:
+            yield from node.settings[0].with_index() if node.op == "load" else ()
+        yield from (store.target.lookup.source for store in self.stores if store.target.lookup)
+
+    def accesses(self) -> list[Access]:
+        return [*self.reads(), *(store.target for store in self.stores)]
+
+    def changed(self, change: Callable[[Access], Access]) -> "Nest":
+        loads = {n: load(n.settings[0].changed(change)) for n in self.nodes if n.op == "load"}
+        values = replaced([store.value for store in self.stores], loads)
+        pairs = zip(self.stores, values, strict=True)
+        stores = (s._replace(value=value, target=s.target.changed(change)) for s, value in pairs)
+        return self._replace(stores=tuple(stores))
 
 
 class Matrix(NamedTuple):
@@ -35,37 +96,42 @@ class Matrix(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.node.shape[0] * self.node.width
+        return self.node.size
 
 
 class Product(NamedTuple):
-    operand: Slot
-    result: Slot
-    matrix: int  # among the program's
-    depth: int
-    units: int  # of each of the result's gates
+    """Each line of the operand times a matrix."""
+
+    operand: Access  # (lines, depth)
+    result: Access  # (lines, gates * units)
+    matrix: Any  # its number among the program's; until storage is planned, the `Matrix`
+
+    @property
+    def lines(self) -> int:
+        return self.operand.at.shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.operand.at.shape[1]
 
     @property
     def width(self) -> int:
-        return self.result.gates * self.units
+        return self.result.at.shape[1]
 
+    @property
+    def units(self) -> int:
+        return self.width // self.result.gates
 
-class Store(NamedTuple):
-    node: Node
-    slot: Slot
-    fold: str  # any pointwise operation that first reduces the row to one item
+    def reads(self) -> list[Access]:
+        return [self.operand]
 
-
-class Sweep(NamedTuple):
-    """Its leaves are numbers, and a "load" or a "splat" of one item, whose setting is a `Slot`."""
-
-    width: int
-    stores: tuple[Store, ...]
+    def accesses(self) -> list[Access]:
+        return [self.operand, self.result]
 
 
 @dataclass(frozen=True, eq=False)  # quick to hash
 class Kernel:
-    work: tuple[Product | Sweep, ...]  # small products are part of its code
+    work: tuple[Product | Nest, ...]  # small products are part of its code
     by_units: bool  # whether a share of the units needs only that share of the stage's products
 
 
@@ -74,12 +140,23 @@ class Stage(NamedTuple):
     kernel: Kernel | None
 
 
-class Program(NamedTuple):
-    phases: tuple[tuple[Stage, ...], ...]
+Phases = tuple[tuple[Stage, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    phases: Phases
     matrices: tuple[Matrix, ...]
     vectors: tuple[tuple[int, Node], ...]  # each with its offset
     widths: dict[int, int]  # of the rows of STEP, CHUNK and VECTORS
-    pointwise_cost: int  # of a row's step, in additions
+
+    @lazy
+    def kernels(self) -> list[Kernel]:
+        return [stage.kernel for stages in self.phases for stage in stages if stage.kernel]
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [each for kernel in self.kernels for each in kernel.work if type(each) is Nest]
 
 
 class Form(NamedTuple):
@@ -88,3 +165,4 @@ class Form(NamedTuple):
     is_one_step: bool = False  # then nothing gains by leaving the loop
     interleaves: bool = False
     inline_items: int = 0  # matrices with no more items together become part of the loop's kernel
+    takes_lines: bool = False  # whether a product may have several lines; if not, it is a nest

@@ -4,61 +4,88 @@ A place has a row for each row of the batch, in which values lie side by side.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from numbakit.cells.faults import Fault
 from numbakit.cells.graph import Node
-from numbakit.core.lazy import lazy
+from numbakit.cells.maps import Shape, whole
 from numbakit.indexmath import ceil_div
 
 STATE, NEXT_STATE = 0, 1
-# An engine's own: working memory for one step, and for a chunk of them; and the weights' vectors.
+# An engine's own: working memory for one step, and for a chunk of them; and values of weights.
 STEP, CHUNK, VECTORS = 2, 3, 4
-SEQUENCES = 5  # the first of a run's arrays with a row for every step
-# Backwards, X has dy and Y gets dx, and TERMS gets what the weights' gradients are sums of.
-X, Y, TAPE, TERMS = range(SEQUENCES, SEQUENCES + 4)
+SEQUENCES = (
+    5  # the first of a run's arrays with a row for every step: those read, then those written
+)
+MOST_SEQUENCES = 256
 
 LINE = 16  # items: at least a cache line
 
 
 class Write(NamedTuple):
-    place: int
-    offset: int
+    target: Node  # a "given"
     node: Node
 
 
-Recurrence = tuple[Write, ...]
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """It owns its programs and their code, which are so freed with it."""
+
+    writes: Sequence[Write]
 
 
-def offsets_of(widths: Iterable[int]) -> list[int]:
-    """Where each value begins, then the row's width. None straddles more lines than it must."""
+def alignment(size: int) -> int:
+    """So that a value straddles no more lines than it must."""
+    return min(1 << (size - 1).bit_length(), LINE)
+
+
+def offsets_of(sizes: Iterable[int]) -> list[int]:
+    """Where each value begins, then the row's width."""
     offsets, end, coarsest = [], 0, 1
-    for width in widths:
-        alignment = min(1 << (width - 1).bit_length(), LINE)
-        offsets.append(ceil_div(end, alignment) * alignment)
-        end, coarsest = offsets[-1] + width, max(coarsest, alignment)
+    for size in sizes:
+        offsets.append(ceil_div(end, alignment(size)) * alignment(size))
+        end, coarsest = offsets[-1] + size, max(coarsest, alignment(size))
     return [*offsets, ceil_div(end, coarsest) * coarsest]
 
 
-def reads(place: int, widths: Sequence[int]) -> list[Node]:
-    pairs = zip(widths, offsets_of(widths), strict=False)
-    return [Node("given", (), (None, width), place, offset) for width, offset in pairs]
+def given(place: int, offset: int, shape: Shape) -> Node:
+    return Node("given", (), shape, place, offset, has_rows=True)
 
 
-def writes(place: int, nodes: Sequence[Node]) -> Recurrence:
-    pairs = zip(nodes, offsets_of(node.width for node in nodes), strict=False)
-    return tuple(Write(place, offset, node) for node, offset in pairs)
+def side_by_side(place: int, shapes: Sequence[Shape]) -> list[Node]:
+    offsets = offsets_of(whole(shape).size for shape in shapes)
+    return [given(place, offset, shape) for offset, shape in zip(offsets, shapes, strict=False)]
 
 
-def is_state(node: Node) -> bool:
-    return node.op == "given" and node.settings[0] == STATE
+def sequences(first: int, shapes: Iterable[Shape]) -> list[Node]:
+    """Each in an array of its own."""
+    return [given(SEQUENCES + n, 0, shape) for n, shape in enumerate(shapes, first)]
+
+
+def next_of(state: Node) -> Node:
+    return given(NEXT_STATE, state.settings[1], state.shape)
+
+
+def columns_of(node: Node) -> slice:
+    """Of a "given", in its place."""
+    return slice(node.settings[1], node.settings[1] + node.size)
+
+
+def width_of(nodes: Iterable[Node]) -> int:
+    """That of the place in which these lie side by side."""
+    return offsets_of(node.size for node in nodes)[-1]
+
+
+def place_of(node: Node) -> int | None:
+    return node.settings[0] if node.op == "given" else None
 
 
 def needing_state(nodes: Iterable[Node]) -> set[Node]:
     """Among nodes that each come after their arguments."""
     found: set[Node] = set()
     for node in nodes:
-        if is_state(node) or not found.isdisjoint(node.args):
+        if place_of(node) == STATE or not found.isdisjoint(node.args):
             found.add(node)
     return found
 
@@ -67,16 +94,17 @@ def needing_state(nodes: Iterable[Node]) -> set[Node]:
 class Step:
     """A traced step function."""
 
-    x: Node
+    inputs: tuple[Node, ...]
     state: tuple[Node, ...]
     weights: tuple[Node, ...]
-    y: Node
+    outputs: tuple[Node, ...]
     next_state: tuple[Node, ...]
-    recurrence: Recurrence  # from X to Y
     keeps_zeros: bool  # whether a gradient of zero stays zero beside an infinity or a NaN
-    constants: tuple[Any, ...] = field(compare=False)  # the arrays, which its nodes only name
+    # If it has checks: what each raises, and two more states, with their next values.
+    faults: tuple[Fault, ...]
+    fault_state: tuple[Node, ...]
+    next_fault_state: tuple[Node, ...]
 
-    @lazy
-    def without_constants(self) -> Self:
-        """For a cache to keep."""
-        return replace(self, constants=())
+    @property
+    def state_width(self) -> int:
+        return width_of(self.state + self.fault_state)

@@ -1,60 +1,88 @@
 """Running a step function once, to get its graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+import numbakit.cells.spellings  # noqa: F401
+from numbakit.cells.faults import FAULT_SHAPES, recorded
+from numbakit.cells.graph import Node, weight
+from numbakit.cells.maps import Shape
+from numbakit.cells.recurrence import MOST_SEQUENCES, STATE, Step, sequences, side_by_side
+from numbakit.cells.standins import BATCH, Trace, Value, as_rows
+from numbakit.cells.structure import Structure
 
-from numbakit.cells.graph import Node, Shape, shown
-from numbakit.cells.recurrence import NEXT_STATE, STATE, Step, X, Y, reads, writes
-from numbakit.cells.regrouping import regrouped
-from numbakit.cells.standins import Trace, Value, as_rows
-
-StepFunction = Callable[[Any, tuple[Any, ...], Any], tuple[Any, Sequence[Any]]]
-
-
-def weight(key: str, shape: Shape) -> Node:
-    return Node("weight", (), shape, key)
+StepFunction = Callable[[Any, Any, Any], tuple[Any, Any]]
+MOST_ARRAYS = MOST_SEQUENCES // 2  # of inputs and outputs together; training needs more
 
 
 def trace_step(
     function: StepFunction,
-    shapes: Mapping[str, Shape],
-    input_size: int,
-    state_sizes: Sequence[int],
-    dtype: np.dtype,
+    weight_shapes: Mapping[str, Shape],
+    inputs: Structure,
+    state: Structure,
+    trace: Trace,
     keeps_zeros: bool = False,
-    cast: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> Step:
-    """`function` gets its weights as a flat dict, with the keys of `shapes`.
-
-    `cast` makes a new array of each constant, by default of `dtype`.
-    """
-    trace = Trace(dtype, cast)
-    (x,), state = reads(X, [input_size]), reads(STATE, state_sizes)
-    weights = {key: weight(key, shape) for key, shape in shapes.items()}
+) -> tuple[Step, Structure]:
+    """Also gives how it holds its outputs. `function` gets its weights as a flat dict."""
+    x, before = sequences(0, inputs.shapes), side_by_side(STATE, state.shapes + FAULT_SHAPES)
+    before, fault_state = before[: len(state.shapes)], before[len(state.shapes) :]
+    weights = {key: weight(key, shape) for key, shape in weight_shapes.items()}
     results = function(
-        Value(trace, x),
-        tuple(Value(trace, part) for part in state),
+        inputs.joined([trace.result(node) for node in x]),
+        state.joined([trace.result(node) for node in before]),
         {key: Value(trace, node) for key, node in weights.items()},
     )
     if not isinstance(results, tuple | list) or len(results) != 2:
         raise TypeError(f"step must return a pair, (output, state), not {results!r:.200}")
-    output, next_state = results
-    if not isinstance(next_state, tuple | list):
-        raise TypeError(f"step must return its state as a tuple, not {next_state!r:.200}")
-    if isinstance(output, tuple | list | dict):
-        raise TypeError(f"step must return one array as its output, not {output!r:.200}")
-    y, *after = (as_rows(trace.node_of(each)) for each in (output, *next_state))
-    if not (y.has_rows and y.width):
-        raise ValueError(f"step must return an output of shape (B, n), not {shown(y.shape)}")
-    wanted, given = ([part.shape for part in parts] for parts in (state, after))
-    if given != wanted:
+    (y, outputs), after = _outputs(trace, results[0]), _next_state(trace, results[1], state)
+    if (count := len(x) + len(y)) > MOST_ARRAYS:
+        raise ValueError(f"step has {count} inputs and outputs, and the limit is {MOST_ARRAYS}")
+    checks = list(trace.checks)
+    step = Step(
+        inputs=tuple(x),
+        state=tuple(before),
+        weights=tuple(weights.values()),
+        outputs=y,
+        next_state=after,
+        keeps_zeros=keeps_zeros,
+        faults=tuple(check.fault for check in checks),
+        fault_state=tuple(fault_state) if checks else (),
+        next_fault_state=recorded(checks, *fault_state) if checks else (),
+    )
+    return step, outputs
+
+
+def _outputs(trace: Trace, output: Any) -> tuple[tuple[Node, ...], Structure]:
+    if output is None:
+        return (), Structure(None, (), ())
+    is_dict, nodes = isinstance(output, Mapping), {}
+    for key, part in output.items() if is_dict else [(None, output)]:
+        if isinstance(part, tuple | list | Mapping) or part is None:
+            raise TypeError(
+                f"step must return one array as its output, or a dict of them, not {output!r:.200}"
+            )
+        node = as_rows(value := trace.value_of(part))
+        if not (node and node.size):
+            raise ValueError(f"step must return an output of shape (B, ...), not {value.shape}")
+        nodes[key] = node
+    shapes = {key: node.shape for key, node in nodes.items()}
+    structure = Structure.of_several(shapes) if is_dict else Structure.of_one(shapes[None])
+    return tuple(nodes.values()), structure
+
+
+def _next_state(trace: Trace, returned: Any, state: Structure) -> tuple[Node, ...]:
+    if not isinstance(returned, Mapping if state.kind is dict else tuple | list):
+        kind = state.kind.__name__
+        raise TypeError(f"step must return its state as a {kind}, not {returned!r:.200}")
+    if state.kind is dict:
+        returned = state.parts(returned, "the state that step returns")
+    values = list(map(trace.value_of, returned))
+    nodes: Any = tuple(map(as_rows, values))
+    if tuple(node and node.shape for node in nodes) != state.shapes:
+        wanted = state.joined([(BATCH, *shape) for shape in state.shapes])
+        shapes = [value.shape for value in values]
+        found = state.joined(shapes) if state.kind is dict else tuple(shapes)
         raise ValueError(
-            f"step returned a state of shapes {shown(tuple(given))}, but state_sizes = "
-            f"{tuple(state_sizes)} calls for {shown(tuple(wanted))}"
+            f"step returned a state of shapes {found}, but state_sizes calls for {wanted}"
         )
-    y, *after = regrouped(y, after)
-    recurrence = writes(NEXT_STATE, after) + writes(Y, [y])
-    given_nodes, constants = (x, tuple(state), tuple(weights.values())), trace.constants.values()
-    return Step(*given_nodes, y, tuple(after), recurrence, keeps_zeros, tuple(constants))
+    return nodes

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 
-from numbakit.compiler import cache, target
+from numbakit.compiler import target
 from numbakit.compiler.primitives import WORD
 
 _LANE = ir.IntType(32)
@@ -178,6 +178,20 @@ class Lanes:
         result = (like or self).parts[0].type
         return self.each(lambda *args: _call(self.builder, name, result, *args), *others)
 
+    def outlined(self, name: str, write: Callable[..., "Lanes"], *others: "Lanes") -> "Lanes":
+        """`write` of this and the others, as calls of a function that the module has once."""
+
+        def emit(*args: Any) -> Any:
+            kind, module = args[0].type, self.builder.module
+            if (symbol := f"own.{name}.{_suffix(kind)}") not in module.globals:
+                function = ir.Function(module, ir.FunctionType(kind, [kind] * len(args)), symbol)
+                function.linkage, builder = "internal", ir.IRBuilder(function.append_basic_block())
+                function.attributes.add("nounwind")
+                builder.ret(*write(*(Lanes(builder, self.dtype, [a]) for a in function.args)).parts)
+            return self.builder.call(module.globals[symbol], args)
+
+        return self.each(emit, *others)
+
     def pinned(self) -> "Lanes":
         """The same, computed here and now. LLVM would regroup and delay sums, and spill terms."""
         register = target.vector_unit().constraint
@@ -228,8 +242,12 @@ class Lanes:
         return [Lanes(self.builder, self.dtype, [part]) for part in self.parts]
 
     @property
+    def widths(self) -> list[int]:
+        return [part.type.count for part in self.parts]
+
+    @property
     def width(self) -> int:
-        return sum(part.type.count for part in self.parts)
+        return sum(self.widths)
 
     def halves(self) -> list["Lanes"]:
         """Of one vector: two of equal length, and any odd lane."""
@@ -249,6 +267,13 @@ class Lanes:
             else:
                 name = f"llvm.masked.store.{_suffix(part.type)}.p0"
                 _call(self.builder, name, ir.VoidType(), part, at, _LANE(1), mask.parts[n])
+
+    def scatter(self, addresses: Sequence[Word]) -> None:
+        """With an address for each lane."""
+        lanes = [(part, _LANE(lane)) for part in self.parts for lane in range(part.type.count)]
+        for (part, lane), address in zip(lanes, addresses, strict=True):
+            item = self.builder.extract_element(part, lane)
+            self.builder.store(item, address.pointer_to(item.type), align=1)
 
 
 def _real(dtype: np.dtype) -> Any:
@@ -291,8 +316,8 @@ def loop(start: Any, stop: Word, step: int = 1, carried: Any = ()) -> Iterator[W
 class Function:
     """A C function of words that returns nothing, and computes with floats of `dtype`."""
 
-    def __init__(self, name: str, arity: int, dtype: np.dtype) -> None:
-        self.module, self.dtype = ir.Module(name), dtype
+    def __init__(self, name: str, arity: int, dtype: np.dtype, module: Any = None) -> None:
+        self.module, self.dtype = module or ir.Module(name), dtype
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [WORD] * arity), name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
@@ -347,29 +372,35 @@ class Function:
         with self.builder.if_then(self.builder.icmp_signed("!=", condition.value, WORD(0))):
             yield
 
-    def finished(self) -> Any:
+    def gather(self, addresses: Sequence[Word], widths: Sequence[int]) -> Lanes:
+        """With an address for each lane."""
+        real, parts, waiting = _real(self.dtype), [], iter(addresses)
+        for width in widths:
+            parts.append(ir.VectorType(real, width)(None))
+            for lane in range(width):
+                item = self.builder.load(next(waiting).pointer_to(real), align=1)
+                parts[-1] = self.builder.insert_element(parts[-1], item, _LANE(lane))
+        return Lanes(self.builder, self.dtype, parts)
+
+    def line(self, address: Word, count: int) -> Word:
+        """The float there as an integer in [0, count), or else 0. It is read only once."""
+        builder, real = self.builder, _real(self.dtype)
+        index = builder.load(address.pointer_to(real), align=1)
+        bounds = (">=", real(0)), ("<", real(count))
+        is_inside = builder.and_(*(builder.fcmp_ordered(op, index, n) for op, n in bounds))
+        return Word(builder, builder.fptosi(builder.select(is_inside, index, real(0)), WORD))
+
+    def sibling(self, suffix: str) -> "Function":
+        """Another of the same kind, in the same module."""
+        name = f"{self.builder.function.name}.{suffix}"
+        other = Function(name, len(self.arguments), self.dtype, self.module)
+        other.builder.function.linkage = "internal"
+        return other
+
+    def call(self, other: "Function", *arguments: Word) -> None:
+        self.builder.call(other.builder.function, [each.value for each in arguments])
+
+    def finish(self) -> Any:
+        """Gives its module."""
         self.builder.ret_void()
-        module = binding.parse_assembly(str(self.module))
-        module.triple = _machine().triple
-        module.verify()
-        return module
-
-
-_addresses: dict[str, int] = {}
-_machine = functools.cache(target.target_machine)
-
-
-@functools.cache
-def _engine() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), target.target_machine())
-
-
-def compiled_function(name: str, write: Callable[[], Function]) -> int:
-    """Its address. `name` must identify the code. The caller must hold the compiler's lock."""
-    if name in _addresses:
-        return _addresses[name]
-    if (code := cache.read_entry(name)) is None:
-        cache.write_entry(name, code := _machine().emit_object(write().finished()))
-    _engine().add_object_file(binding.ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    return _addresses.setdefault(name, _engine().get_function_address(name))
+        return self.module

@@ -23,8 +23,8 @@ from numba.extending import register_jitable, typeof_impl
 from numbakit import indexmath
 from numbakit.compiler.building import compiled_once
 from numbakit.compiler.cache import KernelCache
-from numbakit.compiler.emitting import compiled_function
 from numbakit.compiler.frame import Callee, check_fit, hints_of, numba_type, symbol_table
+from numbakit.compiler.loading import lasting_function
 from numbakit.compiler.pipeline import HelperCompiler, RoutineCompiler
 from numbakit.core.marks import Function, Mark
 
@@ -129,7 +129,7 @@ def emitted_routine(hint: Any) -> Callable[[Callable[..., Any]], Callable[..., A
         @functools.wraps(write)
         def build(*variant: Any) -> Routine:
             name = variant_name(write, variant)
-            address = compiled_function(name, lambda: write(name, *variant))
+            address = lasting_function(name, lambda: write(name, *variant))
             return _as_routine(name, address, hint, None, None)
 
         return build

@@ -16,3 +16,7 @@ class BadValueError(_Formatted, ValueError):
 
 class BadIndexError(_Formatted, IndexError):
     pass
+
+
+class BadOverflowError(_Formatted, OverflowError):
+    pass

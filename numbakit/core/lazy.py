@@ -1,7 +1,10 @@
-"""An attribute that is computed on first use."""
+"""Results that are computed on first use, and kept by the object that they are about."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
+
+from numbakit.core.marks import Function
 
 Value = TypeVar("Value")
 
@@ -19,3 +22,16 @@ class lazy(Generic[Value]):
         if owner is None:
             return self  # type: ignore[return-value]
         return vars(owner).setdefault(self._compute.__name__, self._compute(owner))
+
+
+def kept_on_first(compute: Function) -> Function:
+    """`functools.cache`, but the first argument keeps the results, which are so freed with it."""
+
+    @functools.wraps(compute)
+    def recall(owner: Any, *args: Any) -> Any:
+        results = vars(owner).setdefault(compute.__name__, {})
+        if args not in results:
+            results.setdefault(args, compute(owner, *args))
+        return results[args]
+
+    return cast(Function, recall)

@@ -25,12 +25,12 @@ from numbakit.rnn.streams import Stream
 class StreamType(objects.Framed):
     noun, record = "stream", Program
 
-    def __init__(self, dtype: np.dtype, parts: int, rank: int, is_tuple: bool) -> None:
-        """The last three describe the state."""
-        self.element = numba.from_dtype(dtype)
-        part = types.Array(self.element, rank, "C", readonly=True)
-        self.state = types.Tuple([part] * parts) if is_tuple else part
-        super().__init__(f"Stream({dtype}, state={self.state})")
+    def __init__(self, dtype: np.dtype, ranks: list[int], is_tuple: bool, more_axes: int) -> None:
+        """`ranks` are those of the state's arrays. The output has `more_axes` than the input."""
+        self.element, self.more_axes = numba.from_dtype(dtype), more_axes
+        parts = [types.Array(self.element, rank, "C", readonly=True) for rank in ranks]
+        self.state = types.Tuple(parts) if is_tuple else parts[0]
+        super().__init__(f"Stream({dtype}, state={self.state}, more_axes={more_axes})")
 
 
 def type_of(stream: Stream) -> StreamType:
@@ -40,8 +40,16 @@ def type_of(stream: Stream) -> StreamType:
             'compiled code takes only the stream of a layer on the CPU with engine="auto", '
             f"not that of {stream._layer!r}"
         )
-    rank = 3 if options.state_names else 2
-    return StreamType(options.dtype, len(options.state_sizes), rank, options.has_tuple_state)
+    inputs, outputs = options.inputs.shapes, options.outputs.shapes
+    if len(inputs) != 1 or len(outputs) != 1:
+        raise TypeError(
+            "compiled code takes only a stream with one input and one output, not with "
+            f"{len(inputs)} and {len(outputs)}: join them with np.stack or np.concatenate"
+        )
+    ranks = [1 + bool(options.state_names) + len(shape) for shape in options.state.shapes]
+    return StreamType(
+        options.dtype, ranks, not options.state.is_one, len(outputs[0]) - len(inputs[0])
+    )
 
 
 _step, _reset, _call = Stream.step, Stream.reset, Stream.__call__
@@ -106,7 +114,9 @@ def _reals(stream: Value, value: Value) -> Value:
 def step(stream: Value, x_t: Value, out: Value) -> Value:
     x = _reals(stream, x_t)
     args = _program_of(stream), view(x)
-    return result_of(streaming.step, args, out, stream.kind.element, rank_of(x))
+    return result_of(
+        streaming.step, args, out, stream.kind.element, rank_of(x) + stream.kind.more_axes
+    )
 
 
 def __call__(stream: Value, x: Value, lengths: Value, out: Value) -> Value:
@@ -116,7 +126,9 @@ def __call__(stream: Value, x: Value, lengths: Value, out: Value) -> Value:
             raise TypeError(f"lengths must be integers, not {dtype}")
         lengths = view(as_cast(lengths, types.int64))
     args = _program_of(stream), view(x), lengths
-    return result_of(streaming.advance, args, out, stream.kind.element, rank_of(x))
+    return result_of(
+        streaming.advance, args, out, stream.kind.element, rank_of(x) + stream.kind.more_axes
+    )
 
 
 def _get_state(stream: Value) -> Value:

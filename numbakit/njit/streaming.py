@@ -9,19 +9,20 @@ from numba import types
 from numbakit.backends.choice import backend_of
 from numbakit.backends.cpu.rnn.recurrence import Job, Sequence, run_kernel
 from numbakit.backends.cpu.threads import KernelRoutine
+from numbakit.cells.recurrence import columns_of
 from numbakit.compiler import unboxing
-from numbakit.compiler.frame import ANY_FRAME, Kept, member_of
+from numbakit.compiler.frame import ANY_FRAME, NULL, Kept, member_of
 from numbakit.compiler.pointer import Ints, copy_items, found_at, pointer_to
 from numbakit.compiler.unboxing import kept
 from numbakit.compiler.views import DType, View
-from numbakit.core.errors import BadValueError
+from numbakit.core.errors import BadIndexError, BadOverflowError, BadValueError
 from numbakit.core.host import Array, is_c_contiguous
 from numbakit.core.marks import procedure
+from numbakit.core.scalars import Shape
 from numbakit.indexmath import NO_ROW, resolve_index
 from numbakit.njit.arrays import integers_in, viewed, zero_bytes
 from numbakit.ops.arguments import as_result
 from numbakit.plans.axes import c_strides
-from numbakit.plans.parts import resized
 from numbakit.rnn import inputs
 
 _LONG = 1 << 20  # steps: a chunk's plan suits any number
@@ -37,6 +38,15 @@ class _Layer(NamedTuple):
     scratch: int
 
 
+class _Part(NamedTuple):
+    """A row of x, of y or of an array of the state."""
+
+    first: int  # in bytes, within a row of the whole state
+    size: int  # in bytes
+    rank: int
+    shape: Ints
+
+
 class Program(NamedTuple):
     kernel: KernelRoutine
     layers: Kept[_Layer]  # the first of them
@@ -45,26 +55,34 @@ class Program(NamedTuple):
     batch: int
     batch_first: bool
     itemsize: int
-    x: int  # the address of a step's (B, I)
-    inputs: int
+    x: int  # the address of a step's (B, ...)
+    x_row: Kept[_Part]
     y: int
-    outputs: int
+    y_row: Kept[_Part]
     state: int  # (L, B, state_row bytes)
     state_row: int
     has_layer_axis: bool
-    parts: Ints  # of the state: each one's first column and its width
+    parts: Kept[_Part]  # the first of the state's
     part_count: int
+    # For a step that has checks:
+    before: int  # room for a copy of the state, or null
+    fault: int  # the bytes to the number of a row's failed check, which the value follows
+    are_of_indices: Ints  # for each check
+
+
+def _part(first: int, shape: Shape, itemsize: int) -> _Part:
+    return _Part(first * itemsize, math.prod(shape) * itemsize, len(shape), kept([*shape, 0]))
 
 
 def framed(stream: Any) -> tuple[int]:
     """The address of a stream's `Program`."""
     options, runs, items = stream._stack.options, stream._runs, stream._states.items
-    layers = []
+    step, size, layers = options.steps[0], items.itemsize, []
     for direction, run in zip(
         stream._stack.directions, runs if stream.batch_size else (), strict=False
     ):
-        _, *jobs = direction.engine.step_jobs(direction.step.recurrence, run, 1)
-        bound = direction.engine.bound(direction.step.recurrence)
+        _, *jobs = direction.engine.step_jobs(direction.inference, run, 1)
+        bound = direction.engine.bound(direction.inference)
         planned = bound.plan(run._replace(steps=_LONG), 1)
         scratch: Any = np.empty(planned.scratch, np.uint8)
         layers.append(_Layer(kept(jobs[0]), kept(jobs[1]), planned.address, bound.weights, scratch))
@@ -75,16 +93,19 @@ def framed(stream: Any) -> tuple[int]:
         turn=np.zeros(1, np.int64),
         batch=stream.batch_size,
         batch_first=options.batch_first,
-        itemsize=items.itemsize,
+        itemsize=size,
         x=runs[0].sequences[0],
-        inputs=options.input_size,
+        x_row=kept(_part(0, options.inputs.shapes[0], size)),
         y=runs[-1].sequences[1],
-        outputs=options.output_size,
+        y_row=kept(_part(0, options.outputs.shapes[0], size)),
         state=items,
-        state_row=options.state_width * items.itemsize,
+        state_row=options.state_width * size,
         has_layer_axis=bool(options.state_names),
-        parts=kept([(each.start, each.stop - each.start) for each in options.state_columns]),
-        part_count=len(options.state_columns),
+        parts=kept([_part(columns_of(part).start, part.shape, size) for part in step.state]),
+        part_count=len(step.state),
+        before=np.empty_like(items) if step.faults else NULL,
+        fault=columns_of(step.fault_state[0]).start * size if step.faults else 0,
+        are_of_indices=kept([fault.error is IndexError for fault in step.faults]),
     )
     return (kept(program),)
 
@@ -122,24 +143,67 @@ def _contiguous(array: Array) -> Array:
     return copy
 
 
+def _shape_of(part: _Part) -> Any:
+    return [part.shape[axis] for axis in range(part.rank)]
+
+
+def _result_shape(program: Program, x: Array) -> Any:
+    return x.shape[: len(x.shape) - program.x_row.rank] + _shape_of(program.y_row)
+
+
+def _keep_state(program: Program) -> None:
+    if program.before:
+        _copy_bytes(program.before, program.state, program.batch * program.state_row)
+
+
+def _number_at(address: int, itemsize: int) -> float:
+    if itemsize == 4:
+        return types.float64(pointer_to(types.float32, address)[0])
+    return pointer_to(types.float64, address)[0]
+
+
+@procedure
+def _raise_any_fault(program: Program) -> None:
+    """With the state as it was before."""
+    for row in range(program.batch):
+        at = program.state + row * program.state_row + program.fault
+        check, value = (
+            _number_at(at, program.itemsize),
+            _number_at(at + program.itemsize, program.itemsize),
+        )
+        if check:
+            _copy_bytes(program.state, program.before, program.batch * program.state_row)
+            if program.are_of_indices[int(check) - 1]:
+                message = (
+                    "index {:.15g} is not valid for a lookup of the step, in row {} of the batch"
+                )
+                raise BadIndexError(message, value, row)
+            message = (
+                "the step computed {:.15g} as an integer that does not fit, in row {} of the batch"
+            )
+            raise BadOverflowError(message, value, row)
+
+
 def step(program: Program, x_t: Array, out: Any) -> View:
-    inputs.check_step(x_t.shape, program.batch, program.inputs)
-    y = as_result(backend_of(), out, resized(x_t.shape, -1, program.outputs), x_t.dtype)
+    inputs.check_step(x_t.shape, program.batch, _shape_of(program.x_row), "x_t")
+    y = as_result(backend_of(), out, _result_shape(program, x_t), x_t.dtype)
     _read(program.x, x_t)
+    _keep_state(program)
     turn = program.turn[0] = 1 - program.turn[0]
     for n in range(program.layer_count if program.batch else 0):
         layer = member_of(program.layers, n)
         program.kernel(found_at(ANY_FRAME, layer.job if turn else layer.other_job), 0, 1)
+    if program.before:
+        _raise_any_fault(program)
     _write(y, program.y)
     return y
 
 
-def _sequence(program: Program, array: View, row: int) -> Sequence:
-    if len(array.shape) == 2:
-        return Sequence(array.address, array.shape[1] * array.itemsize, 0, 0, False)
-    inner = array.shape[2] * array.itemsize
-    outer = array.shape[1] * inner
-    step, stride = (inner, outer) if program.batch_first else (outer, inner)
+def _sequence(program: Program, array: View, part: _Part, row: int) -> Sequence:
+    if len(array.shape) == part.rank + 1:
+        return Sequence(array.address, part.size, 0, 0, False)
+    outer = array.shape[1] * part.size
+    step, stride = (part.size, outer) if program.batch_first else (outer, part.size)
     return Sequence(array.address + row * stride, step, stride, 0, False)
 
 
@@ -159,8 +223,8 @@ def _run_rows(program: Program, n: int, x: View, y: View, row: int, rows: int, s
         total=steps * rows,
         backwards=False,
         sequence_count=2,
-        x=_sequence(program, x, row),
-        y=_sequence(program, y, row),
+        x=_sequence(program, x, program.y_row if n else program.x_row, row),
+        y=_sequence(program, y, program.y_row, row),
     )
     program.kernel(found_at(ANY_FRAME, unboxing.kept(job)), 0, 1)
 
@@ -176,11 +240,12 @@ def _checked_lengths(lengths: View, steps: int, batch: int) -> list[int]:
 
 
 def advance(program: Program, x: Array, lengths: Any, out: Any) -> View:
-    inputs.check_input(x.shape, program.inputs, program.batch_first)
-    time_axis = 1 if len(x.shape) == 3 and program.batch_first else 0
-    steps, batch = x.shape[time_axis], x.shape[1 - time_axis] if len(x.shape) == 3 else 1
+    inputs.check_input(x.shape, _shape_of(program.x_row), program.batch_first, "x")
+    is_batched = len(x.shape) == program.x_row.rank + 2
+    time_axis = 1 if is_batched and program.batch_first else 0
+    steps, batch = x.shape[time_axis], x.shape[1 - time_axis] if is_batched else 1
     inputs.check_batch(x.shape, batch, program.batch)
-    shape = resized(x.shape, -1, program.outputs)
+    shape = _result_shape(program, x)
     if lengths is not None:
         numbers = _checked_lengths(lengths, steps, batch)
     if out is not None:
@@ -189,27 +254,33 @@ def advance(program: Program, x: Array, lengths: Any, out: Any) -> View:
     arrays = [_contiguous(x)]
     for _ in range(program.layer_count):
         arrays.append(np.empty(shape, x.dtype) if lengths is None else np.zeros(shape, x.dtype))
+    _keep_state(program)
     for n in range(program.layer_count if batch else 0):
         if lengths is None:
             _run_rows(program, n, arrays[n], arrays[n + 1], 0, batch, steps)
         else:
             for row in range(batch):
                 _run_rows(program, n, arrays[n], arrays[n + 1], row, 1, numbers[row])
+    if program.before:
+        _raise_any_fault(program)
     if out is not None:
         _write(out, arrays[-1].address)
     return arrays[-1]
 
 
-def _part_shape(program: Program, n: int) -> Any:
-    shape = [program.layer_count, program.batch, program.parts[2 * n + 1]]
-    return shape if program.has_layer_axis else shape[1:]
+def _part_shape(program: Program, n: int, rows: Any) -> Any:
+    """`rows` is a list of the size of the axis for B, if there is one."""
+    layers = [program.layer_count]
+    return layers[: program.has_layer_axis] + rows + _shape_of(member_of(program.parts, n))
 
 
 @procedure
 def _move_part(program: Program, n: int, array: View, is_read: bool) -> None:
     """Between a part of the state and a contiguous array."""
-    first = program.state + program.parts[2 * n] * program.itemsize
-    size = program.parts[2 * n + 1] * program.itemsize
+    first, size = (
+        program.state + member_of(program.parts, n).first,
+        member_of(program.parts, n).size,
+    )
     for row in range(program.layer_count * program.batch):
         own, other = first + row * program.state_row, array.address + row * size
         _copy_bytes(other if is_read else own, own if is_read else other, size)
@@ -218,7 +289,9 @@ def _move_part(program: Program, n: int, array: View, is_read: bool) -> None:
 @procedure
 def state_parts(program: Program) -> list[View]:
     dtype: Any = DType(_FLOAT, program.itemsize)
-    parts: Any = [np.empty(_part_shape(program, n), dtype) for n in range(program.part_count)]
+    parts: Any = [
+        np.empty(_part_shape(program, n, [program.batch]), dtype) for n in range(program.part_count)
+    ]
     for n, part in enumerate(parts):
         _move_part(program, n, part, True)
     return parts
@@ -231,8 +304,8 @@ def only_part(program: Program) -> View:
 def set_state(program: Program, parts: list[View]) -> None:
     """Unlike Python's, it keeps the size of the batch."""
     for n, part in enumerate(parts):
-        shape = _part_shape(program, n)
-        unbatched = resized(shape[:-1], -1, shape[-1])
+        rows = [program.batch]
+        shape, unbatched = _part_shape(program, n, rows), _part_shape(program, n, rows[:0])
         if part.shape != shape and (program.batch != 1 or part.shape != unbatched):
             raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
     for n, part in enumerate([_contiguous(each) for each in parts]):
@@ -241,14 +314,19 @@ def set_state(program: Program, parts: list[View]) -> None:
 
 def set_rows(program: Program, rows: list[int], parts: list[View]) -> None:
     for n, part in enumerate(parts):
-        shape = resized(_part_shape(program, n), -2, len(rows))
-        unbatched = resized(shape[:-1], -1, shape[-1])
-        if part.shape != shape and part.shape != resized(shape, -2, 1) and part.shape != unbatched:
+        shape, one = _part_shape(program, n, [len(rows)]), _part_shape(program, n, [1])
+        if (
+            part.shape != shape
+            and part.shape != one
+            and part.shape != _part_shape(program, n, rows[:0])
+        ):
             raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
     for n, part in enumerate([_contiguous(each) for each in parts]):
-        first = program.state + program.parts[2 * n] * program.itemsize
-        size = program.parts[2 * n + 1] * program.itemsize
-        count = math.prod(part.shape[:-1]) // program.layer_count
+        first, size = (
+            program.state + member_of(program.parts, n).first,
+            member_of(program.parts, n).size,
+        )
+        count = math.prod(part.shape) * program.itemsize // size // program.layer_count
         for layer in range(program.layer_count):
             for at, row in enumerate(rows):
                 own = first + (layer * program.batch + row) * program.state_row

@@ -15,6 +15,7 @@ from numbakit.core.host import Array, mark_written
 from numbakit.core.marks import by_type, python_only
 from numbakit.core.scalars import as_shape
 from numbakit.indexmath import FILL, SUM
+from numbakit.ops import traced
 from numbakit.ops.arguments import as_cast, as_result
 from numbakit.ops.indices import arrays_among, as_indexing, as_indices, paired
 from numbakit.plans.axes import check_addressable
@@ -74,6 +75,8 @@ def gather(
         With several axes, the shape of one coordinate takes the place of them all.
     """
     backend = backend_of(params, out, arrays_among(indices))
+    if traced.is_tracing(backend):
+        return traced.gather(backend, params, indices, axis, batch_dims, mode, fill_value, out)
     table, given = backend.as_array(params, "params"), as_indices(backend, indices, axis)
     filling = _as_filling(fill_value)
     if out is None and filling is None:

@@ -14,6 +14,7 @@ from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, Kernel, mark_written
 from numbakit.core.marks import deferred, planner, python_only
 from numbakit.core.scalars import Shape, as_shape
+from numbakit.ops import traced
 from numbakit.ops.arguments import as_cast, as_result
 from numbakit.ops.keys import Key, as_key, select, selected_ranges
 from numbakit.plans.axes import Axis, check_addressable
@@ -47,6 +48,8 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
         A copy, never a view. Integers on every axis give an array of rank 0.
     """
     backend = backend_of(x, out)
+    if traced.is_tracing(backend):
+        return traced.strided_slice(x, key, out)
     view = select(backend.as_array(x, "x"), as_key(key))
     if out is None:
         return backend.result(copy_of(backend, view))

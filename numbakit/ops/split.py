@@ -13,6 +13,7 @@ from numbakit.core.dtypes import casts_surely, needs_numpy
 from numbakit.core.host import Array, Kernel, cut, is_c_contiguous, mark_written
 from numbakit.core.marks import bulky_planner, by_type, in_python, python_only
 from numbakit.core.scalars import Shape, as_flag, as_int, as_ints
+from numbakit.ops import traced
 from numbakit.ops.arguments import as_result
 from numbakit.plans.parts import (
     Cuts,
@@ -53,9 +54,11 @@ def split(
     -------
     tuple of arrays
     """
-    backend = backend_of(x)
-    whole, axis = backend.as_array(x, "x"), as_int(axis, "axis")
+    backend, axis = backend_of(x), as_int(axis, "axis")
     _check_choice(num, sizes)
+    if traced.is_tracing(backend):
+        return traced.split(x, num, axis, sizes, copy)
+    whole = backend.as_array(x, "x")
     if sizes is None:
         cuts = plan_equal_cuts(whole.shape, axis, as_int(num, "num"))
     else:
@@ -121,6 +124,8 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     if by_numpy and out is None and (whole := shortcuts.joined(given, axis)) is not None:
         return whole
     backend = _backend_among(given, out)
+    if traced.is_tracing(backend):
+        return traced.concat(given, axis, out)
     parts = _as_parts(backend, given)
     layouts = tuple([(part.shape, part.strides, part.dtype) for part in parts])
     joining = plan_joining(layouts, as_int(axis, "axis"))

@@ -13,6 +13,7 @@ from numbakit.core.dtypes import check_summable, needs_numpy
 from numbakit.core.host import Array, Kernel, mark_written
 from numbakit.core.marks import planner, procedure
 from numbakit.core.scalars import Shape, as_ints, as_shape
+from numbakit.ops import traced
 from numbakit.ops.arguments import as_result
 from numbakit.plans.strided import plan_copy
 from numbakit.plans.tiling import check_gradient, in_stages, plan_tile_sum, tile_axes, tiled_shape
@@ -41,6 +42,8 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     array
     """
     backend = backend_of(x, out)
+    if traced.is_tracing(backend):
+        return traced.tile(x, multiples, out)
     source, counts = backend.as_array(x, "x"), as_ints(multiples, "multiples")
     if out is None:
         tiled = shortcuts.tiled(source, counts)

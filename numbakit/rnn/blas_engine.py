@@ -12,9 +12,9 @@ import numpy as np
 from numbakit.backends.engine import Run, Steps, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.pieces import multiply_in_pieces, pieces
-from numbakit.cells.program import Form, Product, Program, Slot, Stage
+from numbakit.cells.compiling import program_of
+from numbakit.cells.program import LOOP, Access, Form, Product, Program, Stage
 from numbakit.cells.recurrence import CHUNK, NEXT_STATE, STATE, STEP, Recurrence
-from numbakit.cells.scheduling import program_of
 from numbakit.core.host import Allocate, Array
 from numbakit.ops.tile import tile_grad
 
@@ -24,7 +24,6 @@ Call = Callable[[], object]
 class _Bound(NamedTuple):
     """A program with its weights."""
 
-    recurrence: Recurrence
     program: Program
     matrices: list[Array]
     vectors: Array
@@ -37,14 +36,14 @@ class BlasEngine:
 
     def __init__(self, backend: Backend, weights: Weights) -> None:
         self._backend, self._steps, self._weights = backend, backend.steps(), weights
-        self._bound: dict[tuple[int, bool], _Bound] = {}
+        self._bound: dict[tuple[Recurrence, bool], _Bound] = {}
 
     def _bind(self, recurrence: Recurrence, is_one_step: bool) -> _Bound:
-        if (key := (id(recurrence), is_one_step)) not in self._bound:  # hashing it would be slow
+        if (key := (recurrence, is_one_step)) not in self._bound:
             form = Form(is_one_step, self._steps.interleaves)
             program, weights = program_of(recurrence, form), self._weights
             matrices = [weights.value_of(matrix.node) for matrix in program.matrices]
-            self._bound[key] = _Bound(recurrence, program, matrices, weights.vectors_of(program))
+            self._bound[key] = _Bound(program, matrices, weights.vectors_of(program))
         return self._bound[key]
 
     def run(self, recurrence: Recurrence, run: Run) -> None:
@@ -70,28 +69,28 @@ class BlasEngine:
         own = next_state[:rows], for_step[:rows], flat.reshape(steps, rows, flat.shape[1])
         places = [chunk.state, *own, bound.vectors, *chunk.sequences]
         before, loop, after = bound.program.phases
-        calls = self._at_once(before, bound.matrices, places, flat)
+        calls = self._at_once(bound, before, places, flat)
         if loop:
             as_one = self._steps.bind_loop(loop, bound.matrices, places, steps)
-            calls.append(as_one or _loop(self._steps, loop, bound.matrices, places, range(steps)))
-        calls += self._at_once(after, bound.matrices, places, flat)
+            calls.append(as_one or _loop(self._steps, bound, places, range(steps)))
+        calls += self._at_once(bound, after, places, flat)
         if steps % 2:
             calls.append(functools.partial(np.copyto, chunk.state, places[NEXT_STATE]))
         return calls
 
     def _at_once(
-        self, stages: Sequence[Stage], matrices: list[Array], places: list[Array], flat: Array
+        self, bound: _Bound, stages: Sequence[Stage], places: list[Array], flat: Array
     ) -> list[Call]:
         """For a phase that takes all the chunk's steps together."""
         steps, rows, _ = places[CHUNK].shape
         calls: list[Call] = []
         for products, kernel in stages:
             for each in products:
-                operand = _columns(flat, each.operand, each.depth)
-                arrays = operand, matrices[each.matrix], _columns(flat, each.result, each.width)
+                operand, result = _columns(flat, each.operand), _columns(flat, each.result)
+                arrays = operand, bound.matrices[each.matrix], result
                 calls.append(functools.partial(multiply_in_pieces, self._backend, *arrays))
             if kernel:
-                apply = self._steps.bind_kernel(kernel, places, rows)
+                apply = self._steps.bind_kernel(bound.program, kernel, places, rows)
                 calls.append(functools.partial(apply, 0, steps))
         return calls
 
@@ -103,8 +102,8 @@ class BlasEngine:
         return results
 
 
-def _columns(rows: Array, slot: Slot, width: int) -> Array:
-    return rows[:, slot.offset : slot.offset + width]
+def _columns(rows: Array, access: Access) -> Array:
+    return rows[:, access.at.offset : access.at.offset + access.at.size]
 
 
 def _in_turn(calls: list[Call]) -> None:
@@ -112,36 +111,32 @@ def _in_turn(calls: list[Call]) -> None:
         call()
 
 
-def _loop(
-    backend: Steps,
-    stages: Sequence[Stage],
-    matrices: list[Array],
-    places: list[Array],
-    steps: range,
-) -> Call:
-    def rows_of(slot: Slot, step: int) -> Array:
-        place = places[step % 2 if slot.place == STATE else slot.place]
-        return place[step] if place.ndim == 3 else place
+def _loop(backend: Steps, bound: _Bound, places: list[Array], steps: range) -> Call:
+    def columns_at(access: Access, step: int) -> Array:
+        place = places[step % 2 if access.home == STATE else access.home]
+        return _columns(place[step] if place.ndim == 3 else place, access)
 
     def bind(product: Product, step: int) -> Call:
-        operand = _columns(rows_of(product.operand, step), product.operand, product.depth)
-        result = _columns(rows_of(product.result, step), product.result, product.width)
-        return backend.bind_gemm(operand, matrices[product.matrix], 1.0, 0.0, result)
+        operand, result = (columns_at(each, step) for each in product.accesses())
+        return backend.bind_gemm(operand, bound.matrices[product.matrix], 1.0, 0.0, result)
 
     def for_each_step(product: Product) -> list[Call]:
         """The same ones recur, unless it has rows of its own at every step."""
-        moves = 3 in (places[product.operand.place].ndim, places[product.result.place].ndim)
+        moves = any(places[each.home].ndim == 3 for each in product.accesses())
         return [bind(product, step) for step in (steps if moves else steps[:2])]
 
-    rows = len(places[STATE])
-    bound = [
-        (list(map(for_each_step, products)), kernel and backend.bind_kernel(kernel, places, rows))
-        for products, kernel in stages
+    program, rows = bound.program, len(places[STATE])
+    stages = [
+        (
+            list(map(for_each_step, own)),
+            kernel and backend.bind_kernel(program, kernel, places, rows),
+        )
+        for own, kernel in program.phases[LOOP]
     ]
 
     def run() -> None:
         for step in steps:
-            for gemms, apply in bound:
+            for gemms, apply in stages:
                 for each in gemms:
                     each[step % len(each)]()
                 if apply:

@@ -1,61 +1,52 @@
-"""What the block ops share: their checks, and the tracing of their equations."""
+"""What the block ops share: their checks, and the running of their step functions."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numbakit.backends.interface import Backend
-from numbakit.cells.gradients import gradients
-from numbakit.cells.graph import replaced
-from numbakit.cells.program import LOOP, Form, Kernel
-from numbakit.cells.recurrence import SEQUENCES, Recurrence, Write, reads
-from numbakit.cells.scheduling import program_of
-from numbakit.cells.standins import Trace, Value
+from numbakit.cells.compiling import program_of
+from numbakit.cells.passes import inference_of
+from numbakit.cells.program import Form, Program
+from numbakit.cells.recurrence import SEQUENCES, Step
+from numbakit.cells.standins import Trace
+from numbakit.cells.structure import Structure
+from numbakit.cells.tracing import trace_step
 from numbakit.core.host import Array
+from numbakit.core.scalars import Shape
 from numbakit.plans.matrices import check_real
 from numbakit.rnn.direction import with_contiguous_rows
 from numbakit.rnn.inputs import as_reals
 
-Pointwise = Callable[..., Sequence[Value]]
+Pointwise = Callable[..., Sequence[Any]]
 
 
-def sequences_of(trace: Trace, widths: Sequence[int]) -> list[Value]:
-    """Stand-ins for the first arrays of a run."""
-    return [Value(trace, reads(SEQUENCES + n, [width])[0]) for n, width in enumerate(widths)]
+@functools.lru_cache(maxsize=128)
+def traced(
+    function: Any, settings: Any, widths: Shape, dtype: np.dtype, state: Shape = (), w: Shape = ()
+) -> Step:
+    """For `function(settings, inputs, state, w)`, which has several inputs and outputs."""
+
+    def step(inputs: Any, before: Any, weights: Any) -> Any:
+        outputs, after = function(settings, inputs, before, weights["w"])
+        return dict(enumerate(outputs)), after
+
+    inputs, before = map(Structure.of_several, (widths, state))
+    return trace_step(step, {"w": w}, inputs, before, Trace(dtype))[0]
 
 
-def written_after(count: int, results: Sequence[Value]) -> Recurrence:
-    """Each result goes to an array of its own, after the `count` that are read."""
-    return tuple(Write(SEQUENCES + n, 0, each.node) for n, each in enumerate(results, count))
-
-
-def unknown_like(value: Value, gates: int) -> Value:
-    """What went into some gates. A gradient op is not given it, and does not need it."""
-    return Value(value.trace, reads(-1, [gates * value.node.width])[0])
-
-
-def pulled_back(
-    seeds: Iterable[tuple[Value, Value]],
-    wanted: Sequence[Value],
-    known: Iterable[tuple[Value, Value]],
-) -> list[Value]:
-    """Gradients, which use the values that the forward op returned for those in `known`."""
-    found = gradients([(a.node, b.node) for a, b in seeds], [each.node for each in wanted])
-    nodes = replaced(found, {value.node: given.node for value, given in known})
-    return [Value(wanted[0].trace, node) for node in nodes]
+def _without_state(settings: tuple[Pointwise, Any], inputs: Any, state: Any, w: Any) -> Any:
+    return settings[0](settings[1], *inputs), state
 
 
 @functools.lru_cache(maxsize=64)
-def _kernel_of(
-    function: Pointwise, settings: Any, widths: tuple[int, ...], dtype: np.dtype
-) -> tuple[Kernel, list[int]]:
-    results = function(settings, *sequences_of(Trace(dtype), widths))
-    program = program_of(written_after(len(widths), results), Form(is_one_step=True))
-    ((_, kernel),) = program.phases[LOOP]
-    assert kernel
-    return kernel, [each.node.width for each in results]
+def _program_of(function: Pointwise, settings: Any, *sizes: Any) -> tuple[Program, list[int]]:
+    step = traced(_without_state, (function, settings), *sizes)
+    program = program_of(inference_of(step), Form(is_one_step=True))
+    assert not any(program.widths.values()), "it needs working memory"
+    return program, [each.size for each in step.outputs]
 
 
 class Block:
@@ -101,10 +92,10 @@ class Block:
         """The (B, n) results of `function(settings, *given)`, whose arrays are (B, n) or (n,)."""
         arrays = [with_contiguous_rows(array, self.dtype) for array in given]
         sizes = tuple([array.shape[-1] for array in arrays])
-        kernel, widths = _kernel_of(function, settings, sizes, self.dtype)
+        program, widths = _program_of(function, settings, sizes, self.dtype)
         results = [self.backend.empty((self.batch, width), self.dtype) for width in widths]
         places = [*[results[0]] * SEQUENCES, *arrays, *results]  # it uses none of the first
-        self.kernels.bind_kernel(kernel, places, self.batch)(0, 1)
+        self.kernels.bind_kernel(program, program.kernels[0], places, self.batch)(0, 1)
         return results
 
     def per_step(self, value: Any, name: str) -> Array:

@@ -1,5 +1,6 @@
 """One direction of one layer: its weights, and its passes over a batch."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -8,14 +9,14 @@ import numpy as np
 from numbakit.backends.engine import Engine, Run, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Ragged, Schedule
-from numbakit.cells.gradients import training_of
-from numbakit.cells.graph import Node
+from numbakit.cells.passes import inference_of, training_of
 from numbakit.cells.recurrence import Recurrence, Step
 from numbakit.core.host import Allocate, Array
 from numbakit.rnn.blas_engine import BlasEngine
 from numbakit.rnn.derived import Derived
 from numbakit.rnn.options import Options
 from numbakit.rnn.quantizing import SmallWeights
+from numbakit.rnn.totals import summed
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 
@@ -23,17 +24,18 @@ Arrays = dict[str, Array]
 
 
 class Pass(NamedTuple):
-    """From one (T, B, width) array to another, of which it writes only the steps that exist."""
+    """From some (T, B, width) arrays to others, of which it writes only the steps that exist."""
 
     direction: int
-    source: Array
-    target: Array
+    sources: list[Array]
+    targets: list[Array]
     schedule: Schedule
     state: Array  # in the schedule's order of rows
 
 
 def has_contiguous_rows(array: Array, dtype: np.dtype) -> bool:
-    return array.dtype == dtype and array.strides[-1] == dtype.itemsize and array.flags.aligned
+    is_dense = array.strides[-1] == dtype.itemsize or array.shape[-1] == 1
+    return array.dtype == dtype and is_dense and array.flags.aligned
 
 
 def with_contiguous_rows(array: Array, dtype: np.dtype) -> Array:
@@ -59,44 +61,47 @@ class Direction:
             else SmallWeights(weight_dtype, known)
         )
         self.engine = engine_for(backend, self._weights, options.engine == "auto")
+        self.inference = inference_of(step)
 
     def infer(self, whole: Pass) -> None:
-        _, x, y, schedule, state = whole
-        is_ragged, is_ready = type(schedule) is Ragged, has_contiguous_rows(x, y.dtype)
-        if is_ready and not is_ragged:
-            run = Run((schedule.read(x), schedule.read(y)), state, schedule.steps)
-            self.engine.run(self.step.recurrence, run)
+        _, sources, targets, schedule, state = whole
+        is_ready = all(map(has_contiguous_rows, sources, itertools.repeat(state.dtype)))
+        if is_ready and type(schedule) is not Ragged:
+            run = Run(list(map(schedule.read, sources + targets)), state, schedule.steps)
+            self.engine.run(self.inference, run)
             return
-        width = max(x.shape[2] + y.shape[2], 64)  # a row's indices take room too
-        steps = self._backend.steps().piece_items // (x.shape[1] * width) or 1
+        width = max(sum(each.shape[2] for each in sources + targets), 64)  # indices take room too
+        steps = self._backend.steps().piece_items // (len(state) * width) or 1
         lies_ready = is_ready and self.engine.takes_scattered
         for piece in schedule.cut(_COUNTED_STEPS if lies_ready else steps):
-            self._run(self.step.recurrence, whole._replace(schedule=piece))
+            self._run(self.inference, whole._replace(schedule=piece))
 
     def _run(
         self, recurrence: Recurrence, run: Pass, *more: Array, backwards: bool = False
     ) -> None:
         """`more` are packed sequences."""
-        (_, source, target, schedule, state), dtype = run, run.target.dtype
-        is_copied = False
-        if not isinstance(schedule, Ragged):
-            ends = with_contiguous_rows(schedule.read(source), dtype), schedule.read(target)
-        elif self.engine.takes_scattered and has_contiguous_rows(source, dtype):
-            ends = schedule.scattered(source), schedule.scattered(target)
+        (_, sources, targets, schedule, state), dtype = run, run.state.dtype
+        is_ragged, rooms = isinstance(schedule, Ragged), []
+        is_ready = all(has_contiguous_rows(each, dtype) for each in sources)
+        if isinstance(schedule, Ragged) and self.engine.takes_scattered and is_ready:
+            ends: list[Any] = list(map(schedule.scattered, sources + targets))
         else:
-            room = self._backend.aligned_empty((*schedule.shape, target.shape[2]), dtype)
-            ends, is_copied = (with_contiguous_rows(schedule.read(source), dtype), room), True
-        sequences = *ends, *more
+            if is_ragged:
+                rooms = [
+                    self._backend.aligned_empty((*schedule.shape, y.shape[2]), dtype)
+                    for y in targets
+                ]
+            ends = [with_contiguous_rows(schedule.read(each), dtype) for each in sources]
+            ends += rooms or map(schedule.read, targets)
         self.engine.run(
-            recurrence, Run(sequences, state, schedule.steps, schedule.counts, backwards)
+            recurrence, Run([*ends, *more], state, schedule.steps, schedule.counts, backwards)
         )
-        if is_copied:
-            schedule.write(target, ends[1])
+        for target, room in zip(targets, rooms, strict=False):
+            schedule.write(target, room)
 
     def _packed(self, run: Pass, width: int, allocate: Allocate) -> Array:
-        dtype = run.target.dtype
-        row = self._backend.steps().padded_row(width, dtype)
-        return allocate((math.prod(run.schedule.shape), row), dtype)
+        row = self._backend.steps().padded_row(width, run.state.dtype)
+        return allocate((math.prod(run.schedule.shape), row), run.state.dtype)
 
     def record(self, run: Pass, allocate: Allocate) -> Array:
         """As `infer`, and return the tape: all that the backward pass reads."""
@@ -109,12 +114,8 @@ class Direction:
         """From dy to dx, taking the state's gradient back to the start. Returns the weights'."""
         training = training_of(self.step)
         terms = self._packed(run, training.terms_width, allocate)
-        sums: dict[Node, Array] = {}
         backward = training.backward if gives_dx else training.backward_without_dx
-        if backward:  # it is empty if no wanted gradient depends on dy
-            self._run(backward, run, tape, terms, backwards=True)
-        for columns, operands, results in training.sums:
-            found = self.engine.sums(terms[:, columns], [tape[:, at] for at in operands], allocate)
-            sums.update(zip(results, found, strict=True))
+        self._run(backward, run, tape, terms, backwards=True)
+        sums = summed(self._backend, self.engine, training.totals, terms, tape, allocate)
         gradients = self._weights.given(sums).fresh_values(training.weight_gradients)
         return dict(zip(self.arrays, gradients, strict=True))

@@ -25,7 +25,7 @@ _DRIFT = {"float32": 2.0**-22, "float64": 2.0**-40}
 
 _VARIES = (
     "gives other results each time, but a layer would keep its first noise or count for all rows "
-    "and steps; draw noise outside and pass it as columns of x, and keep a counter in the state"
+    "and steps; draw noise outside and pass it as an input, and keep a counter in the state"
 )
 _COUNTS_ROWS = f"depends on the batch size, or on a row's place in the batch; {ROWS_ADVICE}"
 _DIFFERS = (
@@ -56,14 +56,13 @@ def check_step(name: str, step: Any, trace: Callable[[], Step], probes: Probes) 
 
 
 def _run(step: Any, probe: Probe) -> Arrays | Exception:
-    x, *state = (each.copy() for each in probe.rows)  # the step may write to them
+    rows = [each.copy() for each in probe.rows]  # the step may write to them
     try:
-        y, after = step(x, tuple(state), probe.weights)
-        results = [np.array(each, np.float64) for each in (y, *after)]
+        results = [np.array(each, np.float64) for each in step(rows, probe.weights)]
     except Exception as error:
         return error
     # One row stands for all, as it does in the trace.
-    return [each.repeat(len(x), 0) if each.shape[:1] == (1,) else each for each in results]
+    return [each.repeat(len(rows[0]), 0) if each.shape[:1] == (1,) else each for each in results]
 
 
 def _fault(run: Run, trace: Callable[[], Step], probes: Probes, probe: Probe, found: Arrays) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numbakit.backends.choice import backend_of
 from numbakit.cells.equations import gru_update, sigmoid
 from numbakit.core.host import Array
-from numbakit.rnn.blocks import Block, pulled_back, unknown_like
+from numbakit.rnn.blocks import Block
 
 
 class GRUCellOutputs(NamedTuple):
@@ -35,15 +35,13 @@ def _update(_: None, product: Any, bias: Any, u: Any, h: Any) -> list[Any]:
 
 
 def _update_gradients(_: None, c: Any, u: Any, h: Any, d_h: Any) -> list[Any]:
-    product = unknown_like(h, 1)
-    own_c, own_h = _update(None, product, 0, u, h)
-    return pulled_back([(own_h, d_h)], [product, u, h], [(own_c, c)])
+    """Those of the candidate's product, of `u` and of `h`."""
+    return [d_h * (1 - u) * (1 - c * c), d_h * (h - c), d_h * u]
 
 
 def _gate_gradients(_: None, r: Any, u: Any, h: Any, d_u: Any, d_reset: Any) -> list[Any]:
-    product = unknown_like(h, 2)
-    own_r, own_u, reset = _gates(None, product, 0, h)
-    return pulled_back([(own_u, d_u), (reset, d_reset)], [product, h], [(own_r, r), (own_u, u)])
+    """Those of the gates' product, and of `h`."""
+    return [np.hstack([d_reset * h * (r * (1 - r)), d_u * (u * (1 - u))]), d_reset * r]
 
 
 def _others(block: Block, w_c: Any, b_ru: Any, b_c: Any) -> tuple[Array, Array, Array]:

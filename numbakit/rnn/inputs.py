@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import numpy as np
 from numbakit.backends.choice import backend_of, on_host
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
+from numbakit.cells.structure import Structure
 from numbakit.core.errors import BadIndexError, BadValueError
 from numbakit.core.host import Array
 from numbakit.core.scalars import Shape
@@ -51,20 +53,51 @@ def seeds_after(generator: np.random.Generator) -> Iterator[tuple[int, ...]]:
     return zip(*map(itertools.repeat, key), itertools.count(), strict=False)
 
 
-def as_input(backend: Backend, options: Options, value: Any) -> Array:
-    x = as_reals(backend, value, "x")
-    check_input(x.shape, options.input_size, options.batch_first)
-    return x
+def as_inputs(backend: Backend, options: Options, value: Any) -> list[Array]:
+    """With the axes of a row made one."""
+    inputs, arrays = options.inputs, list[Array]()
+    for n, part in enumerate(inputs.parts(value, "x")):
+        x, row = as_reals(backend, part, name := inputs.label("x", n)), inputs.shapes[n]
+        check_input(x.shape, row, options.batch_first, name)
+        if n and x.shape != arrays[0].shape[:-1] + row:
+            wanted, first = arrays[0].shape[:-1] + row, inputs.label("x", 0)
+            raise ValueError(f"{name} must have shape {wanted}, to go with {first}, not {x.shape}")
+        arrays.append(flattened_rows(x, row))
+    return arrays
 
 
-def check_input(shape: Shape, size: int, batch_first: bool) -> None:
-    if not 2 <= len(shape) <= 3 or shape[-1] != size:
-        if batch_first:
-            message = "x must have shape (B, T, {0}) or (T, {0}), not {1}"
-            raise BadValueError(message, size, tuple(shape))
-        raise BadValueError(
-            "x must have shape (T, B, {0}) or (T, {0}), not {1}", size, tuple(shape)
-        )
+def flattened_rows(array: Array, row: Shape) -> Array:
+    if len(row) == 1:
+        return array
+    return array.reshape(*array.shape[: array.ndim - len(row)], math.prod(row))
+
+
+def with_row_shape(array: Array, row: Shape) -> Array:
+    return array if len(row) == 1 else array.reshape(array.shape[:-1] + row)
+
+
+def for_user(backend: Backend, structure: Structure, arrays: list[Array]) -> Any:
+    """From arrays whose rows have one axis."""
+    shaped = map(with_row_shape, arrays, structure.shapes)
+    return structure.joined(list(map(backend.result, shaped)))
+
+
+def check_input(shape: Shape, row: Shape, batch_first: bool, name: str) -> None:
+    outer = len(shape) - len(row)
+    if not 1 <= outer <= 2 or shape[outer:] != row:
+        raise WrongInputError(name, batch_first, tuple(row), tuple(shape))
+
+
+class WrongInputError(ValueError):
+    """Compiled code can raise it, but could not put its message together."""
+
+    def __init__(self, name: str, *details: Any) -> None:
+        if details:  # or it is being unpickled
+            batch_first, row, shape = details
+            batched = ("B", "T") if batch_first else ("T", "B")
+            wanted = f"{(*batched, *row)} or {('T', *row)}".replace("'", "")
+            name = f"{name} must have shape {wanted}, not {shape}"
+        super().__init__(name)
 
 
 def check_batch(shape: Shape, batch: int, wanted: int) -> None:
@@ -95,14 +128,14 @@ def as_lengths(value: Any, steps: int, batch: int) -> Lengths | None:
     return None if (lengths == steps).all() else Lengths(lengths.astype(np.int64))
 
 
-def check_step(shape: Shape, batch: int, inputs: int) -> None:
+def check_step(shape: Shape, batch: int, row: Shape, name: str) -> None:
     """The shape of a stream's input for one step."""
-    wanted = tuple([batch, inputs])
-    if batch == 1 and shape != wanted and shape != wanted[1:]:
-        message = "x_t must have shape {} or ({},), not {}"
-        raise BadValueError(message, tuple(wanted), inputs, tuple(shape))
+    wanted = tuple([batch]) + row
+    if batch == 1 and shape != wanted and shape != row:
+        message = "{} must have shape {} or {}, not {}"
+        raise BadValueError(message, name, tuple(wanted), tuple(row), tuple(shape))
     if batch != 1 and shape != wanted:
-        raise BadValueError("x_t must have shape {}, not {}", tuple(wanted), tuple(shape))
+        raise BadValueError("{} must have shape {}, not {}", name, tuple(wanted), tuple(shape))
 
 
 def check_mask(shape: Shape, batch: int) -> None:

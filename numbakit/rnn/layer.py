@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
 
@@ -14,11 +14,20 @@ from numbakit.backends.choice import backend_named
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
-from numbakit.rnn.inputs import as_generator, as_input, as_lengths, as_reals, time_major
+from numbakit.core.scalars import Shape
+from numbakit.rnn.inputs import (
+    as_generator,
+    as_inputs,
+    as_lengths,
+    as_reals,
+    flattened_rows,
+    for_user,
+    time_major,
+)
 from numbakit.rnn.options import Options, as_size
 from numbakit.rnn.quantizing import Rounded, as_weight_dtype, is_small, widened
 from numbakit.rnn.stack import Stack
-from numbakit.rnn.states import States, UserState, arrays_in
+from numbakit.rnn.states import States, UserState
 from numbakit.rnn.streams import DeviceStream, Stream
 from numbakit.rnn.training import Recording
 
@@ -39,9 +48,10 @@ class Layer:
     dtype, engine = map(option, ("dtype", "engine"))
 
     @property
-    def state_sizes(self) -> tuple[int, ...]:
-        """The widths of the arrays in the state of `step`."""
-        return self._stack.options.state_sizes * len(self._stack.directions)
+    def state_sizes(self) -> Any:
+        """The sizes of the arrays in the state of `step`."""
+        sizes = self._stack.options.state_sizes
+        return dict(sizes) if isinstance(sizes, dict) else sizes * len(self._stack.directions)
 
     @property
     def device(self) -> str:
@@ -84,9 +94,7 @@ class Layer:
                     f"a layer with {name}=True cannot {action}: its outputs depend on future steps"
                 )
 
-    def step(
-        self, x: Any, state: Sequence[Any], w: Mapping[str, Any]
-    ) -> tuple[Any, tuple[Any, ...]]:
+    def step(self, x: Any, state: Any, w: Mapping[str, Any]) -> tuple[Any, Any]:
         """One step in plain NumPy, without dropout, for use in the step of a `Recurrent`.
 
         >>> import numbakit as nk, numpy as np
@@ -111,10 +119,13 @@ class Layer:
         output, state
         """
         self._check_forwards("take one step")
-        if not isinstance(state, tuple | list) or len(state) != len(self.state_sizes):
-            wanted = f"a tuple of arrays with the widths {self.state_sizes}"
+        kind = type(sizes := self.state_sizes)
+        if not isinstance(state, Mapping if kind is dict else tuple | list) or len(state) != len(
+            sizes
+        ):
+            wanted = f"a {kind.__name__} of arrays with the sizes {sizes}"
             raise TypeError(f"state must be {wanted}, not {state!r:.200}")
-        return self._step(x, tuple(state), w)
+        return self._step(x, kind(state), w)
 
     def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
         raise NotImplementedError
@@ -229,10 +240,10 @@ class Layer:
             The state after each row's last step.
         """
         stack = self._stack
-        with stack.backend.serving(x, *arrays_in(state)) as backend:
-            x, states, lengths = _checked(backend, stack.options, x, state, lengths)
-            y = stack.infer(x, states, lengths)
-            return backend.result(y), states.for_user(backend, states.rows)
+        with stack.backend.serving(x, state) as backend:
+            xs, states, lengths = _checked(backend, stack.options, x, state, lengths)
+            y = for_user(backend, stack.options.outputs, stack.infer(xs, states, lengths))
+            return y, states.for_user(backend, states.rows)
 
     def vjp(
         self, x: Any, state: UserState = None, *, lengths: Any = None, rng: Any = None
@@ -272,22 +283,24 @@ class Layer:
         if rng is None and options.dropout:
             rng = next(self._dropout_seeds)
         generator = as_generator(rng) if options.dropout or rng is not None else None
-        with stack.backend.serving(x, *arrays_in(state)) as forward:
-            x, states, lengths = _checked(forward, options, x, state, lengths)
+        with stack.backend.serving(x, state) as forward:
+            xs, states, lengths = _checked(forward, options, x, state, lengths)
             recording = Recording(stack, lengths, self._spares)
-            y = recording.forward(x, states, generator)
-            shape, rows = y.shape, states.rows
-            results = forward.result(y), states.for_user(forward, rows)
+            y = for_user(forward, options.outputs, recording.forward(xs, states, generator))
+            outer, rows = xs[0].shape[:-1], states.rows
+            results = y, states.for_user(forward, rows)
 
         def pullback(dy: Any, dstate: UserState = None, *, _gives_dx: bool = True) -> Gradients:
-            with forward.serving(dy, *arrays_in(dstate)) as backend:
-                if dy is None:
-                    dy = backend.aligned_zeros(shape, options.dtype)
-                dy = as_reals(backend, dy, "dy", shape)
+            with forward.serving(dy, dstate) as backend:
+                dys = _output_gradients(backend, options, dy, outer)
                 d_states = States(backend, options, dstate, rows, "dstate")
-                dx, grads = recording.backward(dy, d_states, _gives_dx)
+                dxs, grads = recording.backward(dys, d_states, _gives_dx)
                 grads = {key: backend.result(grad) for key, grad in grads.items()}
-                return backend.result(dx), d_states.for_user(backend, rows), grads
+                return (
+                    for_user(backend, options.inputs, dxs),
+                    d_states.for_user(backend, rows),
+                    grads,
+                )
 
         return results, pullback
 
@@ -360,8 +373,19 @@ class Layer:
 
 def _checked(
     backend: Backend, options: Options, x: Any, state: UserState, lengths: Any
-) -> tuple[Array, States, Lengths | None]:
-    x = as_input(backend, options, x)
-    steps, batch, _ = time_major(options, x).shape
-    states = States(backend, options, state, (batch,) if x.ndim == 3 else ())
-    return x, states, as_lengths(lengths, steps, batch)
+) -> tuple[list[Array], States, Lengths | None]:
+    xs = as_inputs(backend, options, x)
+    steps, batch, _ = time_major(options, xs[0]).shape
+    states = States(backend, options, state, (batch,) if xs[0].ndim == 3 else ())
+    return xs, states, as_lengths(lengths, steps, batch)
+
+
+def _output_gradients(backend: Backend, options: Options, dy: Any, outer: Shape) -> list[Array]:
+    """None stands for zeros."""
+    outputs, arrays = options.outputs, []
+    for n, part in enumerate(outputs.parts(dy, "dy", may_lack=True)):
+        shape = outer + (row := outputs.shapes[n])
+        if part is None:
+            part = np.broadcast_to(backend.aligned_zeros(row, options.dtype), shape)
+        arrays.append(flattened_rows(as_reals(backend, part, outputs.label("dy", n), shape), row))
+    return arrays

@@ -9,13 +9,12 @@ from numbakit.backends.choice import backend_of
 from numbakit.backends.engine import Run
 from numbakit.backends.pieces import multiply_in_pieces
 from numbakit.cells.equations import lstm_values
-from numbakit.cells.recurrence import NEXT_STATE, STATE, Recurrence, offsets_of, reads, writes
-from numbakit.cells.standins import Trace, Value
-from numbakit.cells.tracing import weight
+from numbakit.cells.passes import inference_of
+from numbakit.cells.recurrence import columns_of
 from numbakit.core.host import Array
 from numbakit.core.scalars import as_flag, as_int, as_real
 from numbakit.rnn.blas_engine import sum_of_rows
-from numbakit.rnn.blocks import Block, pulled_back, sequences_of, unknown_like, written_after
+from numbakit.rnn.blocks import Block, traced
 from numbakit.rnn.derived import Derived
 from numbakit.rnn.direction import engine_for, with_contiguous_rows
 
@@ -68,37 +67,36 @@ def _cell(settings: _Settings, product: Any, bias: Any, c: Any, *peepholes: Any)
 
 
 def _cell_gradients(settings: _Settings, d_h: Any, d_cs: Any, c: Any, *others: Any) -> list[Any]:
-    """Those of the product, of `c` and of any peepholes, which follow the known outputs."""
-    product, known, peepholes = unknown_like(c, 4), others[: len(_KNOWN)], others[len(_KNOWN) :]
-    own = _cell(settings, product, 0, c, *peepholes)
-    seeds = (own.h, d_h), (own.cs, d_cs)
-    return pulled_back(seeds, [product, c, *peepholes], zip(own, known, strict=False))
+    """Those of the product, of `c` and of any peepholes, from the forward op's outputs."""
+    i, cs, f, o, ci, co, *peepholes = others
+    d = {"o": d_h * co * (o * (1 - o))}
+    d_cs = d_cs + d_h * o * (1 - co * co)
+    if peepholes:
+        d_cs = d_cs + d["o"] * peepholes[2]
+    if settings.limit is not None:
+        d_cs = np.where(abs(f * c + i * ci) > settings.limit, 0, d_cs)
+    d |= {
+        "i": d_cs * ci * (i * (1 - i)),
+        "f": d_cs * c * (f * (1 - f)),
+        "c": d_cs * i * (1 - ci * ci),
+    }
+    d_gates, dc = np.hstack([d[gate] for gate in settings.order]), d_cs * f
+    if not peepholes:
+        return [d_gates, dc]
+    dc = dc + d["i"] * peepholes[0] + d["f"] * peepholes[1]
+    return [d_gates, dc, d["i"] * c, d["f"] * c, d["o"] * cs]
 
 
-@functools.lru_cache(maxsize=64)
-def _over_time(
-    settings: _Settings,
-    shape: tuple[int, int],
-    widths: tuple[int, ...],
-    dtype: np.dtype,
-    is_gradient: bool,
-) -> Recurrence:
-    """For the matrix of this shape, and sequences of these widths. The state is `h` and `cs`."""
-    trace, hidden = Trace(dtype), shape[1] // 4
-    w, given = Value(trace, weight("w", shape)), sequences_of(trace, widths)
-    h, c = (Value(trace, node) for node in reads(STATE, [hidden, hidden]))
-    if is_gradient:
-        d_h, d_cs, *others = given
-        d_gates, dc, *terms = _cell_gradients(settings, h + d_h, c + d_cs, *others)
-        state, results = (d_gates @ w[-hidden:].T, dc), [d_gates, *terms]
-    else:
-        x, bias, *peepholes = given
-        product = h @ w[-hidden:]
-        if shape[0] > hidden:  # a product of its own can leave the loop over time
-            product = x @ w[:-hidden] + product
-        results = _cell(settings, product, bias, c, *peepholes)
-        state = results.h, results.cs
-    return writes(NEXT_STATE, [part.node for part in state]) + written_after(len(given), results)
+def _forward_step(settings: _Settings, inputs: Any, state: Any, w: Any) -> Any:
+    (x, bias, *peepholes), (h, c) = inputs, state
+    results = _cell(settings, np.hstack([x, h]) @ w, bias, c, *peepholes)
+    return results, (results.h, results.cs)
+
+
+def _backward_step(settings: _Settings, inputs: Any, state: Any, w: Any) -> Any:
+    (d_h, d_cs, *others), (dh, dc) = inputs, state
+    d_gates, dc, *terms = _cell_gradients(settings, dh + d_h, dc + d_cs, *others)
+    return [d_gates, *terms], (d_gates @ w[-dh.shape[1] :].T, dc)
 
 
 class LSTMBlock(Block):
@@ -149,18 +147,18 @@ class LSTMBlock(Block):
         given = [with_contiguous_rows(a[:steps] if a.ndim == 3 else a, dtype) for a in given]
         widths = tuple(array.shape[-1] for array in given)
         given = [np.broadcast_to(array, (steps, batch, array.shape[-1])) for array in given]
-        *offsets, width = offsets_of([hidden, hidden])
-        items = self.zeros(batch, width)
-        parts = [items[:, offset : offset + hidden] for offset in offsets]
+        function = _forward_step if state else _backward_step
+        step = traced(function, self._settings, widths, dtype, (hidden, hidden), self.w.shape)
+        items = self.zeros(batch, step.state_width)
+        parts = [items[:, columns_of(part)] for part in step.state]
         if state:
             parts[0][...], parts[1][...] = state
         is_bound_by_memory = batch == 1 and self.w.nbytes > _CACHED_BYTES  # as GEMV is
-        weights = Derived(self.backend, dtype, {weight("w", self.w.shape): self.w})
+        weights = Derived(self.backend, dtype, {step.weights[0]: self.w})
         engine = engine_for(
             self.backend, weights, steps >= _STEPS_TO_PACK and not is_bound_by_memory
         )
-        recurrence = _over_time(self._settings, self.w.shape, widths, dtype, not state)
-        engine.run(recurrence, Run([*given, *results], items, steps, backwards=not state))
+        engine.run(inference_of(step), Run([*given, *results], items, steps, backwards=not state))
         return parts
 
     def forward(self) -> LSTMOutputs:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, fields
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,10 @@ import numpy as np
 
 from numbakit.cells import equations
 from numbakit.cells.equations import ACTIVATIONS
-from numbakit.cells.recurrence import Step, offsets_of
+from numbakit.cells.maps import Shape
+from numbakit.cells.recurrence import Step, columns_of
+from numbakit.cells.standins import Trace
+from numbakit.cells.structure import Structure
 from numbakit.cells.tracing import trace_step
 from numbakit.core.lazy import lazy
 from numbakit.core.scalars import as_flag, as_int, as_real
@@ -44,10 +47,27 @@ def _one_of(choices: tuple[str, ...], value: Any, name: str) -> str:
     return str(value)
 
 
-def _as_sizes(value: Any, name: str) -> tuple[int, ...]:
-    if not np.iterable(value):
-        raise TypeError(f"{name} must be a tuple of integers, not {value!r}")
+def _as_shape(value: Any, name: str) -> int | Shape:
+    """One size stays an integer."""
+    if not isinstance(value, tuple | list):
+        return as_size(value, name)
     return tuple(as_size(size, f"{name}[{n}]") for n, size in enumerate(value))
+
+
+def as_input_sizes(value: Any, name: str) -> Any:
+    if not isinstance(value, Mapping):
+        return _as_shape(value, name)
+    if not value:
+        raise ValueError(f"{name} must name at least one input, not be {value!r}")
+    return _as_sizes(value, name)
+
+
+def _as_sizes(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_shape(size, f"{name}[{key!r}]") for key, size in value.items()}
+    if not np.iterable(value):
+        raise TypeError(f"{name} must be a tuple or a dict of sizes, not {value!r}")
+    return tuple(_as_shape(size, f"{name}[{n}]") for n, size in enumerate(value))
 
 
 def _as_probability(value: Any, name: str) -> float:
@@ -76,14 +96,16 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
 
 
 def as_option(field: Field[Any], value: Any) -> Any:
-    check = as_flag if field.type is bool else _CHECKS.get(field.name)
+    check = (
+        as_flag if field.type is bool else field.metadata.get("check") or _CHECKS.get(field.name)
+    )
     return check(value, field.name) if check else value
 
 
 class Options:
     """What every layer has. A subclass is a frozen dataclass, whose fields are checked by name."""
 
-    input_size: int
+    input_size: Any
     num_layers: int
     batch_first: bool
     dropout: float
@@ -91,8 +113,10 @@ class Options:
     reverse: bool
     dtype: Any
     engine: str
+    inputs: Any  # how users hold them: each a `Structure`
+    outputs: Any
     # These are for one direction of one layer.
-    output_size: Any
+    state: Any
     state_sizes: Any
     state_names: ClassVar[tuple[str, ...]]  # none if the user's state has no axis for layers
     # These have an entry for each direction of each layer.
@@ -117,17 +141,12 @@ class Options:
         return 2 if self.bidirectional else 1
 
     @lazy
-    def has_tuple_state(self) -> bool:
-        return len(self.state_names) != 1
-
-    @lazy
     def state_columns(self) -> list[slice]:
-        pairs = zip(offsets_of(self.state_sizes), self.state_sizes, strict=False)
-        return [slice(offset, offset + size) for offset, size in pairs]
+        return list(map(columns_of, self.steps[0].state))
 
     @lazy
     def state_width(self) -> int:
-        return offsets_of(self.state_sizes)[-1]
+        return self.steps[0].state_width
 
     @lazy
     def keyed_shapes(self) -> Shapes:
@@ -139,7 +158,8 @@ class Options:
 @functools.lru_cache(maxsize=256)
 def _traced(options: "CellOptions", inputs: int) -> Step:
     shapes = options.direction_shapes(inputs)
-    return trace_step(options.cell, shapes, inputs, options.state_sizes, options.dtype)
+    given = Structure.of_one(inputs), Structure.of_several(options.state_sizes)
+    return trace_step(options.cell, shapes, *given, Trace(options.dtype))[0]
 
 
 @dataclass(frozen=True)
@@ -172,6 +192,20 @@ class CellOptions(Options):
     @lazy
     def state_sizes(self) -> tuple[int, ...]:
         return (self.output_size, self.hidden_size)[: len(self.state_names)]
+
+    @lazy
+    def inputs(self) -> Structure:
+        return Structure.of_one(self.input_size)
+
+    @lazy
+    def outputs(self) -> Structure:
+        return Structure.of_one(self.directions * self.output_size)
+
+    @lazy
+    def state(self) -> Structure:
+        if len(self.state_names) == 1:
+            return Structure.of_one(self.output_size)
+        return Structure.of_several(self.state_sizes)._replace(keys=self.state_names)
 
     def direction_shapes(self, inputs: int) -> Shapes:
         rows = self.gates * self.hidden_size

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakit.backends import cpu
-from numbakit.cells.graph import Node, ordered
+from numbakit.cells.graph import Node, ordered, with_rows
+from numbakit.cells.maps import whole
 from numbakit.cells.program import Program
 from numbakit.cells.recurrence import Step, needing_state
-from numbakit.cells.strands import with_rows
 from numbakit.rnn.derived import Derived
 
 BYTE, HALF, SINGLE = map(np.dtype, (np.int8, np.float16, np.float32))
 
-_REARRANGING = {"slice", "transpose", "concatenate"}
 _SCALE_BITS = np.uint32(0xFFFFFF00)  # so few that a byte's product with a scale is exact
 
 
@@ -56,7 +55,7 @@ def widened(weight: Any) -> np.ndarray:
 
 def uses_of(step: Step) -> list[Use | None]:
     """For each weight. None unless products take it as it is, or rearranged."""
-    nodes = with_rows([step.y, *step.next_state])
+    nodes = with_rows([*step.outputs, *step.next_state])
     products, recurrent = [node for node in nodes if node.op == "product"], needing_state(nodes)
     axes = _input_axes(products)
     of_x = _input_axes([node for node in products if node not in recurrent])
@@ -65,10 +64,24 @@ def uses_of(step: Step) -> list[Use | None]:
 
 def _input_axes(products: list[Node]) -> dict[Node, int]:
     axes = {node.args[1]: 0 for node in products}
-    for node in reversed(ordered(axes, lambda node: node.op not in _REARRANGING)):
-        for arg in node.args if node.op in _REARRANGING else ():
-            axes.setdefault(arg, axes[node] ^ (node.op == "transpose"))
+    for node in reversed(ordered(axes, lambda node: _axis_order(node) is None)):
+        if order := _axis_order(node):
+            for arg in node.args:
+                axes.setdefault(arg, order[axes[node]])
     return axes
+
+
+def _axis_order(node: Node) -> tuple[int, int] | None:
+    """If it only joins, slices or transposes matrices: which of their axes its own two are."""
+    if not node.args or {len(each.shape) for each in (node, *node.args)} != {2}:
+        return None
+    if node.op == "view":
+        at, (down, across) = node.settings[0], whole(node.args[0].shape).strides
+        for order, strides in {(0, 1): (down, across), (1, 0): (across, down)}.items():
+            follows = all(n == 1 or own == s for (n, own), s in zip(at.axes, strides, strict=True))
+            if follows and at.coordinates(node.args[0].shape):
+                return order
+    return (0, 1) if node.op == "concatenate" else None
 
 
 def _to_halves(array: np.ndarray, key: str) -> np.ndarray:
@@ -120,7 +133,7 @@ class SmallWeights:
         return self._derived([node for _, node in program.vectors]).vectors_of(program)
 
     def scales_of(self, node: Node) -> np.ndarray | None:
-        leaves = [each for each in ordered([node]) if each.op not in _REARRANGING]
+        leaves = [each for each in ordered([node]) if not _axis_order(each)]
         if not all(type(self._known.get(each)) is Rounded for each in leaves):
             return None
         spread = {each: np.broadcast_to(self._known[each].scales, each.shape) for each in leaves}

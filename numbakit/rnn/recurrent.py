@@ -1,17 +1,17 @@
 """A layer made from a user's step function."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from numbakit.backends.choice import backend_of, on_host
-from numbakit.cells.program import Form
 from numbakit.cells.recurrence import Step
-from numbakit.cells.scheduling import program_of
+from numbakit.cells.standins import Trace
+from numbakit.cells.structure import Structure
 from numbakit.cells.tracing import StepFunction, trace_step
 from numbakit.core.host import Array
 from numbakit.core.lazy import lazy
@@ -19,7 +19,7 @@ from numbakit.rnn import faithfulness
 from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.layer import Layer
 from numbakit.rnn.narrowing import narrowed, narrowed_constant
-from numbakit.rnn.options import Options, Shapes
+from numbakit.rnn.options import Options, Shapes, as_input_sizes
 from numbakit.rnn.probes import Probes
 from numbakit.rnn.weights import check_mapping
 
@@ -57,8 +57,8 @@ class _StepOptions(Options):
     function: StepFunction
     tree: Tree
     weight_shapes: Shapes
-    input_size: int
-    state_sizes: tuple[int, ...] = ()
+    input_size: Any = field(metadata={"check": as_input_sizes})
+    state_sizes: Any = ()
     batch_first: bool = False
     reverse: bool = False
     dtype: Any = np.float32
@@ -74,25 +74,32 @@ class _StepOptions(Options):
         vars(other)["_traces"] = self._traces[-1:]  # tracing again might find other constants
         return other
 
-    def step(self, x: Any, state: tuple[Any, ...], flat: Mapping[str, Any]) -> Any:
+    def step(self, x: Any, state: Any, flat: Mapping[str, Any]) -> Any:
         masks = {key: flat[key] != 0 for key in self.masks}
         return self.function(x, state, nested(self.tree, {**flat, **masks}))
 
-    def traced(self, dtype: Any = None, cast: Any = None) -> Step:
-        sizes, dtype = (self.input_size, self.state_sizes), np.dtype(dtype or self.dtype)
-        return trace_step(self.step, self.weight_shapes, *sizes, dtype, True, cast)
+    def step_on(self, rows: list[Any], flat: Mapping[str, Any]) -> list[Any]:
+        """From the arrays of x and of the state to those of the output and of the next state."""
+        count = len(self.inputs.keys)
+        y, after = self.step(
+            self.inputs.joined(rows[:count]), self.state.joined(rows[count:]), flat
+        )
+        return [*self.outputs.parts(y, "the output"), *self.state.parts(after, "the state")]
 
-    def _narrowed(self) -> Step:
+    def traced(self, dtype: Any = None, cast: Any = None) -> tuple[Step, Structure]:
+        trace = Trace(np.dtype(dtype or self.dtype), cast)
+        return trace_step(self.step, self.weight_shapes, self.inputs, self.state, trace, True)
+
+    def _narrowed(self) -> tuple[Step, Structure]:
         """For float32 arithmetic. A step that insists on float64 is shown that."""
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             return self.traced(np.float32, narrowed_constant)
         return self.traced(np.float64, narrowed_constant)
 
     @lazy
-    def _traces(self) -> list[Step]:
+    def _traces(self) -> list[tuple[Step, Structure]]:
         """The layer's own, and last the one that `quantize` takes."""
         step = self._narrowed() if self.was_float64 else self.traced()
-        program_of(step.recurrence, Form())  # refuses a graph that is too large
         return [step, self._narrowed()] if self.dtype == np.float64 else [step]
 
     @lazy
@@ -105,11 +112,20 @@ class _StepOptions(Options):
 
     @lazy
     def steps(self) -> list[Step]:
-        return self._traces[:1]
+        return [self._traces[0][0]]
 
     @lazy
-    def output_size(self) -> int:
-        return self.steps[0].y.width
+    def inputs(self) -> Structure:
+        is_dict = isinstance(self.input_size, dict)
+        return (Structure.of_several if is_dict else Structure.of_one)(self.input_size)
+
+    @lazy
+    def state(self) -> Structure:
+        return Structure.of_several(self.state_sizes)
+
+    @lazy
+    def outputs(self) -> Structure:
+        return self._traces[0][1]
 
 
 class Recurrent(Layer):
@@ -127,16 +143,17 @@ class Recurrent(Layer):
     Parameters
     ----------
     step : callable
-        ``step(x, state, w)`` returns the output and the next state. `x` and the output are (B, n),
-        and the state is a tuple of such arrays. It runs only now: on stand-ins for the arrays,
+        ``step(x, state, w)`` returns the output and the next state. Each of their arrays has
+        an axis for the batch, B, and then the shape of a row. The output is one array, a dict of
+        them, or None. It runs only now: on stand-ins for the arrays,
         and then on made-up rows as a check. :doc:`/steps` lists what it may do.
     weights : mapping
         The arrays that `step` gets as `w`, which may nest. `state_dict` and the gradients have
         their keys joined by dots.
-    input_size : int
-        The width of `x`.
-    state_sizes : tuple of int
-        The width of each array of the state.
+    input_size : int, tuple of int, or dict of those
+        The shape of a row of `x`, such as 3, ``(4, 4)`` or ``()``. With a dict, `x` is a dict too.
+    state_sizes : tuple or dict
+        The same for each array of the state, which is then a tuple or a dict.
     batch_first, reverse, dtype, engine
         As for `LSTM`.
 
@@ -145,11 +162,11 @@ class Recurrent(Layer):
     TypeError
         If `step` does what cannot be compiled, such as drawing noise.
     ValueError
-        If its shapes do not fit, or it has over 1,000 operations.
+        If its shapes do not fit, or it has over 20,000 operations.
 
     Notes
     -----
-    The state is always a tuple, and has no axis for layers. The layer pickles if `step` does.
+    The state has no axis for layers. The layer pickles if `step` does.
     Unpickling is a `ValueError` if `step`, or a constant that it reads, has changed since.
     """
 
@@ -160,8 +177,8 @@ class Recurrent(Layer):
         self,
         step: StepFunction,
         weights: Mapping[Any, Any],
-        input_size: int,
-        state_sizes: Sequence[int] = (),
+        input_size: Any,
+        state_sizes: Any = (),
         *,
         batch_first: bool = False,
         reverse: bool = False,
@@ -177,12 +194,14 @@ class Recurrent(Layer):
         given: tuple[Any, ...] = input_size, state_sizes, batch_first, reverse, dtype, engine
         options = replace(_StepOptions(step, tree, shapes, *given), masks=masks)
         self._set_up(backend_of(*flat.values()), options, flat)
-        faithfulness.check_step(options.name, options.step, options.traced, self._probes())
+        faithfulness.check_step(
+            options.name, options.step_on, lambda: options.traced()[0], self._probes()
+        )
 
     def _probes(self) -> Probes:
         options, stack = self._options, self._stack
         weights = {key: stack.backend.to_host(w) for key, w in stack.state_dict().items()}
-        shapes = [(size,) for size in (options.input_size, *options.state_sizes)]
+        shapes = [*options.inputs.shapes, *options.state.shapes]
         return Probes(options.steps[0], shapes, weights, options.dtype)
 
     @property
@@ -212,7 +231,7 @@ class Recurrent(Layer):
     def _weights_to_round(self) -> dict[str, Array]:
         return {key: narrowed(on_host(w, key)) for key, w in super().state_dict().items()}
 
-    def _step(self, x: Any, state: tuple[Any, ...], w: Mapping[str, Any]) -> Any:
+    def _step(self, x: Any, state: Any, w: Mapping[str, Any]) -> Any:
         return self._options.step(x, state, flattened(w)[0])
 
     def save(self, path: Any) -> NoReturn:

@@ -1,6 +1,7 @@
 """All the layers and directions of a layer object."""
 
 import copy
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths, schedule_for
 from numbakit.core.host import Array
+from numbakit.core.scalars import Shape
 from numbakit.rnn.direction import Arrays, Direction, Pass
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.options import Options
@@ -62,8 +64,10 @@ class Stack:
         trial, options = copy.copy(self), self.options
         trial.directions = self._directions(keyed)
         states = States(self.backend, options, None, x.shape[1:2])
-        y = trial.infer(time_major(options, x), states, None)
-        return [time_major(options, y), *(states.items[..., at] for at in options.state_columns)]
+        ends = np.cumsum([each.size for each in options.steps[0].inputs])[:-1]
+        ys = trial.advance(np.split(time_major(options, x), ends, axis=2), states, None)
+        y = np.concatenate([x[..., :0], *(time_major(options, y) for y in ys)], axis=2)
+        return [y, *(states.items[..., at] for at in options.state_columns)]
 
     def keyed(self, named: Iterable[Arrays]) -> Arrays:
         pairs = zip(self.options.shapes, named, strict=True)
@@ -78,39 +82,56 @@ class Stack:
             key: widened(w) if self.is_quantized else w.copy() for key, w in self.stored().items()
         }
 
-    def new_batch(self, like: Array, width: int, lengths: Lengths | None) -> Array:
+    def new_batches(
+        self, outer: Shape, rows: Iterable[Shape], lengths: Lengths | None
+    ) -> list[Array]:
+        """`outer` has the steps and the batch. Each array has one more axis, for its rows."""
         new = self.backend.aligned_zeros if lengths else self.backend.aligned_empty
-        return new((*like.shape[:-1], width), self.options.dtype)
+        return [new((*outer, math.prod(row)), self.options.dtype) for row in rows]
 
-    def new_output(self, x: Array, lengths: Lengths | None) -> Array:
-        return self.new_batch(x, self.options.directions * self.options.output_size, lengths)
+    def new_outputs(self, xs: list[Array], lengths: Lengths | None) -> list[Array]:
+        return self.new_batches(xs[0].shape[:-1], self.options.outputs.shapes, lengths)
 
-    def passes(self, layer: int, x: Array, y: Array, state: Array, lengths: Any) -> list[Pass]:
-        """For each direction of a layer, its pass from `x` to its part of `y`."""
+    def passes(
+        self, layer: int, xs: list[Array], ys: list[Array], state: Array, lengths: Any
+    ) -> list[Pass]:
+        """For each direction of a layer, its pass from `xs` to its part of `ys`."""
         options = self.options
-        x, y, size = time_major(options, x), time_major(options, y), options.output_size
-        forwards = schedule_for(len(y), y.shape[1], lengths, options.reverse)
+        xs, ys = [time_major(options, x) for x in xs], [time_major(options, y) for y in ys]
+        steps, batch, _ = xs[0].shape
+        forwards = schedule_for(steps, batch, lengths, options.reverse)
         if not options.bidirectional:
-            return [Pass(layer, x, y, forwards, state[layer])]
-        backwards, n = schedule_for(len(y), y.shape[1], lengths, True), 2 * layer
+            return [Pass(layer, xs, ys, forwards, state[layer])]
+        backwards, n, size = (
+            schedule_for(steps, batch, lengths, True),
+            2 * layer,
+            ys[0].shape[2] // 2,
+        )
         return [
-            Pass(n, x, y[..., :size], forwards, state[n]),
-            Pass(n + 1, x, y[..., size:], backwards, state[n + 1]),
+            Pass(n, xs, [ys[0][..., :size]], forwards, state[n]),
+            Pass(n + 1, xs, [ys[0][..., size:]], backwards, state[n + 1]),
         ]
 
-    def infer(self, x: Array, states: States, lengths: Lengths | None) -> Array:
-        """Advance `states` over `x`, and return the outputs."""
-        if has_no_steps(x, lengths):
-            return self.new_output(x, lengths)
+    def infer(self, xs: list[Array], states: States, lengths: Lengths | None) -> list[Array]:
+        """Advance `states` over the inputs, and return the outputs."""
+        ys = self.advance(xs, states, lengths)
+        if self.options.steps[0].faults:
+            states.raise_any_fault(self.backend)
+        return ys
+
+    def advance(self, xs: list[Array], states: States, lengths: Lengths | None) -> list[Array]:
+        """Whatever the step's checks find."""
+        if has_no_steps(xs[0], lengths):
+            return self.new_outputs(xs, lengths)
         state = states.sorted(lengths)
         for layer in range(self.options.num_layers):
-            y = self.new_output(x, lengths)
-            for run in self.passes(layer, x, y, state, lengths):
+            ys = self.new_outputs(xs, lengths)
+            for run in self.passes(layer, xs, ys, state, lengths):
                 self.directions[run.direction].infer(run)
-            x = y
+            xs = ys
             del run  # lets go of the last layer's, before allocating
         states.unsort(state, lengths)
-        return x
+        return xs
 
 
 def has_no_steps(x: Array, lengths: Lengths | None) -> bool:

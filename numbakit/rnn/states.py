@@ -2,33 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
 from numbakit.rnn.inputs import as_reals
 from numbakit.rnn.options import Options
 
-UserState = Any  # h for an RNN or a GRU; otherwise a tuple
-
-
-def parts_of(options: Options, state: UserState, name: str) -> tuple[Any, ...]:
-    count = len(options.state_sizes)
-    if state is None:
-        return (None,) * count
-    if not options.has_tuple_state:
-        return (state,)
-    if not isinstance(state, tuple | list) or len(state) != count:
-        given = type(state).__name__ + (
-            f" of {len(state)}" if isinstance(state, tuple | list) else ""
-        )
-        wanted = f"({', '.join(options.state_names)})" if options.state_names else f"of {count}"
-        raise TypeError(f"{name} must be a tuple {wanted} or None, not {given}")
-    return tuple(state)
-
-
-def arrays_in(state: UserState) -> Any:
-    """Whatever may be an array, before any check."""
-    return state if isinstance(state, tuple | list) else (state,)
+UserState = Any  # h for an RNN or a GRU; otherwise a tuple or a dict
 
 
 class States:
@@ -51,21 +33,26 @@ class States:
         self.items = backend.aligned_zeros(shape, options.dtype)
         if given is None:
             return
-        pairs = zip(self._parts(rows), parts_of(options, given, name), strict=True)
+        pairs = zip(self._parts(rows), options.state.parts(given, name, True), strict=True)
         for n, (own, part) in enumerate(pairs):
             if part is not None:
-                own[...] = as_reals(backend, part, self._label(name, n), own.shape)
-
-    def _label(self, name: str, n: int) -> str:
-        if not self._options.has_tuple_state:
-            return name
-        names = self._options.state_names
-        return f"{name}'s {names[n]}" if names else f"{name}[{n}]"
+                own[...] = as_reals(backend, part, options.state.label(name, n), own.shape)
 
     def _parts(self, rows: tuple[int, ...]) -> list[Any]:
         """Views, with the shapes that the user knows."""
-        layers, batch = slice(None) if self._options.state_names else 0, slice(None) if rows else 0
-        return [self.items[layers, batch, columns] for columns in self._options.state_columns]
+        options, batch = self._options, slice(None) if rows else 0
+        if options.state_names:
+            return [self.items[:, batch, columns] for columns in options.state_columns]
+        pairs = zip(options.state_columns, options.state.shapes, strict=True)
+        return [self.items[0, batch, columns].reshape(rows + shape) for columns, shape in pairs]
+
+    def raise_any_fault(self, backend: Backend) -> None:
+        """For a step that has checks, once it has run."""
+        step, columns = self._options.steps[0], self._options.steps[0].fault_state
+        numbers, values = (backend.to_host(self.items[0, :, at.settings[1]]) for at in columns)
+        for row in np.flatnonzero(numbers)[:1]:
+            error, message = step.faults[int(numbers[row]) - 1]
+            raise error(f"{message.format(f'{values[row]:.15g}')}, in row {row} of the batch")
 
     def sorted(self, lengths: Lengths | None) -> Array:
         """The items, with the rows in the order that the engines take them."""
@@ -80,4 +67,4 @@ class States:
     def for_user(self, backend: Backend, rows: tuple[int, ...]) -> UserState:
         own = self._parts(rows)  # a GPU copies what it gives out of its working memory
         parts = [backend.result(part if backend.is_asynchronous else part.copy()) for part in own]
-        return tuple(parts) if self._options.has_tuple_state else parts[0]
+        return self._options.state.joined(parts)

@@ -1,6 +1,8 @@
 """A layer that is fed a step or a chunk at a time."""
 
 import copy
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,31 +12,48 @@ import numpy as np
 from numbakit.backends.choice import on_host
 from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
+from numbakit.cells.structure import Structure, arrays_in
 from numbakit.core.host import Array
 from numbakit.core.scalars import Shape
 from numbakit.ops.arguments import as_result
 from numbakit.rnn.inputs import (
-    as_input,
+    as_inputs,
     as_lengths,
     as_reals,
     check_batch,
     check_mask,
     check_row_dtype,
     check_step,
+    for_user,
     refuse_row,
     time_major,
+    with_row_shape,
 )
 from numbakit.rnn.stack import Stack
-from numbakit.rnn.states import States, UserState, arrays_in, parts_of
+from numbakit.rnn.states import States, UserState
 
 _BOUND_ROWS = 128  # in a longer chunk, Python's share of the time is small
+
+
+class _Several(NamedTuple):
+    """The arrays of a dict, which a stream fills and copies as it would one."""
+
+    structure: Structure
+    arrays: list[Array]
+
+    def __setitem__(self, key: Any, given: list[Array]) -> None:
+        for own, each in zip(self.arrays, given, strict=True):
+            own[key] = each
+
+    def copy(self) -> Any:
+        return self.structure.joined([each.copy() for each in self.arrays])
 
 
 class _Bound(NamedTuple):
     """Calls that advance every layer, with where their input goes and their output then lies."""
 
-    x: Array
-    y: Array
+    x: Any  # an array, or several
+    y: Any
     calls: list[Callable[[], object]]
 
 
@@ -55,7 +74,7 @@ class Stream:
     def __init__(self, layer: Any, batch: int, state: UserState) -> None:
         self._layer = copy.copy(layer)  # shares the weights, and misses later loads
         self._stack: Stack = self._layer._stack
-        with self._stack.backend.serving(*arrays_in(state)) as backend:
+        with self._stack.backend.serving(state) as backend:
             self._start(backend, batch, state)
 
     def _start(self, backend: Backend, batch: int, state: UserState) -> None:
@@ -63,35 +82,56 @@ class Stream:
         is_unbatched = batch == 1 and self._batch_of(state) == ()
         states = States(backend, options, state, () if is_unbatched else (batch,))
         runs, before = self._runs_of(1, states), states.items.copy()
-        x, y, calls = self._bound(runs)
-        by_shape = {x.shape[1:]: _Bound(x[0], y[0], calls)}
-        if batch == 1:
-            by_shape[x.shape[2:]] = _Bound(x[0, 0], y[0, 0], calls)
+        calls, views = self._calls(runs, states), [np.s_[0], np.s_[0, 0]][: 1 + (batch == 1)]
+        steps = [_Bound(*self._ends(runs, operator.itemgetter(key)), calls) for key in views]
+        by_shape = {each.x.shape: each for each in steps if type(each.x) is np.ndarray}
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
         self._states, self._before = states, before
-        self._runs, self._by_shape = runs, by_shape
+        self._runs, self._steps, self._by_shape = runs, steps, by_shape
         self._chunk_shape: Shape = ()  # of the last chunk, which is bound if it comes again
         self._chunk: _Bound | None = None
 
     def _runs_of(self, steps: int, states: States) -> list[Run]:
         """Each layer's, over new arrays."""
         options, batch = self._stack.options, states.items.shape[1]
-        widths = options.input_size, *[options.output_size] * options.num_layers
-        values = [self._backend.aligned_zeros((steps, batch, n), options.dtype) for n in widths]
-        return [Run(values[n : n + 2], states.items[n], steps) for n in range(options.num_layers)]
+        layers = [options.inputs.shapes, *[options.outputs.shapes] * options.num_layers]
+        zeros, dtype = self._backend.aligned_zeros, options.dtype
+        values = [[zeros((steps, batch, math.prod(row)), dtype) for row in rows] for rows in layers]
+        return [
+            Run(values[n] + values[n + 1], states.items[n], steps)
+            for n in range(options.num_layers)
+        ]
 
-    def _bound(self, runs: list[Run]) -> _Bound:
+    def _calls(self, runs: list[Run], states: States) -> list[Callable[[], object]]:
         pairs = zip(self._stack.directions, runs, strict=True) if runs[0].total else ()
-        calls = [layer.engine.stepper(layer.step.recurrence, run) for layer, run in pairs]
-        return _Bound(runs[0].sequences[0], runs[-1].sequences[1], calls)
+        calls = [layer.engine.stepper(layer.inference, run) for layer, run in pairs]
+        if self._stack.options.steps[0].faults:
+            calls.append(functools.partial(states.raise_any_fault, self._backend))
+        return calls
+
+    def _ends(self, runs: list[Run], view: Callable[[Array], Array]) -> tuple[Any, Any]:
+        """Views of the first layer's input and of the last one's output, as users hold them."""
+        options, ends = self._stack.options, []
+        count = len(options.inputs.keys)
+        for structure, own in (
+            (options.inputs, runs[0].sequences[:count]),
+            (options.outputs, runs[-1].sequences[count:]),
+        ):
+            arrays = list(map(with_row_shape, map(view, own), structure.shapes))
+            ends.append(arrays[0] if structure.is_one else _Several(structure, arrays))
+        return ends[0], ends[1]
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
-        """What lies between a state's axis for layers and its last."""
+        """What lies between a state's axis for layers and those of a row."""
         options = self._stack.options
-        given = [part for part in parts_of(options, state, "state") if part is not None]
-        first = 1 if options.state_names else 0
-        return as_reals(self._backend, given[0], "state").shape[first:-1] if given else None
+        for part, row in zip(
+            options.state.parts(state, "state", True), options.state.shapes, strict=True
+        ):
+            if part is not None:
+                shape = as_reals(self._backend, part, "state").shape
+                return shape[bool(options.state_names) : max(len(shape) - len(row), 0)]
+        return None
 
     @property
     def batch_size(self) -> int:
@@ -108,7 +148,7 @@ class Stream:
     def _set_state(self, state: UserState) -> None:
         rows = self._batch_of(state)
         batch = self.batch_size if rows is None else (*rows, 1)[0]
-        with self._backend.serving(*arrays_in(state)) as backend:
+        with self._backend.serving(state) as backend:
             if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
                 given = States(backend, self._stack.options, state, () if rows == () else (batch,))
                 self._states.items[...] = given.items
@@ -147,7 +187,7 @@ class Stream:
 
     def _set_rows(self, rows: np.ndarray, state: UserState) -> None:
         batch = self._batch_of(state)
-        with self._backend.serving(*arrays_in(state)) as backend:
+        with self._backend.serving(state) as backend:
             wanted = batch if batch in ((), (1,)) else rows.shape
             given = States(backend, self._stack.options, state, wanted).items
             # The last of a repeated row counts, and a GPU writes in no set order.
@@ -168,13 +208,19 @@ class Stream:
     def step(self, x_t: Any, *, out: Any = None) -> Array:
         """Advance by one step: from (B, I) to (B, H), or from (I,) to (H,) if B is 1.
 
-        The result is a new array, or `out`, which must have its shape and dtype.
+        The result is a new array, or `out`, which must have its shape and dtype. Where a step
+        function has dicts, so do these.
         """
-        if type(x_t) is not np.ndarray or x_t.dtype.kind != "f":
-            x_t = as_reals(self._backend, x_t, "x_t")
-        if x_t.shape not in self._by_shape:
-            check_step(x_t.shape, self.batch_size, self._stack.options.input_size)
-        return self._advance(self._by_shape[x_t.shape], x_t, out)
+        if type(x_t) is np.ndarray and x_t.dtype.kind == "f" and x_t.shape in self._by_shape:
+            return self._advance(self._by_shape[x_t.shape], x_t, out)
+        inputs, arrays, ranks = self._stack.options.inputs, [], set()
+        for n, part in enumerate(inputs.parts(x_t, "x_t")):
+            arrays.append(as_reals(self._backend, part, name := inputs.label("x_t", n)))
+            check_step(arrays[n].shape, self.batch_size, inputs.shapes[n], name)
+            ranks.add(arrays[n].ndim - len(inputs.shapes[n]))
+        return self._advance(
+            self._steps[1 - max(ranks)], arrays[0] if inputs.is_one else arrays, out
+        )
 
     def _advance(self, bound: _Bound, given: Array, out: Any) -> Array:
         x, y, calls = bound
@@ -188,8 +234,12 @@ class Stream:
             self._states.items[...] = self._before
             raise
 
-    def _written(self, y: Array, out: Any) -> Any:
-        as_result(self._backend, out, y.shape, y.dtype)[...] = y
+    def _written(self, y: Any, out: Any) -> Any:
+        outputs = self._stack.options.outputs
+        arrays = y.arrays if type(y) is _Several else [y]
+        pairs = zip(outputs.parts(out, "out"), arrays, strict=True)
+        for own, each in [(as_result(self._backend, own, a.shape, a.dtype), a) for own, a in pairs]:
+            own[...] = each
         return out
 
     def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
@@ -200,32 +250,35 @@ class Stream:
         self._before[...] = self._states.items
         try:
             with self._backend.serving(x, out) as backend:
-                y = self._infer(backend, x, lengths)
-                return backend.result(y) if out is None else self._written(y, out)
+                ys, outputs = self._infer(backend, x, lengths), self._stack.options.outputs
+                if out is None:
+                    return for_user(backend, outputs, ys)
+                return self._written(
+                    _Several(outputs, list(map(with_row_shape, ys, outputs.shapes))), out
+                )
         except BaseException:
             self._states.items[...] = self._before
             raise
 
-    def _infer(self, backend: Backend, value: Any, lengths: Any) -> Array:
+    def _infer(self, backend: Backend, value: Any, lengths: Any) -> list[Array]:
         options = self._stack.options
-        x, self._backend = as_input(backend, options, value), backend
-        steps, batch, _ = time_major(options, x).shape
-        check_batch(x.shape, batch, self.batch_size)
+        xs, self._backend = as_inputs(backend, options, value), backend
+        steps, batch, _ = time_major(options, xs[0]).shape
+        shape = with_row_shape(xs[0], options.inputs.shapes[0]).shape
+        check_batch(shape, batch, self.batch_size)
         is_short = 0 < steps * batch <= _BOUND_ROWS and not backend.is_asynchronous
-        if is_short and x.shape == self._chunk_shape and type(value) is np.ndarray:
-            self._bind_chunk(x, steps)
-        self._chunk_shape = x.shape
-        return self._stack.infer(x, self._states, as_lengths(lengths, steps, batch))
+        if is_short and shape == self._chunk_shape and type(value) is np.ndarray:
+            self._bind_chunk(shape, steps, is_batched=xs[0].ndim == 3)
+        self._chunk_shape = shape
+        return self._stack.infer(xs, self._states, as_lengths(lengths, steps, batch))
 
-    def _bind_chunk(self, like: Array, steps: int) -> None:
-        if self._chunk and self._chunk.x.shape == like.shape:
+    def _bind_chunk(self, shape: Shape, steps: int, is_batched: bool) -> None:
+        if self._chunk and self._chunk.x.shape == shape:
             return
-        x, y, calls = self._bound(self._runs_of(steps, self._states))
-        if like.ndim == 2:
-            x, y = x[:, 0], y[:, 0]
-        elif self._stack.options.batch_first:
-            x, y = x.swapaxes(0, 1), y.swapaxes(0, 1)
-        self._chunk = _Bound(x, y, calls)
+        runs = self._runs_of(steps, self._states)
+        view = functools.partial(time_major, self._stack.options)  # which is its own inverse
+        ends = self._ends(runs, view if is_batched else lambda array: array[:, 0])
+        self._chunk = _Bound(*ends, self._calls(runs, self._states))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.
@@ -274,8 +327,12 @@ class DeviceStream(Stream):
         self._check_unwritten()
         with self._backend.serving(x_t, out) as backend:
             self._backend = backend
-            y = super().step(as_reals(backend, x_t, "x_t"), out=out)
-            return backend.result(y) if out is None else out
+            y, outputs = super().step(x_t, out=out), self._stack.options.outputs
+            return (
+                outputs.joined(list(map(backend.result, outputs.parts(y, "y"))))
+                if out is None
+                else out
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [on_host(part, "state") for part in arrays_in(self.state)]  # Numba's do not pickle
@@ -283,8 +340,7 @@ class DeviceStream(Stream):
         return operator.methodcaller("stream", self.batch_size), (self._layer,), parts
 
     def __setstate__(self, parts: list[np.ndarray]) -> None:
-        state = tuple(map(self._backend.from_host, parts))
-        self.state = state if self._stack.options.has_tuple_state else state[0]
+        self.state = self._stack.options.state.joined(list(map(self._backend.from_host, parts)))
 
 
 def _bytes_of(state: UserState) -> list[bytes]:

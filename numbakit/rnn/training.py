@@ -24,48 +24,65 @@ class Recording:
         self._tapes: list[Array] = []
         self._masks: dict[int, Array] = {}  # by the layer whose input they multiply
 
-    def forward(self, x: Array, states: States, rng: np.random.Generator | None) -> Array:
+    def forward(
+        self, xs: list[Array], states: States, rng: np.random.Generator | None
+    ) -> list[Array]:
         """As `Stack.infer`. Dropout needs `rng`."""
         stack, options, lengths = self._stack, self._options, self._lengths
-        if has_no_steps(x, lengths):
-            return stack.new_output(x, lengths)
+        self._outer_shape = xs[0].shape[:-1]
+        if has_no_steps(xs[0], lengths):
+            return stack.new_outputs(xs, lengths)
         state = states.sorted(lengths)
         for layer in range(options.num_layers):
             if layer and rng and options.dropout:
                 scale = 1 / (1 - options.dropout) if options.dropout < 1 else 0
                 draw = self._backend.steps().dropout_mask
-                self._masks[layer] = draw(rng, options.dropout, scale, x)
-                x *= self._masks[layer]
-            y = stack.new_output(x, lengths)
-            for run in stack.passes(layer, x, y, state, lengths):
+                self._masks[layer] = draw(rng, options.dropout, scale, xs[0])
+                xs[0] *= self._masks[layer]
+            ys = stack.new_outputs(xs, lengths)
+            for run in stack.passes(layer, xs, ys, state, lengths):
                 self._tapes.append(stack.directions[run.direction].record(run, self._allocate))
-            x = y
+            xs = ys
         states.unsort(state, lengths)
-        return x
+        if options.steps[0].faults:
+            states.raise_any_fault(self._backend)
+        return xs
 
-    def backward(self, dy: Array, d_states: States, gives_dx: bool) -> tuple[Array, Arrays]:
+    def backward(
+        self, dys: list[Array], d_states: States, gives_dx: bool
+    ) -> tuple[list[Array], Arrays]:
         """Take `d_states` back to the start, and return the gradients of x and of the weights.
 
-        Unless it `gives_dx`, the first holds anything.
+        Unless it `gives_dx`, the first hold anything.
         """
         stack, options, lengths = self._stack, self._options, self._lengths
         if not self._tapes:
             zeros, dtype = self._backend.aligned_zeros, options.dtype
             grads = {key: zeros(shape, dtype) for key, shape in options.keyed_shapes.items()}
-            return zeros((*dy.shape[:-1], options.input_size), dtype), grads
+            return [
+                zeros((*self._outer_shape, x.size), dtype) for x in options.steps[0].inputs
+            ], grads
         named: list[Arrays] = [{}] * len(self._tapes)
         d_state = d_states.sorted(lengths)
         for layer in reversed(range(options.num_layers)):
-            halves, is_needed = [], gives_dx or layer > 0
-            for run in stack.passes(layer, dy, dy, d_state, lengths):
+            shapes = [x.shape for x in options.steps[layer * options.directions].inputs]
+            halves = [
+                stack.new_batches(self._outer_shape, shapes, lengths)
+                for _ in range(options.directions)
+            ]
+            is_needed = gives_dx or layer > 0
+            for run, dxs in zip(
+                stack.passes(layer, halves[0], dys, d_state, lengths), halves, strict=True
+            ):
+                back = run._replace(
+                    sources=run.targets, targets=[time_major(options, dx) for dx in dxs]
+                )
                 direction = stack.directions[n := run.direction]
-                halves.append(stack.new_batch(dy, direction.step.x.width, lengths))
-                back = run._replace(source=run.target, target=time_major(options, halves[-1]))
                 named[n] = direction.pull_back(back, self._tapes[n], self._allocator(), is_needed)
-            dy = halves.pop()
+            dys = halves.pop()
             if halves and is_needed:
-                dy += halves.pop()
+                dys[0] += halves.pop()[0]
             if layer in self._masks:
-                dy *= self._masks[layer]
+                dys[0] *= self._masks[layer]
         d_states.unsort(d_state, lengths)
-        return dy, stack.keyed(named)
+        return dys, stack.keyed(named)

@@ -69,7 +69,7 @@ def _loss(weight: np.ndarray, small: Any, use: Use, biases: list[np.ndarray]) ->
 
 
 def _expected_of_x(options: Options, weights: Weights, uses: Mapping[str, Use]) -> list[Features]:
-    width, biases, expected = options.input_size, _biases(options, weights), []
+    width, biases, expected = options.inputs.size, _biases(options, weights), []
     first_layer = list(options.shapes.items())[: options.directions]
     for key in (name + end for end, names in first_layer for name in names):
         if key in uses and uses[key].takes_x and weights[key].size:
@@ -88,11 +88,13 @@ class _Trials:
     ) -> None:
         self._weights, self._small, self._run = dict(weights), small, run
         expected = _expected_of_x(options, weights, uses)
-        probes = functools.partial(probes_for, options.input_size, expected)
+        probes = functools.partial(probes_for, options.inputs.size, expected)
         self._x, is_quiet = probes(_SHORT)
         self._exact = run(self._weights, self._x)
         if self._remembers():
-            widths = options.input_size + options.output_size  # which bound the memory
+            widths = (
+                options.inputs.size + options.outputs.size // options.directions
+            )  # which bound the memory
             cost = sum(each.size for each in weights.values()) + 1024 * widths
             self._x = probes(np.clip(_MULTIPLICATIONS // cost // self._x.shape[1], _SHORT, _LONG)).x
             self._exact = run(self._weights, self._x)

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from numbakit.backends.cpu import threads
+from numbakit.cells.structure import Structure
 from numbakit.rnn.layer import Layer
 from numbakit.torch._sequences import Rows
 from numbakit.torch._weights import Make, Packer
@@ -24,6 +25,7 @@ KERNELS = {
     "RNN_TANH": torch.rnn_tanh,
     "RNN_RELU": torch.rnn_relu,
 }
+_NONE, _ONE, _PAIR = Structure(None, (), ()), Structure.of_one(()), Structure.of_several([(), ()])
 
 
 class Job(NamedTuple):
@@ -33,18 +35,33 @@ class Job(NamedTuple):
     make: Make
     batch_sizes: Any = None  # those of the packed sequence whose data x is
     lengths: Any = None
+    options: Any = None  # for a step function, which says how it holds its arrays
+
+    @property
+    def inputs(self) -> Structure:
+        return self.options.inputs if self.options else _ONE
+
+    @property
+    def outputs(self) -> Structure:
+        return self.options.outputs if self.options else _ONE
+
+    @property
+    def state(self) -> Structure:
+        return self.options.state if self.options else _PAIR if self.kind == "LSTM" else _ONE
 
     def split(self, tensors: Tensors) -> tuple[Any, Any, Tensors]:
         """x, the state and the weights."""
-        first_weight = len(tensors) - len(self.names)
-        x, *state = tensors[:first_weight]
-        return x, self.as_state(state), tensors[first_weight:]
+        count, first_weight = len(self.inputs.keys), len(tensors) - len(self.names)
+        x, state = (
+            self.inputs.joined(tensors[:count]),
+            self.state.joined(tensors[count:first_weight]),
+        )
+        return x, state, tensors[first_weight:]
 
-    def as_state(self, parts: Tensors) -> Any:
-        return tuple(parts) if self.kind in ("LSTM", STEP) else parts[0]
-
-    def parts_of(self, state: Any) -> Tensors:
-        return state if self.kind in ("LSTM", STEP) else (state,)
+    def flattened(self, structure: Structure, sequences: Any, state: Any, rows: Rows) -> Tensors:
+        """x or y, and the state, as tensors."""
+        arrays = map(rows.packed, structure.parts(sequences, "y"))
+        return _as_tensors(*arrays, *self.state.parts(state, "state"))
 
 
 def is_plain(tensor: Any) -> bool:
@@ -65,7 +82,7 @@ def run_layer(job: Job, tensors: Tensors) -> Tensors:
     with _torch_thread_limit():
         layer, x, state, rows = _prepare(job, tensors, is_training=False)
         y, state = layer(rows.padded(x), state, lengths=rows.lengths)
-        return _as_tensors(rows.packed(y), *job.parts_of(state))
+        return job.flattened(job.outputs, y, state, rows)
 
 
 class NumbakitLayer(torch.autograd.Function):
@@ -110,21 +127,29 @@ def _as_tensors(*arrays: np.ndarray) -> Tensors:
 def _prepare(job: Job, tensors: Tensors, is_training: bool) -> tuple[Layer, Any, Any, Rows]:
     x, state, weights = job.split(_as_arrays(tensors))
     layer = job.packer.layer(job.make, dict(zip(job.names, weights, strict=True)), is_training)
-    return layer, x, state, Rows(job.batch_sizes, len(x), job.lengths)
+    return layer, x, state, Rows(job.batch_sizes, len(tensors[0]), job.lengths)
 
 
 def _record(job: Job, tensors: Tensors) -> tuple[Tensors, Pullback]:
     layer, x, state, rows = _prepare(job, tensors, is_training=True)
-    gives_dx = tensors[0].requires_grad
+    inputs, outputs = len(job.inputs.keys), len(job.outputs.keys)
+    gives_dx = any(x.requires_grad for x in tensors[:inputs])
     (y, state), pull_arrays = layer.vjp(rows.padded(x), state, lengths=rows.lengths)
 
     def pullback(d_outputs: Tensors) -> Tensors:
-        dy, *d_final = _as_arrays(d_outputs)
-        dx, d_state, grads = pull_arrays(rows.padded(dy), job.as_state(d_final), _gives_dx=gives_dx)
-        others = _as_tensors(*job.parts_of(d_state), *map(grads.__getitem__, job.names))
-        return torch.from_numpy(rows.packed(dx)) if gives_dx else None, *others
+        given = _as_arrays(d_outputs)
+        dy, d_final = job.outputs.joined(given[:outputs]), job.state.joined(given[outputs:])
+        dx, d_state, grads = pull_arrays(rows.padded(dy), d_final, _gives_dx=gives_dx)
+        found = job.flattened(
+            job.inputs if gives_dx else _NONE, dx if gives_dx else None, d_state, rows
+        )
+        return (
+            *[None] * (inputs * (not gives_dx)),
+            *found,
+            *_as_tensors(*map(grads.__getitem__, job.names)),
+        )
 
-    return _as_tensors(rows.packed(y), *job.parts_of(state)), pullback
+    return job.flattened(job.outputs, y, state, rows), pullback
 
 
 def _gradients_by_torch(job: Job, tensors: Tensors, d_outputs: Tensors) -> Tensors:

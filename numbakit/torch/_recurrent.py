@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,8 @@ class Recurrent(torch.nn.Module):
         self,
         step: StepFunction,
         weights: Mapping[Any, Any],
-        input_size: int,
-        state_sizes: Sequence[int] = (),
+        input_size: Any,
+        state_sizes: Any = (),
         *,
         batch_first: bool = False,
         reverse: bool = False,
@@ -50,7 +50,7 @@ class Recurrent(torch.nn.Module):
         super().__init__()
         flat, tree = flattened(weights)
         arrays = {key: w.detach().cpu() if torch.is_tensor(w) else w for key, w in flat.items()}
-        sizes = input_size, tuple(state_sizes) if np.iterable(state_sizes) else state_sizes
+        sizes = input_size, tuple(state_sizes) if isinstance(state_sizes, Iterator) else state_sizes
         make = functools.partial(numbakit.Recurrent, batch_first=batch_first, reverse=reverse)
         self._layers = {
             dtype: make(step, nested(tree, arrays), *sizes, dtype=ours)
@@ -78,22 +78,24 @@ class Recurrent(torch.nn.Module):
     @torch.compiler.disable
     def forward(self, x: Any, state: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
         """As a call of `numbakit.Recurrent`, on tensors."""
-        count = len(self._layers[torch.float32].state_sizes)
-        state = (None,) * count if state is None else state
-        if not isinstance(state, tuple | list) or len(state) != count:
-            raise TypeError(f"state must be a tuple of {count} tensors or None, not {state!r:.80}")
-        named = {"x": x} | {f"state[{n}]": part for n, part in enumerate(state) if part is not None}
+        options = self._layers[torch.float32]._options
+        xs, parts = options.inputs.parts(x, "x"), options.state.parts(state, "state", may_lack=True)
+        named = {options.inputs.label("x", n): part for n, part in enumerate(xs)}
+        named |= {options.state.label("state", n): s for n, s in enumerate(parts) if s is not None}
         weights = [functools.reduce(getattr, key.split("."), self) for key in self._keys]
         for name, tensor in (*named.items(), *zip(self._keys, weights, strict=True)):
             if not is_plain(tensor) or torch.jit.is_tracing():
                 raise TypeError(f"{name} must be a plain tensor on the CPU, not {tensor!r:.80}")
-        if x.dtype not in self._layers:
-            raise TypeError(f"x must be float32 or float64, not {x.dtype}")
-        packer = self.__dict__.setdefault("_packers", defaultdict(Packer))[x.dtype]
-        make = functools.partial(_loaded, self._layers[x.dtype])
-        job = Job(STEP, self._keys, packer, make, lengths=copy.deepcopy(lengths))
-        y, *last = run_layer(job, [x, *state, *(weight.to(x.dtype) for weight in weights)])
-        return y, tuple(last)
+        # Tokens have no dtype to compute in, so then the weights decide.
+        dtypes = (each.dtype for each in (*xs, *weights) if each.is_floating_point())
+        if (dtype := next(dtypes, torch.float32)) not in self._layers:
+            raise TypeError(f"x must be float32 or float64, not {dtype}")
+        packer = self.__dict__.setdefault("_packers", defaultdict(Packer))[dtype]
+        make = functools.partial(_loaded, self._layers[dtype])
+        job = Job(STEP, self._keys, packer, make, lengths=copy.deepcopy(lengths), options=options)
+        tensors = [*(each.to(dtype) for each in xs), *parts, *(w.to(dtype) for w in weights)]
+        results, count = run_layer(job, tensors), len(options.outputs.keys)
+        return options.outputs.joined(results[:count]), options.state.joined(results[count:])
 
     def __getstate__(self) -> dict[str, Any]:
         # The packers lie here, since a table outside would keep a module that its step refers to.

@@ -50,8 +50,9 @@ class Packer:
 
 
 # Kept outside the modules, so that copies, pickles and state dicts are PyTorch's own.
-_PACKERS: weakref.WeakKeyDictionary[Any, dict[Any, Packer]] = weakref.WeakKeyDictionary()
+# A `WeakKeyDictionary` would forget a module in Python code, which can swallow Ctrl-C.
+_PACKERS: dict[weakref.ref[Any], dict[Any, Packer]] = {}
 
 
 def packers_of(module: Any) -> dict[Any, Packer]:
-    return _PACKERS.setdefault(module, defaultdict(Packer))
+    return _PACKERS.setdefault(weakref.ref(module, _PACKERS.pop), defaultdict(Packer))

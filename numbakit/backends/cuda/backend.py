@@ -15,15 +15,16 @@ from numbakit.backends.cuda import (
     elementwise,
     gathering,
     loops,
+    nests,
     scatter,
     sums,
-    sweeps,
 )
 from numbakit.backends.cuda.gpu import Gpu, default_library, library_of
 from numbakit.backends.cuda.kernels import IS_SIMULATED
 from numbakit.backends.cuda.libraries import Origin, WithCurrentStream
 from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
 from numbakit.backends.device_array import DeviceArray
+from numbakit.cells.structure import arrays_in
 from numbakit.core.host import Kernel, device_kind
 from numbakit.core.lazy import lazy
 from numbakit.indexmath import REDUCTIONS
@@ -47,7 +48,8 @@ class CudaBackend(Gpu):
     @contextlib.contextmanager
     def serving(self, *values: Any) -> Iterator["CudaBackend"]:
         """What lives on a GPU works on its default stream, which so orders all its uses."""
-        origins = [origin for origin in _origins(values) if origin.gpu == self.queue.number]
+        arrays = [array for value in values for array in arrays_in(value)]
+        origins = [origin for origin in _origins(arrays) if origin.gpu == self.queue.number]
         origins = origins or [self.origin.library.renewed(self.origin)]
         with _backend_among(origins, DEFAULT_STREAM) as waiting:
             yield _backend(waiting.origin, waiting.queue, outlives_call=True)
@@ -77,7 +79,7 @@ class CudaBackend(Gpu):
             padded_row=lambda width, dtype: max(width, 1),
             chunk_rows=lambda width: _WORKSPACE_ITEMS // width,
             bind_gemm=functools.partial(cublas.bind_gemm, self),
-            bind_kernel=functools.partial(sweeps.bind_kernel, self),
+            bind_kernel=functools.partial(nests.bind_kernel, self),
             bind_loop=functools.partial(loops.bind_loop, self),
             dropout_mask=functools.partial(elementwise.dropout_mask, self),
         )

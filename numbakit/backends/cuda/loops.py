@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.backends.cuda import products, sweeps, teams
+from numbakit.backends.cuda import nests, products, teams
 from numbakit.backends.cuda.access import WIDEST, anew
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import CudaKernel, kernel
+from numbakit.backends.cuda.nests import Addresses, Source, indented
 from numbakit.backends.cuda.products import Panel, Tile
 from numbakit.backends.cuda.queues import Grid
-from numbakit.backends.cuda.sweeps import Addresses, Source, indented
 from numbakit.backends.cuda.teams import Plan, Share
 from numbakit.backends.device_array import DeviceArray
-from numbakit.cells.program import Product, Stage, Sweep
+from numbakit.cells.program import Nest, Product, Stage
 from numbakit.cells.recurrence import STATE
 from numbakit.indexmath import ceil_div, chunk, prepare_divisor
 
@@ -49,9 +49,9 @@ _MULTIPLY = """
 row = first_row
 while row < last_row:
     count = min(batch{n}, last_row - row)
-    stage{n}(panel{n}, {operand}, row{product.operand.place}, count, thread)
+    stage{n}(panel{n}, {operand}, row{product.operand.home}, count, thread)
     cuda.syncthreads()
-    multiply{n}(panel{n}, {result}, row{product.result.place}, count, thread)
+    multiply{n}(panel{n}, {result}, row{product.result.home}, count, thread)
     cuda.syncthreads()
     row += batch{n}
 """
@@ -94,7 +94,7 @@ def loop_kernel(loop: LoopSource) -> Callable[..., None]:
     for n, tile in enumerate(loop.tiles):
         routines = products.routines(loop.source.dtype, tile)
         names |= {f"{name}{n}": routine for name, routine in routines.items()}
-    return sweeps.function_of(loop.source, **names)
+    return nests.function_of(loop.source, **names)
 
 
 class _Writer:
@@ -103,11 +103,11 @@ class _Writer:
     def __init__(self, stages: Sequence[Stage], plan: Plan, dtype: np.dtype) -> None:
         self._plan, self._dtype = plan, dtype
         self.addresses, self.sizes = Addresses(dtype), dict[str, int]()
-        products, sweep_numbers, code = itertools.count(), itertools.count(), []
+        products, nest_numbers, code = itertools.count(), itertools.count(), []
         for stage in stages:
             code += [self._product(next(products), each) for each in stage.products]
             by_units = bool(stage.kernel and stage.kernel.by_units)
-            code += [self._sweep(next(sweep_numbers), s, by_units) for s in teams.sweeps_of(stage)]
+            code += [self._nest(next(nest_numbers), s, by_units) for s in teams.nests_of(stage)]
             code.append(_MEET)
         if len(stages) > 1 or teams.is_crowded(stages):  # their addresses must not all be held
             code = [f"thread = anew(thread){piece}" for piece in code]
@@ -138,14 +138,15 @@ class _Writer:
             share=share.units,
             batch=share.batch,
         )
-        operand, result = self.addresses.of(product.operand), self.addresses.of(product.result)
+        operand, result = map(self.addresses.first, product.accesses())
         return _MULTIPLY.format(n=n, product=product, operand=operand, result=result)
 
-    def _sweep(self, n: int, sweep: Sweep, by_units: bool) -> str:
-        code = [sweeps.code_of(sweep, self.addresses, self._dtype)]
-        bits = teams.unit_bits(sweep.width, self._plan.members if by_units else 1)
-        self._note(n, width=sweep.width, bits=bits)
-        if sweeps.reduces(sweep):
+    def _nest(self, n: int, nest: Nest, by_units: bool) -> str:
+        code, width = [nests.code_of(nest, self.addresses)], nests.width_of(nest)
+        self._note(
+            n, width=width, bits=teams.unit_bits(width, self._plan.members if by_units else 1)
+        )
+        if nests.takes_a_block(nest):
             return _REDUCING.format(n=n, code=indented(code, 1))
         rows, member = ("row", "member") if by_units else ("own", "0")
         return _POINTWISE.format(n=n, rows=rows, member=member, code=indented(code, 2))
@@ -166,8 +167,8 @@ def written_out(
 
 
 def _is_aligned(product: Product, places: list[DeviceArray]) -> bool:
-    place, size = places[product.operand.place], places[STATE].itemsize
-    sizes = product.operand.offset * size, product.depth * size
+    place, size = places[product.operand.home], places[STATE].itemsize
+    sizes = product.operand.at.offset * size, product.depth * size
     return not any(n % WIDEST for n in (place.address, *sizes, *place.strides[:-1]))
 
 

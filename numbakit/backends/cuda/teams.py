@@ -15,10 +15,10 @@ from numba.cuda import types
 
 from numbakit.backends.cuda.access import WIDEST, words
 from numbakit.backends.cuda.kernels import BLOCK, WARP, builtin
+from numbakit.backends.cuda.nests import takes_a_block, width_of
 from numbakit.backends.cuda.products import SEGMENT
 from numbakit.backends.cuda.queues import Card
-from numbakit.backends.cuda.sweeps import reduces
-from numbakit.cells.program import Product, Stage, Sweep
+from numbakit.cells.program import Nest, Product, Stage
 from numbakit.indexmath import ceil_div
 
 # Rows and columns, by the size of an item. Larger ones would not fit the registers.
@@ -62,12 +62,12 @@ def unit_bits(width: int, members: int) -> int:
 
 
 def _pieces(stages: Sequence[Stage]) -> int:
-    """The products and sweeps of a step, each of which would be a launch of its own."""
-    return len(products_of(stages)) + sum(len(sweeps_of(stage)) for stage in stages)
+    """The products and nests of a step, each of which would be a launch of its own."""
+    return len(products_of(stages)) + sum(len(nests_of(stage)) for stage in stages)
 
 
 def is_crowded(stages: Sequence[Stage]) -> bool:
-    """Whether the addresses of all its products and sweeps would fill the registers."""
+    """Whether the addresses of all its products and nests would fill the registers."""
     return _pieces(stages) > 3
 
 
@@ -79,8 +79,8 @@ def products_of(stages: Sequence[Stage]) -> list[Product]:
     return [product for stage in stages for product in stage.products]
 
 
-def sweeps_of(stage: Stage) -> list[Sweep]:
-    return [each for each in stage.kernel.work if isinstance(each, Sweep)] if stage.kernel else []
+def nests_of(stage: Stage) -> list[Nest]:
+    return [each for each in stage.kernel.work if isinstance(each, Nest)] if stage.kernel else []
 
 
 class _Layout(NamedTuple):
@@ -116,15 +116,15 @@ class _Layout(NamedTuple):
         units = 1 << unit_bits(product.units, self.members)
         return Share(units, tile, batch, line, columns * line, cycles + fetched / _BYTES_A_CYCLE)
 
-    def sweep_cycles(self, stage: Stage) -> int:
+    def nest_cycles(self, stage: Stage) -> int:
         trips, own_rows = 0, ceil_div(self.rows, self.members)
-        for sweep in sweeps_of(stage):
-            if reduces(sweep):
-                trips += own_rows * (ceil_div(sweep.width, BLOCK) + 2)
+        for nest in nests_of(stage):
+            if takes_a_block(nest):
+                trips += own_rows * (ceil_div(width_of(nest), BLOCK) + 2)
             elif stage.kernel and stage.kernel.by_units:
-                trips += ceil_div(self.rows << unit_bits(sweep.width, self.members), BLOCK)
+                trips += ceil_div(self.rows << unit_bits(width_of(nest), self.members), BLOCK)
             else:
-                trips += ceil_div(own_rows << unit_bits(sweep.width, 1), BLOCK)
+                trips += ceil_div(own_rows << unit_bits(width_of(nest), 1), BLOCK)
         return trips * _TRIP_TO_MEMORY
 
 
@@ -138,7 +138,7 @@ def _plan(stages: Sequence[Stage], layout: _Layout, rows: int, room: int) -> Pla
         if not (share := min(fitting, key=lambda share: share.cycles, default=None)):
             return None
         shares.append(share)
-    cycles = sum(share.cycles for share in shares) + sum(map(layout.sweep_cycles, stages))
+    cycles = sum(share.cycles for share in shares) + sum(map(layout.nest_cycles, stages))
     cycles += (layout.members > 1) * len(stages) * _MEETING
     count = ceil_div(rows, layout.rows)
     return Plan(count, layout.rows, layout.members, tuple(shares), layout.is_resident, cycles)

@@ -23,6 +23,11 @@ _EXP: Series = lambda n: 1 / math.factorial(n + 2), (-_LN2 / 2, _LN2 / 2), (5, 1
 _ATANH: Series = lambda n: 2 / (2 * n + 3), (0, 0.03), (3, 7)
 _SIN: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 3), (0, 0.62), (3, 6)
 _COS: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 2), (0, 0.62), (4, 7)
+_ERF: Series = (
+    lambda n: 2 * (-1) ** n / (math.pi**0.5 * math.factorial(n) * (2 * n + 1)),
+    (0, 1),
+    (7, 13),
+)
 
 
 @functools.cache
@@ -35,7 +40,11 @@ def _coefficients(series: Series, dtype: np.dtype) -> Sequence[float]:
 
 
 def _sum_of(series: Series, x: Lanes) -> Lanes:
-    highest, *lower = _coefficients(series, x.dtype)
+    return _horner(_coefficients(series, x.dtype), x)
+
+
+def _horner(coefficients: Sequence[float], x: Lanes) -> Lanes:
+    highest, *lower = coefficients
     total = x.filled(highest)
     for coefficient in lower:
         total = total.times_plus(x, coefficient)
@@ -100,17 +109,24 @@ def tanh(x: Lanes) -> Lanes:
     return (less_one / (less_one + 2)).intrinsic("copysign", x)
 
 
-def log(x: Lanes) -> Lanes:
-    """With x = 2**n * (1 + f), by log(1 + f) = 2 * atanh(f / (2 + f))."""
+def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """With x = 2**n * (1 + f), from n and log(1 + f) = 2 * atanh(f / (2 + f))."""
     info = np.finfo(x.dtype)
     is_subnormal, root_half = x < float(info.tiny), x.filled(math.sqrt(0.5)).bits()
     shifted = is_subnormal.select(x * 2.0**info.nmant, x).bits() - root_half
     n = (shifted >> info.nmant).as_floats() - is_subnormal.select(info.nmant, 0)
     f = ((shifted & (1 << info.nmant) - 1) + root_half).from_bits() - 1
     s = f / (f + 2)
-    of_mantissa = s.times_plus((s * s).times_plus(_sum_of(_ATANH, s * s), f * -1), f)
-    finite = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, of_mantissa))
+    finite = combine(n, s.times_plus((s * s).times_plus(_sum_of(_ATANH, s * s), f * -1), f))
     return (x > 0).select((x < math.inf).select(finite, x), x.equals(0).select(-math.inf, math.nan))
+
+
+def log(x: Lanes) -> Lanes:
+    return _logarithm(x, lambda n, rest: n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, rest)))
+
+
+def log2(x: Lanes) -> Lanes:
+    return _logarithm(x, lambda n, rest: rest.times_plus(1 / _LN2, n))
 
 
 def log1p(x: Lanes) -> Lanes:
@@ -120,12 +136,42 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def power(x: Lanes, exponent: Lanes) -> Lanes:
-    """For an exponent that is not whole."""
-    return exp(exponent * log(x.equals(-math.inf).select(math.inf, x)))
+    """With C's special cases."""
+    is_whole, half = floor(exponent).equals(exponent), exponent * 0.5
+    is_one = exponent.equals(0) | (abs(x).equals(1) & ((x > 0) | is_whole))
+    size = is_one.select(1, exp(exponent * log(abs(x))))
+    signed = (is_whole & (floor(half) < half)).select(size.intrinsic("copysign", x), size)
+    return ((x < 0) & (x > -math.inf) & (floor(exponent) < exponent)).select(math.nan, signed)
 
 
 def sqrt(x: Lanes) -> Lanes:
     return x.intrinsic("sqrt")
+
+
+def floor(x: Lanes) -> Lanes:
+    return x.intrinsic("floor")
+
+
+def rint(x: Lanes) -> Lanes:
+    return x.intrinsic("rint")
+
+
+@functools.cache
+def _erfc_coefficients(dtype: np.dtype) -> Sequence[float]:
+    """Of erfc(x) * exp(x**2), in a variable that runs from 1 to -1 as x goes from 1 to 6."""
+
+    def scaled(u: float) -> float:
+        x = 12 / (5 * u + 7)
+        return math.erfc(x) * math.exp(x * x)
+
+    best = Chebyshev.interpolate(np.vectorize(scaled), 23 if dtype == np.float64 else 8)
+    return tuple(map(float, best.convert(kind=Polynomial).coef[::-1]))
+
+
+def erf(x: Lanes) -> Lanes:
+    large = _within(abs(x), 1, 6)  # from there on it is 1
+    rest = _horner(_erfc_coefficients(x.dtype), 2.4 / large - 1.4) * exp(large * large * -1)
+    return (abs(x) < 1).select(x * _sum_of(_ERF, x * x), (1 - rest).intrinsic("copysign", x))
 
 
 def _half_pi_in_parts(bits: int) -> list[float]:

@@ -26,7 +26,6 @@ _BOARD, _TURN = map(Job._fields.index, ("board", "turn"))
 class Bound(NamedTuple):
     """A program with its weights."""
 
-    recurrence: Recurrence
     planner: Planner
     weights: int  # as a `Job` has them
 
@@ -63,10 +62,10 @@ class PackedEngine:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._packed: dict[Matrix, int] = {}
-        self._bound: dict[tuple[int, bool], Bound] = {}
+        self._bound: dict[tuple[Recurrence, bool], Bound] = {}
 
     def bound(self, recurrence: Recurrence, is_one_step: bool = False) -> Bound:
-        if (key := (id(recurrence), is_one_step)) not in self._bound:  # hashing it would be slow
+        if (key := (recurrence, is_one_step)) not in self._bound:
             weights = self._weights
             planner = planner_of(
                 recurrence, weights.dtype, weights.weight_dtype.itemsize, is_one_step
@@ -76,7 +75,7 @@ class PackedEngine:
                 if matrix not in self._packed:
                     self._packed[matrix] = packed_form(weights, matrix)
             arrays = weights.vectors_of(planner.program), *map(self._packed.get, matrices)
-            self._bound.setdefault(key, Bound(recurrence, planner, kept(arrays)))
+            self._bound.setdefault(key, Bound(planner, kept(arrays)))
         return self._bound[key]
 
     def run(self, recurrence: Recurrence, run: Run) -> None:

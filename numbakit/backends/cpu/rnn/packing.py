@@ -29,7 +29,7 @@ class _Job(NamedTuple):
 
 
 def pack(matrix: np.ndarray, gates: int = 1, allocate: Allocate = aligned_empty) -> np.ndarray:
-    """A (depth, gates * units) matrix, packed, with its gates interleaved as in a `Slot`."""
+    """A (depth, gates * units) matrix, packed, with its gates interleaved as in an `Access`."""
     (depth, columns), dtype, width = matrix.shape, matrix.dtype, panel_width(matrix.dtype)
     packed = allocate((ceil_div(columns, width), depth, width), dtype)
     if dtype.itemsize not in matrix.strides or not matrix.flags.aligned:

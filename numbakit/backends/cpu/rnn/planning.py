@@ -1,6 +1,5 @@
 """A program as the packed engine's loop reads it, and its threads and memory for a run's sizes."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,22 +8,25 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import padded_row
 from numbakit.backends.cpu.rnn import recurrence as loop
 from numbakit.backends.cpu.rnn.kernels import code_of
+from numbakit.backends.cpu.rnn.nests import cost_of, lane_axis
 from numbakit.backends.cpu.rnn.product import product_work
 from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.backends.pieces import PIECE_NS
-from numbakit.cells.program import LOOP, Form, Product, Stage
+from numbakit.cells.compiling import program_of
+from numbakit.cells.program import LOOP, Form, Product, Program, Stage
 from numbakit.cells.recurrence import CHUNK, STEP, Recurrence
-from numbakit.cells.scheduling import program_of
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import lanes
 from numbakit.compiler.unboxing import kept
+from numbakit.core.lazy import kept_on_first
 from numbakit.indexmath import ceil_div
 
 _INLINE_BYTES = 28 << 10  # of matrices that stay in any L1, and so need no tiles of several rows
 _CHUNK_BYTES = 64 << 10  # narrow rows make longer chunks
 _ADDITION_NS, _STEP_NS = 0.25, 50  # of a vector; and the least that a step takes
+_MOST_PLANS = 64
 
 
 class Planned(NamedTuple):
@@ -35,12 +37,11 @@ class Planned(NamedTuple):
 
 
 class Planner:
-    def __init__(
-        self, recurrence: Recurrence, dtype: np.dtype, stored_bytes: int, is_one_step: bool
-    ) -> None:
-        form = Form(is_one_step, interleaves=True, inline_items=_INLINE_BYTES // dtype.itemsize)
-        self.program, self._dtype = program_of(recurrence, form), dtype
+    def __init__(self, program: Program, dtype: np.dtype, stored_bytes: int) -> None:
+        self.program, self._dtype = program, dtype
         self._stored_bytes = stored_bytes  # of a weight
+        self._code, width = code_of(program, dtype), lanes(dtype)
+        self._additions = sum(cost_of(n, lane_axis(n, width), width) for n in program.nests)
         self._products = [_products_in(stages) for stages in self.program.phases]
         self._phases = [
             loop.Phase(
@@ -53,39 +54,51 @@ class Planner:
         ]
         self.kernel = loop.run_kernel(dtype)
         self.run_alone = threads.runner(self.kernel, 1)
-        self.plan = functools.lru_cache(maxsize=64)(self._plan)
+        self._plans: dict[tuple[int, ...], Planned] = {}
+
+    def plan(self, *sizes: int) -> Planned:
+        if (planned := self._plans.get(sizes)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans = {}
+            planned = self._plans[sizes] = self._plan(*sizes)
+        return planned
 
     def _stage(self, stage: Stage) -> loop.Stage:
         size, kernel = self._dtype.itemsize, stage.kernel
         products = [
             loop.Product(
-                operand_place=each.operand.place,
-                operand_offset=each.operand.offset * size,
-                result_place=each.result.place,
-                result_offset=each.result.offset * size,
+                operand_place=each.operand.home,
+                operand_offset=each.operand.at.offset * size,
+                operand_line=each.operand.at.strides[0] * size,
+                result_place=each.result.home,
+                result_offset=each.result.at.offset * size,
+                result_line=each.result.at.strides[0] * size,
+                lines=each.lines,
                 matrix=each.matrix,
                 units=each.units,
                 gates=each.result.gates,
             )
             for each in stage.products
         ]
-        code: Any = code_of(kernel, self._dtype) if kernel else NULL
+        code: Any = self._code[kernel] if kernel else NULL
         return loop.Stage(kept(products), len(products), code, bool(kernel and kernel.by_units))
 
     def _step_work(self, steps: int, rows: int) -> float:
         """The nanoseconds that a step of so many rows takes on one thread."""
-        dtype, in_loop = self._dtype, _items(self._products[LOOP])
-        others = sum(matrix.size for matrix in self.program.matrices) - in_loop
+        dtype, in_loop = self._dtype, _terms(self._products[LOOP])
+        inline = [p for k in self.program.kernels for p in k.work if isinstance(p, Product)]
+        others = _terms(inline) + sum(map(_terms, self._products)) - in_loop
         work = product_work(rows, in_loop, dtype, self._stored_bytes)
         work += product_work(rows * steps, others, dtype, self._stored_bytes) / steps
-        return max(work, 0) + rows * self.program.pointwise_cost * _ADDITION_NS / lanes(dtype)
+        return max(work, 0) + rows * self._additions * _ADDITION_NS
 
     def _teams(self, steps: int, batch: int, rows: int, work: float, allowed: int) -> Teams:
         chunks = ceil_div(steps * min(rows, MOST_ROWS), MOST_ROWS)
         meetings = sum(p.stage_count * (steps if p.is_stepwise else chunks) for p in self._phases)
         shared = self._products[LOOP] or [each for own in self._products for each in own]
         panels = ceil_div(max((each.units for each in shared), default=1), panel_width(self._dtype))
-        weight_bytes = _items(self._products[LOOP]) * self._stored_bytes
+        weight_bytes = sum(p.depth * p.width for p in self._products[LOOP]) * self._stored_bytes
+        meetings = max(meetings, 1)
         teams = form_teams(meetings, batch, work * steps / meetings, weight_bytes, panels, allowed)
         if self._stored_bytes == 1:  # each share rounds the operand anew
             teams = teams._replace(shares_each=min(teams.shares_each, 2))
@@ -117,12 +130,17 @@ class Planner:
         return Planned(kept(plan), teams, teams.teams * plan.team_room + CACHE_LINE, piece_rows)
 
 
-planner_of = functools.lru_cache(maxsize=256)(Planner)
+@kept_on_first
+def planner_of(
+    recurrence: Recurrence, dtype: np.dtype, stored_bytes: int, is_one_step: bool
+) -> Planner:
+    form = Form(is_one_step, True, _INLINE_BYTES // dtype.itemsize, takes_lines=True)
+    return Planner(program_of(recurrence, form), dtype, stored_bytes)
 
 
 def _products_in(stages: tuple[Stage, ...]) -> list[Product]:
     return [each for stage in stages for each in stage.products]
 
 
-def _items(products: list[Product]) -> int:
-    return sum(each.depth * each.units * each.result.gates for each in products)
+def _terms(products: list[Product]) -> int:
+    return sum(each.lines * each.depth * each.width for each in products)

@@ -23,7 +23,15 @@ from numbakit.backends.cpu.rnn.teams import (
     status_of,
 )
 from numbakit.backends.cpu.rnn.tiles import panel_width
-from numbakit.cells.recurrence import CHUNK, NEXT_STATE, SEQUENCES, STATE, STEP, VECTORS
+from numbakit.cells.recurrence import (
+    CHUNK,
+    MOST_SEQUENCES,
+    NEXT_STATE,
+    SEQUENCES,
+    STATE,
+    STEP,
+    VECTORS,
+)
 from numbakit.compiler.frame import Kept, frame_of, member_of, numba_type
 from numbakit.compiler.jit import helper, routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
@@ -40,16 +48,18 @@ from numbakit.compiler.pointer import (
 )
 from numbakit.indexmath import ceil_div, share
 
-MOST_PLACES = 24
 _PLACE_WORDS = len(Place._fields)
-_TABLE_WORDS = MOST_PLACES * _PLACE_WORDS
+_TABLE_WORDS = (SEQUENCES + MOST_SEQUENCES) * _PLACE_WORDS
 
 
 class Product(NamedTuple):
     operand_place: int
     operand_offset: int  # in bytes
+    operand_line: int
     result_place: int
     result_offset: int
+    result_line: int
+    lines: int
     matrix: int
     units: int
     gates: int
@@ -287,19 +297,29 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
             if unit < last_unit:
                 operand, operand_row = _row_at(chunk.places, product.operand_place, step)
                 result, result_row = _row_at(chunk.places, product.result_place, step)
-                task = Task(
-                    rows=steps * chunk.rows,
-                    column=unit * product.gates,
-                    columns=ceil_div((last_unit - unit) * product.gates, width) * width,
-                    a=operand + product.operand_offset,
-                    a_row=operand_row,
-                    out=result + product.result_offset + unit * product.gates * size,
-                    out_row=result_row,
-                    adds=False,
-                    backwards=turn == 1,
-                )
+                operand += product.operand_offset
+                result += product.result_offset + unit * product.gates * size
+                rows, lines = steps * chunk.rows, product.lines
+                operand_line, result_line = product.operand_line, product.result_line
+                if lines > rows:  # a task takes whichever there are more of
+                    rows, operand_row, result_row, lines, operand_line, result_line = (
+                        lines, operand_line, result_line, rows, operand_row, result_row
+                    )  # fmt: skip
                 matrix = found_at(packed, matrices[product.matrix])
-                matrix.multiply(matrix, frame_of(task))
+                for line in range(lines):
+                    keep_rolled()
+                    task = Task(
+                        rows=rows,
+                        column=unit * product.gates,
+                        columns=ceil_div((last_unit - unit) * product.gates, width) * width,
+                        a=operand + line * operand_line,
+                        a_row=operand_row,
+                        out=result + line * result_line,
+                        out_row=result_row,
+                        adds=False,
+                        backwards=turn == 1,
+                    )
+                    matrix.multiply(matrix, frame_of(task))
         if stage.code:
             row, last_row = 0, chunk.rows
             if shares > 1 and not stage.by_units:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backends.cpu.rnn.kernels import folded
+from numbakit.backends.cpu.rnn.nests import folded
 from numbakit.compiler.emitting import Function, Lanes, Word, loop
 from numbakit.compiler.jit import emitted_routine
 from numbakit.compiler.target import byte_dots, lanes

@@ -12,7 +12,7 @@ from numbakit.backends.cpu.blas import bind_gemm
 from numbakit.backends.cpu.memory import Arena, padded_row
 from numbakit.backends.cpu.rnn.kernels import Code, code_of
 from numbakit.backends.cpu.rnn.packed import PackedEngine as packed_engine
-from numbakit.cells.program import Kernel
+from numbakit.cells.program import Kernel, Program
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.jit import routine
 from numbakit.compiler.modes import flush_subnormals, restore_mode
@@ -67,8 +67,10 @@ def whole_kernel() -> threads.KernelRoutine:
     return run
 
 
-def bind_kernel(kernel: Kernel, places: Sequence[np.ndarray], rows: int) -> Callable[..., object]:
-    words: list[Any] = [rows, code_of(kernel, places[0].dtype)]
+def bind_kernel(
+    program: Program, kernel: Kernel, places: Sequence[np.ndarray], rows: int
+) -> Callable[..., object]:
+    words: list[Any] = [rows, code_of(program, places[0].dtype)[kernel]]
     for place in places:
         strides = (0, 0, *place.strides)
         words += place, strides[-3], strides[-2], NULL

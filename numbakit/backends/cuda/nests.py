@@ -1,7 +1,8 @@
-"""A program's sweeps as kernels, each written out as Python source.
+"""A program's nests as kernels, each written out as Python source.
 
-Sizes and offsets are arguments, so layers of all sizes share them. A sweep has a thread for each
-unit of each row; if it reduces, it has a block for each row.
+A nest has a thread for each point of its free axes, which loops over the serial ones. One that
+only folds a vector has a block for each row. Offsets are arguments, and so is the length of a
+single loop, so that layers of all sizes share their kernels.
 """
 
 import functools
@@ -16,11 +17,11 @@ from numba import cuda
 
 from numbakit.backends.cuda.access import Access, loader, storer
 from numbakit.backends.cuda.gpu import Gpu
-from numbakit.backends.cuda.kernels import BLOCK, builtin, kernel
+from numbakit.backends.cuda.kernels import BLOCK, builtin, helper, kernel
 from numbakit.backends.device_array import DeviceArray
-from numbakit.cells.graph import Node, ordered
-from numbakit.cells.primitives import PRIMITIVES
-from numbakit.cells.program import NEUTRAL, Kernel, Slot, Sweep
+from numbakit.cells import program
+from numbakit.cells.graph import PRIMITIVES, Node
+from numbakit.cells.program import Kernel, Nest, Program
 from numbakit.cells.recurrence import NEXT_STATE, STATE
 from numbakit.compiler.building import once
 from numbakit.compiler.emitting import Lanes
@@ -44,12 +45,6 @@ def run(first_step, steps, rows, width, {parameters}):
         step, row = divmod(line, rows)
         step += first_step
 {code}
-"""
-_ROW = """
-{starts}
-for unit in range(thread, width, BLOCK):
-{body}
-{folds}
 """
 _FOLD = """
 partial[thread], half = {total}, BLOCK // 2
@@ -85,9 +80,14 @@ def _operation(op: str) -> Callable[..., Any]:
     @builtin(lambda *kinds: kinds[0], emit)
     def compute(*numbers: Any) -> Any:
         with np.errstate(all="ignore"):
-            return type(numbers[0])(PRIMITIVES[op].on_arrays(*numbers))
+            return type(numbers[0])(PRIMITIVES[op].on_arrays(None, *numbers))
 
     return compute
+
+
+@helper
+def _line_at(index: float, lines: int) -> int:
+    return int(index) if 0 <= index < lines else 0
 
 
 class Source(NamedTuple):
@@ -104,28 +104,41 @@ def function_of(source: Source, **more: Any) -> Callable[..., None]:
     scope: dict[str, Any] = {op: _operation(op) for op, each in PRIMITIVES.items() if each.code}
     scope |= {"load": loader(access), "store": storer(access), "real": source.dtype.type}
     scope |= {"cuda": cuda, "BLOCK": BLOCK, "inf": math.inf, "nan": math.nan, **more}
+    scope |= {"line_at": _line_at}
     exec(source.text, scope)  # it holds only our own names, and numbers
     return scope["run"]
 
 
 @kernel
-def sweep_kernel(source: Source) -> Callable[..., None]:
+def nest_kernel(source: Source) -> Callable[..., None]:
     return function_of(source)
 
 
 class Addresses:
-    """Gives a kernel's code the addresses of slots, and the kernel the parameters for them."""
+    """Gives a kernel's code the addresses of items, and the kernel the parameters for them."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self._size = dtype.itemsize
         self._slots: dict[tuple[int, int], int] = {}  # by place and offset in bytes
 
-    def of(self, slot: Slot, width: int = 0) -> str:
-        """At `step` and `row`. Its gates have this width, and lie one after another."""
-        place, offset = slot.place, (slot.offset + slot.gate * width) * self._size
+    def first(self, access: program.Access) -> str:
+        """At `step` and `row`. Gates lie one after another."""
+        place, offset = access.home, (access.at.offset + access.gate * access.at.size) * self._size
         number = self._slots.setdefault((place, offset), len(self._slots))
         step = "(step & 1)" if place in (STATE, NEXT_STATE) else "step"  # they change places
         return f"at{number} + {step} * step{place} + row * row{place}"
+
+    def of(self, access: program.Access) -> str:
+        """At the point `i0`, `i1`, ... too."""
+        strides = enumerate(access.at.strides)
+        terms = [self.first(access), *(f"i{n} * {s * self._size}" for n, s in strides if s)]
+        if lookup := access.lookup:
+            line = f"line_at({self.loaded(lookup.source)}, {lookup.lines})"
+            terms.append(f"{line} * {lookup.stride * self._size}")
+        return " + ".join(terms)
+
+    def loaded(self, access: program.Access) -> str:
+        return f"real(load({self.of(access)})[0])"
 
     @lazy
     def _places(self) -> list[int]:
@@ -145,39 +158,56 @@ class Addresses:
         return strides + [places[place].address + offset for place, offset in self._slots]
 
 
-def reduces(sweep: Sweep) -> bool:
-    return any(store.fold for store in sweep.stores)
+def takes_a_block(nest: Nest) -> bool:
+    """For each row."""
+    return nest.serial == (True,) and not nest.stores[0].adds
 
 
-def code_of(sweep: Sweep, addresses: Addresses, dtype: np.dtype) -> str:
-    """For one `unit` of a `row`; or if it reduces, for a block to take that row's `width`."""
+def width_of(nest: Nest) -> int:
+    """How many units its code takes."""
+    free = (size for size, is_serial in zip(nest.shape, nest.serial, strict=True) if not is_serial)
+    return nest.shape[0] if takes_a_block(nest) else math.prod(free)
 
-    def at_unit(slot: Slot) -> str:
-        return f"{addresses.of(slot, sweep.width)} + unit * {dtype.itemsize}"
 
+def code_of(nest: Nest, addresses: Addresses) -> str:
+    """For one `unit` of a `row`; or if it takes a block, for all that row's `width`."""
     names: dict[Node, str] = {}
-    body, starts, folds = [], [], []
-    for node in ordered(store.node for store in sweep.stores):
+    body, starts, ends = [], [], []
+    for node in nest.nodes:
         if node.op == "number":
             value = f"real({node.settings[0]!r})"
         elif node.op == "load":
-            value = f"real(load({at_unit(node.settings[0])})[0])"
-        elif node.op == "splat":
-            value = f"real(load({addresses.of(node.settings[0], 1)})[0])"
+            value = addresses.loaded(node.settings[0])
         else:
             value = f"{node.op}({', '.join(names[arg] for arg in node.args)})"
         names[node] = f"v{len(names)}"
         body.append(f"{names[node]} = {value}")
-    for number, (node, slot, op) in enumerate(sweep.stores):
-        if op:
-            starts.append(f"total{number} = real({NEUTRAL[op]!r})")
-            body.append(f"total{number} = {op}(total{number}, {names[node]})")
-            folds.append(_FOLD.format(total=f"total{number}", op=op, address=addresses.of(slot)))
+    for number, (node, target, fold, adds) in enumerate(nest.stores):
+        (op, start), total = PRIMITIVES[fold or "sum"].fold, f"total{number}"
+        if fold:
+            starts.append(f"{total} = real({start!r})")
+            body.append(f"{total} = {op}({total}, {names[node]})")
+            end = _FOLD if takes_a_block(nest) else "store({address}, ({total},))"
+            ends.append(end.format(total=total, op=op, address=addresses.of(target)))
         else:
-            body.append(f"store({at_unit(slot)}, ({names[node]},))")
-    if not folds:
-        return indented(body, 0)
-    return _ROW.format(starts=indented(starts, 0), body=indented(body, 1), folds=indented(folds, 0))
+            value = f"{op}({addresses.loaded(target)}, {names[node]})" if adds else names[node]
+            body.append(f"store({addresses.of(target)}, ({value},))")
+    if takes_a_block(nest):
+        return indented(
+            [*starts, "for i0 in range(thread, width, BLOCK):", indented(body, 1), *ends], 0
+        )
+    free, rest = [axis for axis, is_serial in enumerate(nest.serial) if not is_serial], "unit"
+    for axis in reversed(free):
+        is_first = axis == free[0]
+        starts.append(
+            f"i{axis} = {rest}"
+            if is_first
+            else f"rest, i{axis} = divmod({rest}, {nest.shape[axis]})"
+        )
+        rest = "rest"
+    for axis in reversed([axis for axis in range(len(nest.shape)) if axis not in free]):
+        body = [f"for i{axis} in range({nest.shape[axis]}):", indented(body, 1)]
+    return indented([*starts, *body, *ends], 0)
 
 
 def indented(lines: list[str], depth: int) -> str:
@@ -185,24 +215,24 @@ def indented(lines: list[str], depth: int) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def written_out(sweep: Sweep, dtype: np.dtype) -> tuple[Source, Addresses]:
+def written_out(nest: Nest, dtype: np.dtype) -> tuple[Source, Addresses]:
     addresses = Addresses(dtype)
-    code = indented([code_of(sweep, addresses, dtype)], 2)
-    template = _REDUCING if reduces(sweep) else _POINTWISE
+    code = indented([code_of(nest, addresses)], 2)
+    template = _REDUCING if takes_a_block(nest) else _POINTWISE
     text = template.format(parameters=", ".join(addresses.parameters()), code=code)
     return Source(dtype, text), addresses
 
 
 def bind_kernel(
-    backend: Gpu, stage: Kernel, places: Sequence[DeviceArray], rows: int
+    backend: Gpu, _: Program, stage: Kernel, places: Sequence[DeviceArray], rows: int
 ) -> Callable[[int, int], None]:
     launches = []
-    for sweep in stage.work:
-        assert isinstance(sweep, Sweep)  # no product is inline
-        source, addresses = written_out(sweep, places[STATE].dtype)
-        threads = rows * (BLOCK if reduces(sweep) else sweep.width)  # for each step
-        arguments = rows, sweep.width, *addresses.arguments(places)
-        launches.append((sweep_kernel(source), threads, arguments))
+    for nest in stage.work:
+        assert isinstance(nest, Nest)  # no product is inline
+        source, addresses = written_out(nest, places[STATE].dtype)
+        threads = rows * (BLOCK if takes_a_block(nest) else width_of(nest))  # for each step
+        arguments = rows, width_of(nest), *addresses.arguments(places)
+        launches.append((nest_kernel(source), threads, arguments))
 
     def launch(step: int, last_step: int, kept_alive: Any = places) -> None:
         steps = last_step - step

@@ -1,0 +1,208 @@
+"""Fusion: which values lie in memory, and how each of their items follows from other such items.
+
+Working back from the results, each node learns the index maps by which it is read. A view passes a
+map on to its source, and a concatenation to one of its parts. A pointwise node is computed inside
+its readers unless that would repeat work. Whatever cannot pass a map on is stored.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from numbakit.cells.gates import units_of
+from numbakit.cells.graph import Kind, Node, is_reshape, number, viewed, with_rows, with_starts
+from numbakit.cells.maps import IndexMap, combined, whole
+from numbakit.cells.program import Access, Lookup, Matrix, Product, Store, load
+from numbakit.cells.recurrence import Write
+
+_MOST_READS = 8  # of one node, each of which is a copy of its code
+
+Read = tuple[Node, IndexMap]
+
+
+class _Fill(NamedTuple):
+    """A store whose value is yet to be written out."""
+
+    source: Read
+    target: Access
+    fold: str = ""
+    adds: bool = False
+
+
+def fused(writes: Sequence[Write]) -> list[Store | Product]:
+    """Each comes after those whose results it reads."""
+    fuser = _Fuser(writes)
+    values: dict[Read, Node] = {}
+    work: list[Store | Product] = []
+
+    def stores(fills: list[_Fill]) -> Iterator[Store]:
+        return (Store(values[fill.source], *fill[1:]) for fill in fills)
+
+    for node in fuser.nodes:
+        for at in fuser.reads[node]:
+            values[node, at] = _value(node, at, fuser.sources.get((node, at)), values)
+        if node.kind is Kind.SCATTER:
+            zeros = whole((node.size,)).squeezed()
+            work.append(Store(number(0, zeros.shape, True), Access(node, zeros)))
+        work += [_product(node)] if node.op == "product" else stores(fuser.fills[node])
+    return [*work, *stores(fuser.results)]
+
+
+class _Fuser:
+    def __init__(self, writes: Sequence[Write]) -> None:
+        self.nodes = with_rows(write.node for write in writes)
+        self.reads: dict[Node, dict[IndexMap, None]] = defaultdict(dict)
+        self.sources: dict[Read, list[Read]] = {}  # of the reads that do not load their node
+        self.fills: dict[Node, list[_Fill]] = defaultdict(list)
+        self._units, self._forced = units_of(self.nodes), set[Node]()
+        self._users: dict[Node, int] = defaultdict(int)
+        for node in self.nodes:
+            for arg in node.args:
+                self._users[arg] += 1
+        self.results = [
+            fill
+            for target, node in writes
+            for fill in self._filling(node, target, whole(node.shape))
+        ]
+        self._note(self.results)
+        for node in reversed(self.nodes):
+            if self.reads[node] or node in self._forced:
+                self._decide(node)
+
+    def _note(self, fills: list[_Fill]) -> None:
+        for node, at in (fill.source for fill in fills):
+            self.reads[node][at] = None
+
+    def _decide(self, node: Node) -> None:
+        """All that read it have been decided."""
+        if node.kind is Kind.LEAF or node.op == "lift":
+            return
+        if node.kind in (Kind.POINTWISE, Kind.MOVE):
+            self._inline(node)
+        else:
+            self.fills[node] = self._own_fills(node)
+            self._note(self.fills[node])
+        in_memory = {"take": node.args, "put": node.args[1:], "product": node.args[:1]}
+        self._forced.update(_home(arg).home for arg in in_memory.get(node.op, ()))
+
+    def _inline(self, node: Node) -> None:
+        reads = self.reads[node]
+        sources = {at: _sources(node, at) for at in reads}
+        repeats_work = node.kind is Kind.POINTWISE and (
+            len(reads) > _MOST_READS or sum(at.size for at in reads) > node.size
+        )
+        if repeats_work or node in self._forced or None in sources.values():
+            is_read_whole = whole(node.shape).squeezed() in reads
+            self.fills[node] = self._filling(node, node, whole(node.shape), not is_read_whole)
+            self._note(self.fills[node])
+            sources = {} if node.kind is Kind.POINTWISE else sources
+            own = (
+                at for source, at in (fill.source for fill in self.fills[node]) if source == node
+            )
+            sources |= {at: _sources(node, at) for at in own}
+        for at, found in sources.items():
+            if found is not None:
+                self.sources[node, at] = found
+                for source, own_map in found:
+                    self.reads[source][own_map] = None
+
+    def _filling(self, node: Node, home: Node, at: IndexMap, cuts: bool = True) -> list[_Fill]:
+        """What puts a node's items at these of `home`. The parts of a join go straight there."""
+        fills, waiting = [], [(node, at)]
+        while waiting:
+            each, at = waiting.pop()
+            is_only_ours = each is node or self._users[each] == 1
+            if is_reshape(each) and (inner := whole(each.args[0].shape).through(at)):
+                waiting.append((each.args[0], inner))
+            elif each.op == "concatenate" and is_only_ours:
+                axis = each.settings[0]
+                parts = with_starts(each)[::-1]
+                waiting += [(p, at.sliced(axis, n, n + p.shape[axis])) for n, p in parts]
+            else:
+                boxes = [(whole(each.shape).squeezed(), at.squeezed())]
+                if cuts and (units := self._units.get(each)):
+                    starts = range(0, each.size, units)
+                    boxes = [tuple(b.sliced(0, n, n + units) for b in boxes[0]) for n in starts]  # type: ignore[misc]
+                fills += [_Fill((each, source), Access(home, target)) for source, target in boxes]
+        return fills
+
+    def _own_fills(self, node: Node) -> list[_Fill]:
+        source = node.args[0]
+        if node.kind is Kind.COPY:
+            return self._filling(source, node, whole(node.shape))
+        if node.op == "product":
+            return []
+        everything = source, whole(source.shape).squeezed()
+        if node.op == "spread":
+            return [_Fill(everything, Access(node, node.settings[0].squeezed()), adds=True)]
+        if node.op == "put":
+            target = _looked_up(node, node.args[1], source.shape, everything[1])
+            return [_Fill(everything, target, adds=True)]
+        own = whole(node.shape)
+        at = IndexMap(source.shape, tuple(stride * (size > 1) for size, stride in own.axes))
+        return [_Fill(everything, Access(node, at.squeezed()), node.op)]
+
+
+def _sources(node: Node, at: IndexMap) -> list[Read] | None:
+    """What these items of a node are computed from, or None if no maps can say that."""
+    if node.kind is Kind.POINTWISE:
+        return [(arg, at) for arg in node.args]
+    if node.op == "view":
+        inner = at.through(node.settings[0])
+        return inner and [(node.args[0], inner)]
+    if node.op == "take":
+        return None if at.coordinates(node.shape) is None else []
+    axis = node.settings[0]
+    item = math.prod(node.shape[axis + 1 :])
+    width = node.shape[axis] * item
+    if found := at.coordinates((node.size // width, width)):
+        low, high = found[1].bounds
+        for start, part in with_starts(node):
+            if start * item <= low and high < (start + part.shape[axis]) * item:
+                inner = combined(at.shape, found, (part.shape[axis] * item, 1))
+                return [(part, inner.moved(-start * item))]
+    return None
+
+
+def _value(node: Node, at: IndexMap, sources: list[Read] | None, values: dict[Read, Node]) -> Node:
+    if node.op == "number":
+        return number(node.settings[0], at.shape, True)
+    if node.op == "lift":  # laid out as it is read
+        distinct = at._replace(shape=tuple(size if stride else 1 for size, stride in at.axes))
+        strides = (
+            own * bool(s) for own, s in zip(whole(distinct.shape).strides, at.strides, strict=True)
+        )
+        vector = viewed(node.args[0], distinct.squeezed())
+        return load(Access(vector, IndexMap(at.shape, tuple(strides))))
+    if sources is None:
+        return load(Access(node, at))
+    if node.op == "take":
+        return load(_looked_up(node.args[0], node.args[1], node.shape, at))
+    args = [values[source] for source in sources]
+    return Node(node.op, args, at.shape) if node.kind is Kind.POINTWISE else args[0]
+
+
+def _home(node: Node) -> Access:
+    """Where its items lie in order, once it is stored."""
+    offset = 0
+    while node.has_rows and node.op == "view" and node.settings[0].is_contiguous:
+        node, offset = node.args[0], offset + node.settings[0].offset
+    return Access(node.args[0] if node.op == "lift" else node, IndexMap((), (), offset))
+
+
+def _looked_up(table: Node, index: Node, shape: tuple[int, ...], at: IndexMap) -> Access:
+    """In the table, for these items of an array with a line for each index."""
+    (lines, width), (line, column) = table.shape, at.coordinates(shape) or []
+    of_table, of_index = _home(table), _home(index)
+    lookup = Lookup(of_index._replace(at=line.moved(of_index.at.offset)), width, lines)
+    return Access(of_table.home, column.moved(of_table.at.offset), lookup)
+
+
+def _product(node: Node) -> Product:
+    operand, matrix = node.args
+    (depth, width), home = matrix.shape, _home(operand)
+    lines = operand.size // depth
+    at = whole((lines, depth)).moved(home.at.offset)
+    result = Access(node, IndexMap((lines, width), (node.shape[-1], 1)))
+    return Product(home._replace(at=at), result, Matrix(matrix, 1, node.settings[1]))

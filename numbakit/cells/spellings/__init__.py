@@ -1,0 +1,12 @@
+"""NumPy's functions in terms of the primitives. A spelling needs no gradient and no code."""
+
+from numbakit.cells.spellings import (
+    contractions,
+    elementwise,
+    indexing,
+    matrices,
+    moves,
+    reductions,
+)
+
+__all__ = ["contractions", "elementwise", "indexing", "matrices", "moves", "reductions"]

@@ -1,0 +1,75 @@
+"""Stages: where threads must meet, and whether they can share a kernel by its units."""
+
+import itertools
+from collections import defaultdict
+
+from numbakit.cells.graph import Node
+from numbakit.cells.program import Access, Form, Kernel, Nest, Phases, Product, Stage
+from numbakit.cells.scheduling import Timed
+
+
+def in_stages(timed: Timed, form: Form) -> Phases:
+    gates = _gates_of_products(timed) if form.interleaves else {}
+    # A loop without large products takes many steps at once, and so needs whole rows.
+    with_products = {time.phase for time, each in timed if _is_large(each)}
+    phases: list[list[Stage]] = [[], [], []]
+    for (phase, _), group in itertools.groupby(timed, lambda pair: pair[0][:2]):
+        own = [(time, _interleaved(each, gates)) for time, each in group]
+        products = tuple(each for _, each in own if isinstance(each, Product) and _is_large(each))
+        work = [(time, each) for time, each in own if not _is_large(each)]
+        by_units = phase in with_products and all(
+            not time.level and _follows_units(each, products) for time, each in work
+        )
+        kernel = Kernel(tuple(each for _, each in work), by_units) if work else None
+        stages = (
+            [Stage(products, kernel)] if by_units else [Stage(products, None), Stage((), kernel)]
+        )
+        phases[phase] += filter(any, stages)
+    return tuple(map(tuple, phases))
+
+
+def _is_large(work: Product | Nest) -> bool:
+    return isinstance(work, Product) and not work.matrix.is_inline
+
+
+def _gates_of_products(timed: Timed) -> dict[Node, int]:
+    """For the products that are only ever read a whole gate at a time, how many they have."""
+    units: dict[Node, set[int]] = defaultdict(set)
+    for _, work in timed:
+        for home, at, lookup, *_ in work.reads():
+            if home.op == "product":
+                is_gate = isinstance(work, Nest) and work.is_plain and not lookup
+                is_gate = is_gate and at.strides == (1,) and home.size == home.shape[-1]
+                is_gate = is_gate and at.offset % at.size == home.size % at.size == 0
+                units[home].add(at.size * is_gate)
+    alike = {home: size for home, (size, *others) in units.items() if size > 1 and not others}
+    return {home: home.size // size for home, size in alike.items()}
+
+
+def _interleaved(work: Product | Nest, gates: dict[Node, int]) -> Product | Nest:
+    def of_gate(access: Access) -> Access:
+        if gates.get(access.home, 1) == 1:
+            return access
+        at = access.at
+        return Access(
+            access.home, at.moved(-at.offset), None, gates[access.home], at.offset // at.size
+        )
+
+    if isinstance(work, Nest):
+        return work.changed(of_gate) if any(each.home in gates for each in work.reads()) else work
+    count = gates.get(work.result.home, 1)
+    return Product(
+        work.operand, work.result._replace(gates=count), work.matrix._replace(gates=count)
+    )
+
+
+def _follows_units(work: Product | Nest, products: tuple[Product, ...]) -> bool:
+    """Whether it reads, of these products, only the units that it computes."""
+    if isinstance(work, Product) or not work.is_plain:
+        return False
+    units = {each.result.home: each.units * (each.lines == 1) for each in products}
+    return all(
+        not each.lookup and each.at == ((units[each.home],), (1,), 0)
+        for each in work.reads()
+        if each.home in units
+    )
