@@ -5,7 +5,10 @@ import pytest
 
 import numbakit as nk
 from asv_bench import peers, race, sweep
-from asv_bench.benchmarks import cells, copies, features, layers, lookups, new_shapes
+from asv_bench.benchmarks import cells, copies, features, layers, lookups, new_shapes, speed
+from asv_bench.benchmarks.narrow_steps import hbv, kalman
+from asv_bench.benchmarks.suites import SUITES
+from asv_bench.benchmarks.tensor_steps import sampler, tcn
 from numbakit import rnn
 from numbakit.backends import shortcuts
 from tests.conftest import peer
@@ -41,6 +44,8 @@ WORKLOADS = [
         for name in cells.cells(4, 5)
         for make in (cells.cell_inference, cells.cell_training)
     ),
+    *(each.inference(9, 2) for each in (hbv(), kalman(2, 1), sampler(11, 9))),
+    *(each.training(9, 2) for each in (hbv(), tcn(3, 2))),
     layers.stack("LSTM", (3, 2, 4, 5)),
     layers.ragged("LSTM", (3, 2, 4, 5)),
     *(layers.block_op(op, (3, 2, 4, 5)) for op in ("BlockLSTM", "LSTMBlockCell", "GRUBlockCell")),
@@ -97,3 +102,27 @@ def test_a_feature_benchmark_runs(name):
     benchmark.setup(name)
     result = benchmark.call()
     assert np.size(result[0]) > 1
+
+
+def test_no_two_workloads_share_a_name():
+    names = [workload.name for suite in SUITES.values() for workload in suite]
+    assert len(set(names)) == len(names)
+
+
+def test_asv_skips_the_recurrences_on_a_commit_without_them(monkeypatch):
+    monkeypatch.delattr(nk, "stop_gradient")
+    for suite in ("narrow", "narrow-training", "tensor", "tensor-training"):
+        with pytest.raises(NotImplementedError):
+            speed.Workloads().setup(SUITES[suite][0].name)
+    with pytest.raises(NotImplementedError):
+        speed.DelayLine().setup(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", speed.DelayLine.params[0])
+def test_the_timed_delay_line_echoes(delay):
+    benchmark = speed.DelayLine()
+    benchmark.setup(delay)
+    y = benchmark.layer(benchmark.x)[0]
+    np.testing.assert_allclose(y[delay:], benchmark.x[delay:] + y[:-delay] / 2, atol=1e-6)
+    np.testing.assert_array_equal(benchmark.stream.state[0][0], y[-delay:, 0, 0])

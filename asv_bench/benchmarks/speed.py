@@ -1,6 +1,6 @@
 """asv's view of the workloads, and of the costs that no workload shows."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -8,7 +8,7 @@ import numbakit as nk
 
 from .features import skip_unless
 from .suites import SUITES
-from .workloads import exists
+from .workloads import exists, random_floats
 
 _BY_NAME = {workload.name: workload for suite in SUITES.values() for workload in suite}
 
@@ -54,6 +54,32 @@ class LongSequences:
 
     def time_training(self, steps: int, decaying: bool) -> None:
         self.layer.vjp(self.x)[1](self.dy)
+
+
+class DelayLine:
+    """An echo's time should not depend on its delay."""
+
+    params: ClassVar = [[3, 3000]]
+    param_names: ClassVar = ["delay"]
+
+    def setup(self, delay: int) -> None:
+        def echo(x: Any, state: Any, w: Any) -> Any:
+            (line,) = state
+            y = x + 0.5 * line[:, :1]
+            return y, (np.concatenate([line[:, 1:], y], axis=1),)
+
+        skip_unless(exists("stop_gradient"))  # which came with steps of any shape
+        self.layer, self.x = nk.Recurrent(echo, {}, 1, (delay,)), random_floats(64 * 256, 1, 1)
+        self.stream, self.chunks = self.layer.stream(1), np.split(self.x, 256)
+        self.time_call(delay)
+        self.time_stream_in_chunks_of_64(delay)
+
+    def time_call(self, delay: int) -> None:
+        self.layer(self.x)
+
+    def time_stream_in_chunks_of_64(self, delay: int) -> None:
+        for chunk in self.chunks:
+            self.stream(chunk)
 
 
 def timeraw_import() -> str:

@@ -23,7 +23,10 @@ from .lookups import (
     gather_rows,
     scatter_max,
 )
+from .narrow_steps import allpole, compressor, garch, hbv, hmm, holt_winters, kalman, rk4
 from .new_shapes import NEW_SHAPES
+from .recurrences import inference_rows, training_rows
+from .tensor_steps import attention, deltanet, ltc, mamba, sampler, tcn
 from .workloads import Workload
 
 _CELLS = "LSTM", "GRU"
@@ -62,6 +65,53 @@ _ODD_STEPS = [
     ("minGRU", (1001, 1, 90, 301)),
     ("hard GRU", (120, 7, 13, 29)),
     ("amp", (700, 2, 3, 57)),
+]
+# A recurrence, T and B
+_NARROW = [
+    (garch(), 1000, 2000),
+    (garch(), 100000, 1),
+    (holt_winters(), 200, 4000),
+    (hbv(), 730, 1600),
+    (hbv(), 20000, 1),
+    (compressor(), 200000, 1),
+    (compressor(), 16000, 32),
+    (allpole(), 100000, 1),
+    (allpole(), 16000, 32),
+    (rk4(), 200, 1024),
+    (rk4(), 10000, 1),
+    (kalman(), 200, 256),
+    (kalman(), 10000, 1),
+    (hmm(), 500, 256),
+    (hmm(), 50000, 1),
+]
+_ODD_NARROW = [
+    (garch(), 3001, 37),
+    (holt_winters(7), 365, 301),
+    (hbv(), 1461, 13),
+    (compressor(2), 22050, 3),
+    (allpole(11), 8001, 5),
+    (rk4(10), 333, 75),
+    (kalman(3, 1), 501, 19),
+    (hmm(5), 2003, 7),
+]
+_TENSOR = [
+    (mamba(), 256, 16),
+    (mamba(), 2000, 1),
+    (deltanet(), 256, 16),
+    (deltanet(), 2000, 1),
+    (ltc(), 64, 32),
+    (tcn(), 8000, 1),
+    (tcn(), 2000, 8),
+    (attention(), 50, 32),
+    (sampler(), 2000, 1),
+]
+_ODD_TENSOR = [
+    (mamba(90, 12, 6), 301, 5),
+    (deltanet(50, 23), 199, 7),
+    (ltc(5, 19), 101, 13),
+    (tcn(11, 6), 3001, 3),
+    (attention(20, 75, 27), 41, 11),
+    (sampler(97, 100), 501, 3),
 ]
 
 SUITES: dict[str, list[Workload]] = {
@@ -126,6 +176,10 @@ SUITES: dict[str, list[Workload]] = {
     ],
     "cells": [cell_inference(*row) for row in _STEPS],
     "cells-training": [cell_training(*row) for row in _STEPS],
+    "narrow": inference_rows(_NARROW),
+    "narrow-training": training_rows(_NARROW),
+    "tensor": inference_rows(_TENSOR),
+    "tensor-training": training_rows(_TENSOR),
     "small-layers": [
         inference("LSTM", (2048, 1, 1, 20)),
         inference("LSTM", (64, 1, 1, 40)),
@@ -195,6 +249,8 @@ SUITES: dict[str, list[Workload]] = {
     "layers-odd": [inference(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
     "training-odd": [training(cell, sizes) for cell in _CELLS for sizes in _ODD_LAYERS],
     "cells-odd": [make(*row) for make in (cell_inference, cell_training) for row in _ODD_STEPS],
+    "narrow-odd": inference_rows(_ODD_NARROW) + training_rows(_ODD_NARROW),
+    "tensor-odd": inference_rows(_ODD_TENSOR) + training_rows(_ODD_TENSOR),
     "small-odd": [
         inference("LSTM", (301, 1, 6, 13)),
         inference("LSTM", (90, 19, 3, 27)),

@@ -41,6 +41,8 @@ _NEEDS = {
     "int8_layer": "GRU.quantize",
     "cell": "Recurrent",
     "cell_training": "Recurrent",
+    "recurrence": "stop_gradient",
+    "recurrence_training": "stop_gradient",
     "block_op": "rnn.block_lstm",
 }
 
@@ -166,6 +168,15 @@ class Ours:
         return _training_step(layer, weights, *data)
 
     @staticmethod
+    def recurrence(recurrence: Any, x: Any, state: Any, weights: Weights) -> Call:
+        layer = recurrence.layer(weights)
+        return lambda: first(layer(x, state)[0])
+
+    @staticmethod
+    def recurrence_training(recurrence: Any, x: Any, state: Any, weights: Weights, dy: Any) -> Call:
+        return _training_step(recurrence.layer(weights), weights, x, dy, state)
+
+    @staticmethod
     def module_training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
         import numbakit.torch  # it packs the weights at every training step, so that is timed too
 
@@ -195,13 +206,18 @@ def in_turn(operation: Callable[..., Any], cases: list[tuple[Any, ...]]) -> Call
     return call
 
 
-def _training_step(layer: Any, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
+def _training_step(layer: Any, weights: Weights, x: Any, dy: Any, state: Any = None) -> Call:
     def step() -> Any:
         layer.load_state_dict(weights)  # as after an optimiser's update: packing is timed too
-        _, pullback = layer.vjp(x)
-        return pullback(dy)[0]
+        _, pullback = layer.vjp(x, state)
+        return first(pullback(dy)[0])
 
     return step
+
+
+def first(arrays: Any) -> Any:
+    """The array itself, or of a dict the one that the race compares."""
+    return arrays[min(arrays)] if isinstance(arrays, dict) else arrays
 
 
 def random_floats(*shape: int) -> np.ndarray:

@@ -9,10 +9,13 @@ import numpy as np
 
 from asv_bench.benchmarks.cells import cells
 from asv_bench.benchmarks.copies import tiles_of
-from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights
+from asv_bench.benchmarks.recurrences import Library, Recurrence
+from asv_bench.benchmarks.workloads import Call, Points, Shape, Weights, first
 from asv_bench.peers import advance, bag_numbers
 
 VERSION = jax.__version__
+LIBRARY = Library(jnp, jax.nn.sigmoid, jax.lax.stop_gradient)
+_UNROLLS = 1, 4
 
 
 def _jitted(function: Callable[..., Any], *arrays: Any) -> Call:
@@ -152,3 +155,42 @@ def cell_training(_: Any, name: str, sizes: Shape, *arrays: Any) -> Call:
     gradients = jax.jit(lambda w, x, dy: jax.vjp(scan, w, x)[1](dy))
     inputs = jax.tree.map(jnp.array, arrays)
     return lambda: jax.block_until_ready(gradients(*inputs))[1]
+
+
+def scanned(own: Recurrence, unroll: int = 1, checkpoint: bool = False) -> Callable[..., Any]:
+    """From x, the first state and the weights to the outputs and the last state."""
+
+    def run(x: Any, state: Any, weights: Any) -> Any:
+        def step(state: Any, x: Any) -> Any:
+            return own.step(x, state, weights, LIBRARY)[::-1]
+
+        body = jax.checkpoint(step) if checkpoint else step
+        return jax.lax.scan(body, state, x, unroll=unroll)[::-1]
+
+    return run
+
+
+def _in_dtype(dtype: str, function: Callable[..., Any], *arrays: Any) -> Call:
+    precision = functools.partial(jax.enable_x64, dtype == "float64")
+    with precision():
+        compiled, inputs = jax.jit(function), jax.tree.map(jnp.array, arrays)
+
+    def call() -> Any:
+        with precision():
+            return first(jax.block_until_ready(compiled(*inputs))[0])
+
+    return call
+
+
+def recurrence(own: Recurrence, *arrays: Any) -> list[Call]:
+    return [_in_dtype(own.dtype, scanned(own, unroll), *arrays) for unroll in _UNROLLS]
+
+
+def recurrence_training(own: Recurrence, *arrays: Any) -> list[Call]:
+    def gradients(run: Any, x: Any, state: Any, weights: Any, dy: Any) -> Any:
+        return jax.vjp(lambda *given: run(*given)[0], x, state, weights)[1](dy)
+
+    return [
+        _in_dtype(own.dtype, functools.partial(gradients, scanned(own, *way)), *arrays)
+        for way in itertools.product(_UNROLLS, (False, True))
+    ]
