@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy.special import erf, expit
 
 import numbakit as nk
-from numbakit.cells.gradients import training_of
+from numbakit.cells.compiling import program_of
+from numbakit.cells.graph import PRIMITIVES
+from numbakit.cells.passes import inference_of, training_of
 from numbakit.cells.program import LOOP, Form
-from numbakit.cells.scheduling import program_of
 from numbakit.indexmath import MAX, MIN, SET, SUM
 from tests.cells import cells, drawn
 from tests.conftest import peer
@@ -25,38 +27,48 @@ F4, F8 = np.dtype("f4"), np.dtype("f8")
 
 
 def _every_function(x, state, w):
-    unary = np.sqrt, np.exp, np.expm1, np.log, np.log1p, np.abs, lambda x: x**1.5
-    total = sum(function(x) for function in unary) + np.logaddexp(x, w["b"])
+    """But the waves."""
+    unary = np.sqrt, np.exp, np.expm1, np.log, np.log2, np.log1p, np.abs, np.floor, np.rint
+    unary += np.tanh, expit, erf, nk.stop_gradient
+    total = sum(function(x) for function in unary) + np.logaddexp(x, w["b"]) * x ** w["b"]
+    total = np.maximum(np.clip(total, -x, 3) / x, (x < 2) - total)
     return np.where(x == 1, np.minimum(total, x.max(axis=1, keepdims=True)), x <= 2), ()
+
+
+def _every_nest(x, state, w):
+    """Several axes, folds over some of them, lookups, and in its gradient both scatters."""
+    (grid,), at = state, x[:, :2].astype(int)
+    windows = np.lib.stride_tricks.sliding_window_view(grid, 2, axis=1)
+    lines = w["table"][at] * np.take_along_axis(grid, at[:, :, None], axis=1)
+    return windows.max(axis=(1, 3)), (grid * x[:, :, None] + lines.sum(axis=1)[:, None],)
+
+
+def _step_of(layer):
+    return layer._stack.directions[0].step
 
 
 def programs():
     """Those of some layers, forwards and backwards, with their dtypes."""
-    step, shapes, sizes = cells(3, 4)["normed_lstm"]
+    step, shapes, sizes = cells(3, 9)["normed_lstm"]
     layers = [
-        nk.LSTM(3, 4, peepholes=True, cell_clip=1, proj_size=2, dtype=F8),
-        nk.GRU(3, 4, reset_after=False),
+        nk.LSTM(3, 12, peepholes=True, cell_clip=1, proj_size=6, dtype=F8),
+        nk.GRU(3, 9, reset_after=False),
         nk.Recurrent(step, drawn(shapes, np.random.default_rng(0)), 3, sizes),
-        nk.LSTM(3, 4),
+        nk.LSTM(3, 9),
+        nk.Recurrent(_every_nest, {"table": np.ones((3, 4))}, 3, [(3, 4)]),
         nk.Recurrent(_every_function, {"b": np.ones(3)}, 3),
     ]
     return [
         (program_of(recurrence, Form(interleaves=True)), layer.dtype)
         for layer in layers
-        for recurrence in training_of(layer._stack.directions[0].step)[:2]
+        for recurrence in training_of(_step_of(layer))[:2]
     ]
 
 
-def sweep_sources():
-    from numbakit.backends.cuda.sweeps import written_out
+def nest_sources():
+    from numbakit.backends.cuda.nests import written_out
 
-    return {
-        written_out(sweep, dtype)[0]
-        for program, dtype in programs()
-        for stages in program.phases
-        for stage in stages
-        for sweep in (stage.kernel.work if stage.kernel else ())
-    }
+    return {written_out(nest, dtype)[0] for program, dtype in programs() for nest in program.nests}
 
 
 def loop_sources():
@@ -66,7 +78,7 @@ def loop_sources():
     from numbakit.backends.cuda.queues import Card
 
     turns, sources = itertools.count(1), []
-    for n, (program, dtype) in enumerate(programs()[:8]):
+    for n, (program, dtype) in enumerate(programs()[:10]):
         stages = program.phases[LOOP]
         plan = teams.best_plan(stages, 2, dtype.itemsize, Card(132, 200_000, 132))
         gates = [product.result.gates for product in teams.products_of(stages)]
@@ -135,7 +147,7 @@ def variants():
             ("multiply", of("f4"), of("f4"), flat),
         ],
         "draw_mask": [(of("f4"),)],
-        "sweep_kernel": [(source,) for source in sweep_sources()],
+        "nest_kernel": [(source,) for source in nest_sources()],
         "loop_kernel": [(source,) for source in loop_sources()],
     }
 
@@ -165,7 +177,7 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, name
         if "32bit" in name and "64bit" not in name:  # half of a processor's threads then fit
             assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64, name
-        if "float64" not in name or "sweep" not in name:  # one that only copies moves bits
+        if "float64" not in name or "nest" not in name:  # one that only copies moves bits
             assert (".f64" in ptx) == ("float64" in name), name
         if name.startswith("loop"):  # what a member wrote is then seen by the others
             assert re.search(r"red\.release\.gpu[^}]*ld\.acquire\.gpu", ptx), name
@@ -188,13 +200,40 @@ def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
     assert kernel.cached((8, 0)) == (entry, cubin)
 
 
-def test_a_sweep_with_waves(kernels, monkeypatch):
-    """Apart, since NVIDIA's sine keeps a stack frame for very large arguments."""
-    from numbakit.backends.cuda.sweeps import written_out
+def test_those_programs_have_every_primitive_and_kind_of_nest():
+    nests = [nest for program, _ in programs() for nest in program.nests]
+    with_code = {op for op, primitive in PRIMITIVES.items() if primitive.code}
+    assert with_code - {node.op for nest in nests for node in nest.nodes} == {"sin", "cos"}
+    stores = [store for nest in nests for store in nest.stores]
+    assert {store.fold for store in stores} == {"", "sum", "max"}
+    assert {bool(store.target.lookup) for store in stores if store.adds} == {False, True}
+    assert any(access.lookup for nest in nests for access in nest.reads())
+    assert {(True,), (False, False), (True, False)} <= {nest.serial for nest in nests}
+
+
+@pytest.fixture
+def compiled_nests(kernels, monkeypatch):
+    """Gives the binaries of a step that has no weights."""
+    from numbakit.backends.cuda.nests import written_out
 
     gpu = SimpleNamespace(compute_capability=(8, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
-    layer = nk.Recurrent(lambda x, state, w: (np.sin(x) + np.cos(x), ()), {}, 3)
-    ((stage,), _, _) = program_of(layer._stack.directions[0].step.recurrence, Form()).phases
-    source = written_out(stage.kernel.work[0], F4)[0]
-    assert "0 bytes spill stores" in kernels["sweep_kernel"](source).compile((8, 0)).log
+
+    def binaries(step, input_size, dtype=F4):
+        layer = nk.Recurrent(step, {}, input_size)
+        nests = program_of(inference_of(_step_of(layer)), Form()).nests
+        sources = {written_out(nest, dtype)[0] for nest in nests}
+        return [kernels["nest_kernel"](source).compile((8, 0)) for source in sources]
+
+    return binaries
+
+
+def test_a_nest_with_waves(compiled_nests):
+    """Apart, since NVIDIA's sine keeps a stack frame for very large arguments."""
+    (binary,) = compiled_nests(lambda x, state, w: (np.sin(x) + np.cos(x), ()), 3)
+    assert "0 bytes spill stores" in binary.log
+
+
+def test_every_function_in_float64(compiled_nests):
+    binaries = compiled_nests(lambda x, state, w: _every_function(x, state, {"b": x}), 3, F8)
+    assert any("fma.rn.f64" in binary.ptx for binary in binaries)

@@ -13,7 +13,7 @@ from tests.cells import cells, drawn, trained
 pytestmark = pytest.mark.cuda
 
 # (T, B, I, H). Neither fills its tiles, and the larger has several segments to a line.
-SIZES = (3, 5, 2, 5) if devices.IS_SIMULATED else (9, 37, 11, 70)
+SIZES = (3, 5, 2, 9) if devices.IS_SIMULATED else (9, 37, 11, 70)
 
 
 def plans(gpu, monkeypatch, choose):
@@ -94,7 +94,7 @@ def test_launches_do_not_grow_with_the_steps(gpu, launches):
     for steps in (2, 6 if devices.IS_SIMULATED else 800):
         (y, _), pullback = layer.vjp(gpu.to_device(np.ones((steps, 1, 2), "f4")))
         pullback(y)
-        counts.append(sum(name.startswith(("loop", "sweep")) for name in launches))
+        counts.append(sum(name.startswith(("loop", "nest")) for name in launches))
         assert sum(name.startswith("loop") for name in launches) == 12
         launches.clear()
     assert counts[0] == counts[1]
