@@ -1,4 +1,4 @@
-"""A character-level language model: an embedding, then one step with an LSTM and its head."""
+"""A character-level language model, whose one step has an embedding, an LSTM and its head."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ class LanguageModel:
     def __init__(self, symbols: int, width: int, hidden: int, rng: np.random.Generator) -> None:
         lstm = nk.LSTM(width, hidden, rng=rng)
 
-        def step(x: Any, state: Any, w: Any) -> Any:
-            h, state = lstm.step(x, state, w["lstm"])
+        def step(token: Any, state: Any, w: Any) -> Any:
+            h, state = lstm.step(w["embedding"][token.astype(int)], state, w["lstm"])
             logits = h @ w["readout"].T + w["readout_bias"]
             shifted = logits - logits.max(axis=-1, keepdims=True)
             return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)), state
@@ -24,24 +24,21 @@ class LanguageModel:
         embedding = rng.standard_normal((symbols, width), np.float32)
         readout = rng.standard_normal((symbols, hidden), np.float32) / hidden**0.5
         weights = {"lstm": lstm.state_dict(), "readout": readout, "readout_bias": np.zeros(symbols)}
-        self.layer = nk.Recurrent(step, weights, width, lstm.state_sizes)
-        self.weights = {"embedding": embedding, **self.layer.state_dict()}
+        self.layer = nk.Recurrent(step, {"embedding": embedding, **weights}, (), lstm.state_sizes)
+        self.weights = self.layer.state_dict()
 
     def load(self, weights: Weights) -> None:
         self.weights = weights
-        self.layer.load_state_dict({key: w for key, w in weights.items() if key != "embedding"})
+        self.layer.load_state_dict(weights)
 
     def predict(self, tokens: np.ndarray, state: Any = None) -> tuple[np.ndarray, Any]:
         """For each token, the log-probabilities of the next; and the state to go on from."""
-        return self.layer(nk.gather(self.weights["embedding"], tokens), state)
+        return self.layer(tokens, state)
 
     def loss_and_gradients(self, tokens: np.ndarray, targets: np.ndarray) -> tuple[float, Weights]:
-        embedding = self.weights["embedding"]
-        (y, _), pullback = self.layer.vjp(nk.gather(embedding, tokens))
+        (y, _), pullback = self.layer.vjp(tokens)
         dy = nk.scatter_add(np.zeros_like(y), targets, -1 / tokens.size, batch_dims=2)
-        dx, _, gradients = pullback(dy)
-        gradients["embedding"] = nk.gather_grad(dx, tokens, embedding.shape)
-        return surprise(y, targets) / tokens.size, gradients
+        return surprise(y, targets) / tokens.size, pullback(dy)[2]
 
 
 def surprise(log_probabilities: np.ndarray, targets: np.ndarray) -> float:
