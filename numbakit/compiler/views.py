@@ -98,16 +98,16 @@ def arrays_from(site: Site, views: Any, _: Any) -> Any:
     if isinstance(kind, types.Array):
         return _array(site, kind, views)
 
-    def member(number: Any) -> Any:
+    def member(own: Any, number: Any) -> Any:
         view = builder.load(builder.gep(items(site, site.kinds[0], views), [number]))
-        return _array(site, kind.dtype, view)
+        return _array(site, own, view)
 
-    if isinstance(kind, types.UniTuple):
-        return context.make_tuple(builder, kind, [member(WORD(n)) for n in range(len(kind))])
+    if isinstance(kind, types.BaseTuple):
+        return context.make_tuple(builder, kind, [member(k, WORD(n)) for n, k in enumerate(kind)])
     arrays = ListInstance.allocate(context, builder, kind, length(site, views))
     arrays.size = length(site, views)
     with cgutils.for_range(builder, arrays.size) as loop:
-        arrays.inititem(loop.index, member(loop.index), incref=False)
+        arrays.inititem(loop.index, member(kind.dtype, loop.index), incref=False)
     return arrays.value
 
 
