@@ -1,8 +1,11 @@
 """The elementary functions as vector code, against wider arithmetic."""
 
+import itertools
+from fractions import Fraction
+
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import erf, expit, log_expit
 
 import numbakit as nk
 from numbakit.compiler.target import is_arm
@@ -20,6 +23,11 @@ FUNCTIONS = {
     expit: 4,
     np.sin: 4,
     np.cos: 4,
+    np.log2: 2,
+    np.log10: 3,
+    log_expit: 4,
+    np.floor: 0,
+    np.rint: 0,
 }
 functions = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 WIDTH = 37  # whole vectors, and a part of one
@@ -68,6 +76,39 @@ def test_accuracy_of_powers(exponent, dtype, rng):
     assert (errors_in_ulp(lambda x: x**exponent, x) <= allowed).all()
 
 
+def test_accuracy_of_erf(dtype, rng):
+    """SciPy's has no wider form, so in float64 its own error counts too."""
+    x = samples(dtype, rng)
+    x = x[abs(x) > 4 * np.finfo(dtype).tiny]
+    exact = erf(x.astype(float))
+    assert (abs(compiled(erf, x) - exact) / np.spacing(abs(exact).astype(dtype))).max() <= 4
+
+
+def test_logarithms_of_whole_powers_are_whole(dtype):
+    for base, function, most in ((2, np.log2, 120), (10, np.log10, 30)):
+        exponents = np.arange(-most, most)
+        x = np.array([float(Fraction(base) ** int(n)) for n in exponents], dtype)
+        np.testing.assert_array_equal(compiled(function, x), exponents)
+
+
+def test_powers_by_a_value(dtype, rng):
+    layer = nk.Recurrent(lambda x, state, w: (x[:, 0] ** x[:, 1], ()), {}, (2, WIDTH), dtype=dtype)
+    special = [0, 0.5, 1, 2, 2.5, 3, 2.0**70, np.inf, np.nan]
+    pairs = list(itertools.product([*special, *np.negative(special)], repeat=2))
+    exponents = rng.integers(-16, 16, 20_000) / 2
+    pairs = np.concatenate([pairs, np.stack([rng.normal(0, 9, 20_000), exponents], 1)])
+    x = np.resize(pairs, (len(pairs) // WIDTH, WIDTH, 2)).swapaxes(1, 2).astype(dtype)
+    with np.errstate(all="ignore"):
+        ours, exact = layer(x)[0], x[:, 0].astype(np.longdouble) ** x[:, 1]
+        rounded = exact.astype(dtype)
+        allowed = (2 + 3 * abs(np.log(abs(exact)))) * np.spacing(abs(rounded))
+        is_plain = np.isfinite(rounded) & (abs(rounded) > 4 * np.finfo(dtype).tiny)
+        assert (abs(ours - exact) <= allowed)[is_plain].all()
+    np.testing.assert_allclose(ours[~is_plain], rounded[~is_plain], 0, 4 * np.finfo(dtype).tiny)
+    is_number = ~np.isnan(rounded)
+    np.testing.assert_array_equal(np.signbit(ours[is_number]), np.signbit(rounded[is_number]))
+
+
 def test_accuracy_of_softplus(dtype, rng):
     assert errors_in_ulp(lambda x: np.logaddexp(x, 0), samples(dtype, rng)).max() <= 4
 
@@ -76,6 +117,7 @@ def test_accuracy_of_softplus(dtype, rng):
     "function",
     [
         *FUNCTIONS,
+        erf,
         *(lambda x, n=n: x**n for n in (0, 1, 3, -2, 1.5, -0.25)),
         *(lambda x, f=f: f(x, x) for f in (np.logaddexp, np.maximum, np.not_equal)),
         *(lambda x, f=f: f(0.5, x) for f in (np.logaddexp, np.maximum, np.minimum, np.less_equal)),

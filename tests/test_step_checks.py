@@ -5,6 +5,7 @@ import itertools
 import pickle
 import random
 import secrets
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -42,11 +43,37 @@ def layer_of(function, dtype="f4", weights=WEIGHTS):
         lambda x, w: np.log(-1 - x * x) + RNG.random(),
         lambda x, w: x + np.sin(next(COUNT)),
         lambda x, w: x * (next(COUNT) % 2),
+        lambda x, w: w["m"][x.astype(int)] * (RNG.random(4) > 0.5),
+        lambda x, w: w["m"][x.argmax(1) - RNG.integers(4)],
+        lambda x, w: w["m"][x] + RNG.random(),  # NumPy takes no such index
+        lambda x, w: w["m"][x.astype(int) + 100] + RNG.random(),
+        lambda x, w: np.linalg.cholesky(x.reshape(-1, 2, 2) - 1e9) * RNG.random(),
+        lambda x, w: np.tile(x, 10**6 * 2) + RNG.random(),
     ],
 )
 def test_noise_and_counters_are_refused(function, dtype):
     with pytest.raises(TypeError, match=r"the step '<lambda>' gives other results.*as an input"):
         layer_of(function, dtype)
+
+
+def test_the_batch_size_is_found_beside_a_lookup():
+    with pytest.raises(TypeError, match="depends on the batch size"):
+        layer_of(lambda x, w: w["m"][x[:, 0].astype(int)] / len(range(x.shape[0])))
+
+
+def delayed(x, state, w):
+    return state[0][:, 0], (np.concatenate([state[0][:, 1:], np.tanh(x)[:, None]], axis=1),)
+
+
+@pytest.mark.parametrize("size", [10**5, 10**6, 2**24])
+def test_a_large_state_is_checked_in_little_memory(size):
+    tracemalloc.start()
+    try:
+        layer = pickle.loads(pickle.dumps(nk.Recurrent(delayed, {}, (), (size,))))
+        assert tracemalloc.get_traced_memory()[1] < 200e6
+    finally:
+        tracemalloc.stop()
+    assert layer.state_sizes == (size,)
 
 
 def test_noise_in_the_state_alone_is_refused():
@@ -147,6 +174,24 @@ FLOAT32_MATRIX = WEIGHTS["m"].astype("f4")
         lambda x, w: 1.0 * (softmax(x @ WEIGHTS["m"]).sum(axis=-1, keepdims=True) == 1),
         lambda x, w: 1.0 * (x > np.float64(0.1)) + (x == np.full(4, 0.3)),
         lambda x, w: np.concatenate([x, x], axis=-1) @ np.concatenate([w["m"], -w["m"]]) > 0,
+        lambda x, w: np.clip((1 / x).astype(int), -5, 5) + np.exp(x).astype(np.int32),
+        lambda x, w: w["v"][np.clip(np.log(x).astype(int), 0, 3)],
+        lambda x, w: w["m"][(x * x * 1e4).astype(int) ** 2 % 4],
+        lambda x, w: (x.astype(np.uint8) + 7) ^ 3,
+        lambda x, w: w["m"][softmax(x @ WEIGHTS["m"] * 1e-3).argmax(-1)],
+        lambda x, w: (
+            np.floor(x / 0.1) + np.rint(np.log10(x)) + np.sign(x * 3 / 3 - x) + x ** x[:, :1]
+        ),
+        lambda x, w: (
+            np.linalg.inv(x.reshape(-1, 2, 2))
+            + np.linalg.solve(x.reshape(-1, 2, 2), w["v"][:2])[:, None]
+        ),
+        lambda x, w: np.stack(np.linalg.slogdet(x[:, :, None] * x[:, None] + 1e-6 * np.eye(4)), 1),
+        lambda x, w: np.linalg.det(x[:, :, None] * x[:, None] + w["m"]),
+        lambda x, w: np.linalg.cholesky(x[:, :, None] * x[:, None] + np.eye(4)),
+        lambda x, w: (
+            np.logaddexp.reduce(np.log(x * x), -1) + x.std(1) + np.linalg.norm(x**5, axis=1)
+        ),
         lambda x, w: np.exp(x > 0) * x + np.tanh((x > 0) @ FLOAT32_MATRIX),
     ],
 )
@@ -273,7 +318,8 @@ WRITTEN = (
 def test_the_made_up_rows_are_those_that_pickles_were_written_with(monkeypatch):
     layer = nk.Recurrent(bounded, {"m": np.ones((200, 2))}, 200, (2,))
     spread, plain = (np.array(text.split(), float).reshape(-1, 2) for text in WRITTEN)
-    answers = {"numbers": [-2.5, 2.5], "summaries": [None, spread, plain]}
+    first = layer.__getstate__()["answers"]["summaries"][0]
+    answers = {"numbers": [-2.5, 2.5], "rows": 23, "summaries": [first, spread, plain]}
     state = layer.__getstate__() | {"answers": answers}
     monkeypatch.setattr(nk.Recurrent, "__getstate__", lambda _: state)
     assert repr(pickle.loads(pickle.dumps(layer))) == repr(layer)

@@ -2,9 +2,11 @@
 
 import math
 import traceback
+import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.special
 
 import numbakit as nk
 from numbakit.cells.compiling import program_of
@@ -112,7 +114,18 @@ def adds_to_an_array(x, w):
         (lambda x, w: np.asarray(x), "np.asarray"),
         (lambda x, w: x * 1j, "real numbers"),
         (changes_a_weight, "in place"),
-        (adds_to_an_array, "add with out="),
+        (adds_to_an_array, r"add with out=; write a = a \+ b"),
+        (lambda x, w: np.outer(x, x), r"outer .* write a\[\.\.\., :, None\]"),
+        (lambda x, w: np.trace(x), "batch's axis.*in numpy.trace"),
+        (lambda x, w: np.expand_dims(x, 0), "in numpy.expand_dims"),
+        (lambda x, w: np.einsum("bi,ci->bc", x, x), "einsum of the shapes"),
+        (lambda x, w: x[np.arange(x.shape[0]), x.argmax(1)], "nk.gather.*batch_dims=1"),
+        (lambda x, w: x[:, x.argmax(1)], "nk.gather.*batch_dims=1"),
+        (lambda x, w: nk.gather(x, x.argmax(1)), "nk.gather.*batch_dims=1"),
+        (lambda x, w: np.eye(4)[x.argmax(1)], r"nk.gather\(array, index\)"),
+        (lambda x, w: x.argmax(1) << 1, "a shift"),
+        (lambda x, w: nk.tile(x, (1, 2), out=x), "nk.tile with out="),
+        (lambda x, w: np.pad(x, [(0, 0), (1, 1)], constant_values=w["s"]), "np.concatenate"),
     ],
 )
 def test_refusals_name_the_operation_and_show_the_line(function, message):
@@ -160,6 +173,54 @@ def test_bad_arguments(changes, error, message):
     good = {"step": lambda x, state, w: (x, state), "weights": {}, "input_size": 2}
     with pytest.raises(error, match=message):
         nk.Recurrent(**good | {"state_sizes": (3,)} | changes)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_the_advice_for_scipy_works(name, rng):
+    function, x = getattr(scipy.special, name), 300 * rng.standard_normal((5, 4))
+    with pytest.raises(TypeError, match=f"cannot use scipy.special.{name}; write ") as caught:
+        layer_of(lambda x, w: function(x, axis=-1))
+    advice = str(caught.value).partition("; write ")[2]
+    y, _ = layer_of(lambda x, w: eval(advice, {"np": np, "v": x}))(x)
+    np.testing.assert_allclose(y, function(x, axis=-1), 1e-12, 1e-12)
+
+
+OPERATIONS, ITEMS, SHARED = "20,000", "16,777,216", "268,435,456"
+
+
+@pytest.mark.parametrize(
+    ("function", "count", "limit"),
+    [
+        (lambda x, w: np.split(x, 10**8, axis=1), "100,000,001", OPERATIONS),
+        (lambda x, w: np.split(x, range(10**8), axis=1), "100,000,001", OPERATIONS),
+        (lambda x, w: nk.split(x, 10**8, axis=1), "100,000,001", OPERATIONS),
+        (lambda x, w: np.unstack(np.tile(x, 10**6), axis=1), "4,000,002", OPERATIONS),
+        (lambda x, w: sum(np.tile(w["v"], 10**6)), "4,000,002", OPERATIONS),
+        (lambda x, w: np.tile(x, 10**9), "4,000,000,000", ITEMS),
+        (lambda x, w: np.repeat(x, [10**8] * 4, axis=1), "400,000,000", ITEMS),
+        (lambda x, w: np.pad(x, [(0, 0), (0, 10**8)], "edge"), "100,000,004", ITEMS),
+        (lambda x, w: np.tile(w["v"], 10**8), "400,000,000", SHARED),
+        (lambda x, w: np.diag(np.tile(w["v"], 10**4)), "1,600,000,000", SHARED),
+        (lambda x, w: x.take(np.broadcast_to(0, 10**9), 1), "1,000,000,000", SHARED),
+        ({"input_size": (10**5, 10**5)}, "10,000,000,000", ITEMS),
+        ({"state_sizes": {"h": 2**24 + 1}}, "16,777,217", ITEMS),
+        ({"input_size": dict.fromkeys(range(200), 1)}, "200", "128"),
+        ({"weights": {"table": np.broadcast_to(0.0, (2**24 + 1, 64))}}, "16,777,217", ITEMS),
+    ],
+)
+def test_a_limit_is_met_before_any_large_array(function, count, limit):
+    def step(x, state, w):
+        return w["table"][x] if w else None, state
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f" {count} .*the limit is {limit}$"):  # noqa: PT012
+            if callable(function):
+                layer_of(function)
+            nk.Recurrent(step, **{"weights": {}, "input_size": ()} | function)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_value_from_another_step_is_refused():

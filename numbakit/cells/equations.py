@@ -16,7 +16,7 @@ State = tuple[Any, ...]
 def sigmoid(v: Any) -> Any:
     """SciPy's `expit`, which tracing then need not import."""
     if isinstance(v, Value):
-        return v.trace.result(pointwise("sigmoid", v.node))
+        return v.owner.result(pointwise("sigmoid", v.node))
     return PRIMITIVES["sigmoid"].on_arrays(None, v)
 
 

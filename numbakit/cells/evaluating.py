@@ -14,14 +14,15 @@ def evaluated(
     rows: Sequence[np.ndarray],
     weights: Sequence[np.ndarray],
     rounded: Callable[[Any], np.ndarray],
+    results: Sequence[Node],
 ) -> list[np.ndarray]:
-    """The outputs and the next state, from `rows`: the inputs and the state.
+    """The values of some of its nodes, from `rows`: the inputs and the state.
 
     Each operand and each result goes through `rounded`, which so decides the dtype. It does so at
     every use, since one node may stand for two values that NumPy rounds differently.
     """
     given = dict(zip([*step.inputs, *step.state, *step.weights], [*rows, *weights], strict=True))
-    results = [*step.outputs, *step.next_state]
+    given |= dict.fromkeys(step.fault_state, np.zeros(()))
     values: dict[Node, np.ndarray] = {}
     for node in ordered(results):
         args = [values[arg] for arg in node.args]
@@ -33,9 +34,3 @@ def evaluated(
             )
         values[node] = np.broadcast_to(value, rows[0].shape[: node.has_rows] + node.shape)
     return [rounded(values[node]) for node in results]
-
-
-def numbers_in(step: Step) -> set[float]:
-    """Its scalar constants."""
-    nodes = ordered([*step.outputs, *step.next_state])
-    return {node.settings[0] for node in nodes if node.op == "number"}

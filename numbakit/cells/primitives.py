@@ -211,6 +211,7 @@ PRIMITIVES.update(
     expm1=_scaling(np.expm1, lambda g, y, x: (g * pointwise("exp", x),)),
     log=_scaling(np.log, lambda g, y, x: (g / x,)),
     log2=_scaling(np.log2, lambda g, y, x: (g / x * (1 / math.log(2)),)),
+    log10=_scaling(np.log10, lambda g, y, x: (g / x * (1 / math.log(10)),)),
     log1p=_scaling(np.log1p, lambda g, y, x: (g / (1 + x),)),
     logaddexp=_scaling(np.logaddexp, _logaddexp_gradient, _logaddexp_code, 2 * FUNCTION_COST),
     tanh=_scaling(np.tanh, lambda g, y, x: (g * (1 - y * y),)),

@@ -18,6 +18,7 @@ from numbakit.cells.graph import Node
 from numbakit.cells.maps import IndexMap, Shape
 
 MOST_OPERATIONS, MOST_ITEMS = 20_000, 1 << 24
+MOST_SHARED_ITEMS = 1 << 28  # in a value without rows, unless its weights have more
 ROWS_ADVICE = "each row is computed by itself, so pass what differs among rows as an input"
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.int64)
 
@@ -31,7 +32,8 @@ _ADVICE = {
     "log_softmax": f"write v - {_LOG_SUM.format(', keepdims=True')}",
 }
 _CONVERSION_ADVICE = (
-    "join values with np.stack, and index a constant array by a value with nk.gather(array, index)"
+    "join values with np.stack, make an array to write into with np.zeros_like(v), and index a "
+    "constant array by a value with nk.gather(array, index)"
 )
 _METHODS = {
     *("all", "any", "argmax", "argmin", "clip", "copy", "diagonal", "dot", "max", "mean", "min"),
@@ -40,11 +42,23 @@ _METHODS = {
 
 
 def refuse(operation: str, advice: str = "") -> NoReturn:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (name := frame.f_code.co_name) in _ADVICE and "scipy" in frame.f_code.co_filename:
+            operation, advice = f"scipy.special.{name}", _ADVICE[name]
     raise TypeError(f"a step function cannot use {operation}{advice and '; '}{advice}")
 
 
 def refuse_across_rows(operation: str) -> NoReturn:
     refuse(operation, "rows never mix, so B must stay the first axis, and whole")
+
+
+def check_size(size: int, has_rows: bool, weight_items: int = 0) -> None:
+    """A spelling calls this before it makes a table of positions."""
+    if size > (most := MOST_ITEMS if has_rows else max(MOST_SHARED_ITEMS, weight_items)):
+        raise ValueError(
+            f"step is too large: a value has {size:,} items{' in a row' * has_rows}, and the limit "
+            f"is {most:,}"
+        )
 
 
 def _refusal(operation: str, advice: str = "") -> Callable[..., NoReturn]:
@@ -94,31 +108,33 @@ class Trace:
         self.checks: dict[Check, None] = {}
         self.largest: dict[Node, float] = {}  # bounds on the sizes of integers
 
-    def count(self, operations: int) -> None:
-        self._operations += operations
-        if self._operations > MOST_OPERATIONS:
+    def check_room(self, operations: int) -> None:
+        if (count := self._operations + operations) > MOST_OPERATIONS:
             raise ValueError(
-                f"step is too large: it has {self._operations:,} operations or more, and the limit "
-                f"is {MOST_OPERATIONS:,}"
+                f"step is too large: it has {count:,} operations or more, and the limit is "
+                f"{MOST_OPERATIONS:,}"
             )
+
+    def count(self, operations: int) -> None:
+        self.check_room(operations)
+        self._operations += operations
 
     def result(self, node: Node, dtype: np.dtype | None = None) -> "Value":
         self.count(1)
-        if node.has_rows and node.size > MOST_ITEMS:
-            raise ValueError(
-                f"step is too large: a value has {node.size:,} items in a row, and the limit is "
-                f"{MOST_ITEMS:,}"
-            )
+        if node.size > MOST_ITEMS:
+            weights = (each.size for each in graph.ordered([node]) if each.op == "weight")
+            check_size(node.size, node.has_rows, sum(weights))
         return Value(self, node, dtype)
 
     def value_of(self, operand: Any) -> "Value":
         if isinstance(operand, Value):
-            if operand.trace is not self:
+            if operand.owner is not self:
                 refuse("a value that is left over from another step function")
             return operand
         array = np.asarray(operand)
         if array.dtype.kind not in "fiub":
             refuse(f"{operand!r:.80} as a constant", "it must hold real numbers")
+        check_size(array.size, False)
         with np.errstate(all="ignore"):
             return Value(self, graph.constant(self._cast(array)), array.dtype)
 
@@ -134,8 +150,13 @@ class Trace:
         known = _parameters(SPELLINGS[key]) if options else ()
         for option in () if "options" in known else options.keys() - known:
             if options.pop(option) is not None:
-                refuse(f"{name} with {option}=")
-        return SPELLINGS[key](self, *args, **options)
+                refuse(f"{name} with {option}=", "write a = a + b, not a += b" * (option == "out"))
+        try:
+            return SPELLINGS[key](self, *args, **options)
+        except TypeError as error:  # which may come from a function that spells this one
+            if type(error) is TypeError and name.rpartition(".")[2] not in str(error):
+                error.args = (f"{error} (in {name})",)
+            raise
 
 
 @functools.cache
@@ -148,15 +169,8 @@ def _operators(ufunc: Any) -> tuple[Any, Any, Any]:
     return (
         lambda a, b: ufunc(a, b),
         lambda a, b: ufunc(b, a),
-        lambda a, b: SPELLINGS["assign"](a.trace, a, ufunc(a, b), "same_kind"),
+        lambda a, b: SPELLINGS["assign"](a.owner, a, ufunc(a, b), "same_kind"),
     )
-
-
-def _refuse_conversion(*_: Any, **__: Any) -> NoReturn:
-    for frame, _line in reversed(list(traceback.walk_stack(None))):
-        if (name := frame.f_code.co_name) in _ADVICE and "scipy" in frame.f_code.co_filename:
-            refuse(f"scipy.special.{name}", _ADVICE[name])
-    refuse("np.asarray, or a function that calls it, on a value", _CONVERSION_ADVICE)
 
 
 class Value:
@@ -168,7 +182,7 @@ class Value:
     _numbakit_kind = "traced"
 
     def __init__(self, trace: Trace, node: Node, dtype: np.dtype | None = None) -> None:
-        self.trace = self.backend = trace
+        self.owner = self.backend = trace
         self.dtype = trace.dtype if dtype is None or dtype.kind == "f" else dtype
         self._node, self.has_rows = node, node.has_rows
         self.view_of: tuple[Value, IndexMap] | None = None
@@ -186,7 +200,7 @@ class Value:
         self._node = node
 
     def like(self, node: Node) -> "Value":
-        return self.trace.result(node, self.dtype)
+        return self.owner.result(node, self.dtype)
 
     def viewed(self, at: IndexMap) -> "Value":
         view = self.like(graph.viewed(self.node, at))
@@ -216,11 +230,11 @@ class Value:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-        return self.trace.apply(name, name, (ufunc, *operands), options)
+        return self.owner.apply(name, name, (ufunc, *operands), options)
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}"
-        return self.trace.apply(function, name, args, dict(kwargs))
+        return self.owner.apply(function, name, args, dict(kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -232,7 +246,7 @@ class Value:
     T, mT = property(np.transpose), property(np.matrix_transpose)
 
     def astype(self, dtype: Any, copy: bool = True) -> "Value":
-        return SPELLINGS[np.astype](self.trace, self, dtype, copy=copy)
+        return SPELLINGS[np.astype](self.owner, self, dtype, copy=copy)
 
     def flatten(self) -> Any:
         return np.copy(np.ravel(self))
@@ -244,10 +258,10 @@ class Value:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def __getitem__(self, key: Any) -> "Value":
-        return SPELLINGS["index"](self.trace, self, key)
+        return SPELLINGS["index"](self.owner, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        SPELLINGS["assign at"](self.trace, self, key, value)
+        SPELLINGS["assign at"](self.owner, self, key, value)
 
     def __len__(self) -> int:
         if self.has_rows:
@@ -259,6 +273,7 @@ class Value:
             refuse(
                 "a loop over the rows of the batch", "for the columns, use np.unstack(x, axis=1)"
             )
+        self.owner.check_room(len(self))
         return map(self.__getitem__, range(len(self)))
 
     __add__, __radd__, __iadd__ = _operators(np.add)
@@ -281,8 +296,10 @@ class Value:
     __invert__ = functools.partialmethod(lambda value: np.invert(value))
     __bool__ = _refusal("a value as the condition of an if", "choose with np.where")
     __float__ = __int__ = _refusal("a value as a Python number, as math's functions do")
-    __index__ = _refusal("a value as a Python integer", _CONVERSION_ADVICE)
-    __array__ = _refuse_conversion
+    __index__ = _refusal("a value as a Python integer", "to index by a value, use nk.gather")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal("a shift", "use * or //")
+    __array__ = _refusal("np.asarray, or a function that calls it, on a value", _CONVERSION_ADVICE)
+    __copy__ = __deepcopy__ = functools.partialmethod(lambda value, *_: np.copy(value))
 
 
 def shapes_of(values: Iterable[Value]) -> str:

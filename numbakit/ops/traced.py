@@ -74,7 +74,7 @@ def split(x: Any, num: Any, axis: int, sizes: Any, copy: Any) -> Any:
     if x.has_rows and axis in (0, -x.ndim):
         refuse_across_rows(f"nk.split over axis={axis}")
     if sizes is None:
-        x.trace.count(as_int(num, "num"))
+        x.owner.check_room(as_int(num, "num"))
         cuts = plan_equal_cuts(_sizes(x), axis, as_int(num, "num"))
     else:
         cuts = plan_cuts(_sizes(x), axis, as_ints(sizes, "sizes"))

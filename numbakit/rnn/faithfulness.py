@@ -6,12 +6,11 @@ see what the step does with B once NumPy has made that an integer.
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from numbakit.cells.evaluating import numbers_in
 from numbakit.cells.recurrence import Step
 from numbakit.cells.standins import ROWS_ADVICE
 from numbakit.rnn.probes import Arrays, Probe, Probes
@@ -40,8 +39,10 @@ Run = Callable[[Probe], Any]
 def check_step(name: str, step: Any, trace: Callable[[], Step], probes: Probes) -> None:
     """Raise a `TypeError` unless the graph computes what `step` does."""
     run, is_checked = functools.partial(_run, step), False
-    *others, plainest = probes.drawn(_numbers(probes))
-    for probe in (plainest, *others):
+    drawn = probes.drawn(probes.numbers(), probes.most_rows())
+    for probe in map(probes.in_domain, drawn[-1:] + drawn[:-1]):  # the plainest first
+        if not len(probe.rows[0]):
+            continue
         if isinstance(found := run(probe), Exception):
             # A row outside the step's domain would fail by itself too.
             alone, repeated = run(probe.taken([0])), run(probe.taken([0] * len(probe.rows[0])))
@@ -51,7 +52,7 @@ def check_step(name: str, step: Any, trace: Callable[[], Step], probes: Probes) 
             raise TypeError(f"the step {name!r} {fault}")
         else:
             is_checked |= all(np.isfinite(each).any() for each in found)
-    if not is_checked and trace() != probes.step:
+    if not is_checked and any(trace() != probes.step for _ in _repeats(_MOST_REPEATS)):
         raise TypeError(f"the step {name!r} {_VARIES}")
 
 
@@ -67,7 +68,7 @@ def _run(step: Any, probe: Probe) -> Arrays | Exception:
 
 def _fault(run: Run, trace: Callable[[], Step], probes: Probes, probe: Probe, found: Arrays) -> str:
     """What is wrong with a step that gave `found` for this probe, if anything."""
-    traced = probes.results(probe, probes.dtype) or found
+    traced = probes.results(probe, probes.dtype)
     error = _ROUNDING_ULPS * float(np.finfo(probes.dtype).eps)
 
     def wrong_rows(probe: Probe, results: Any, error: float) -> Any:
@@ -100,13 +101,19 @@ def _fault(run: Run, trace: Callable[[], Step], probes: Probes, probe: Probe, fo
 
 def _other_results(run: Run, probe: Probe, first: Arrays) -> Any:
     """The first that differ when the step is run again. Only the smallest probe is run often."""
-    deadline = time.thread_time() + _REPEAT_SECONDS
-    for count in range(_MOST_REPEATS if len(probe.rows[0]) < 8 else 1):
+    for _ in _repeats(_MOST_REPEATS if len(probe.rows[0]) < 8 else 1):
         if isinstance(again := run(probe), Exception) or not _same(again, first):
             return again
-        if count >= _FEWEST_REPEATS and time.thread_time() > deadline:
-            break
     return None
+
+
+def _repeats(most: int) -> Iterator[int]:
+    """Fewer if they are slow."""
+    start = time.thread_time()
+    for count in range(most):
+        yield count
+        if time.thread_time() - start > _REPEAT_SECONDS * (1 if count >= _FEWEST_REPEATS else 10):
+            break
 
 
 def _finite_columns(results: Arrays) -> np.ndarray:
@@ -127,10 +134,6 @@ def _side_by_side(results: Arrays) -> np.ndarray:
     return np.hstack([each.reshape(len(each), -1) for each in results], dtype=np.float64)
 
 
-def _numbers(probes: Probes) -> list[float]:
-    return sorted(filter(np.isfinite, numbers_in(probes.step)))
-
-
 def _summary(results: Arrays) -> np.ndarray:
     """One number for each row of each result. Large items do not drown the others in it."""
     columns = []
@@ -143,17 +146,18 @@ def _summary(results: Arrays) -> np.ndarray:
 @np.errstate(all="ignore")
 def answers(probes: Probes) -> dict[str, Any]:
     """For a pickle: what the graph computes, which says nothing of how it is encoded."""
-    numbers = _numbers(probes)
-    results = (probes.results(probe, np.float64) for probe in probes.drawn(numbers))
-    return {"numbers": numbers, "summaries": [each and _summary(each) for each in results]}
+    numbers, rows = probes.numbers(), probes.most_rows()
+    results = (probes.results(probe, np.float64) for probe in probes.drawn(numbers, rows))
+    return {"numbers": numbers, "rows": rows, "summaries": list(map(_summary, results))}
 
 
 @np.errstate(all="ignore")
 def gives(pickled: dict[str, Any], probes: Probes) -> bool:
     """Whether the graph gives these `answers`."""
-    pairs = zip(probes.drawn(pickled["numbers"]), pickled["summaries"], strict=True)
+    pairs = zip(
+        probes.drawn(pickled["numbers"], pickled["rows"]), pickled["summaries"], strict=True
+    )
     return not any(
         len(probes.unexplained(probe, summary, _DRIFT[probes.dtype.name], _summary))
         for probe, summary in pairs
-        if summary is not None
     )

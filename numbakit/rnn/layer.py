@@ -109,7 +109,8 @@ class Layer:
         Parameters
         ----------
         x : array, (B, I)
-        state : tuple of arrays
+            For a `Recurrent`, as its own step takes it.
+        state : tuple or dict of arrays
             One (B, n) for each of `state_sizes`: for an LSTM, ``(h0, c0, h1, c1, ...)``.
         w : mapping
             The weights to use, under the keys of `state_dict`.
@@ -120,9 +121,8 @@ class Layer:
         """
         self._check_forwards("take one step")
         kind = type(sizes := self.state_sizes)
-        if not isinstance(state, Mapping if kind is dict else tuple | list) or len(state) != len(
-            sizes
-        ):
+        is_of_kind = isinstance(state, Mapping if kind is dict else tuple | list)
+        if not is_of_kind or len(state) != len(sizes):
             wanted = f"a {kind.__name__} of arrays with the sizes {sizes}"
             raise TypeError(f"state must be {wanted}, not {state!r:.200}")
         return self._step(x, kind(state), w)
@@ -225,17 +225,19 @@ class Layer:
         ----------
         x : array_like
             (T, B, I), or (B, T, I) with `batch_first`, or (T, I) for one sequence. Real numbers,
-            which are cast to the layer's dtype.
+            which are cast to the layer's dtype. A `Recurrent` has the shape of a row in place of I,
+            and a dict of such arrays if its `input_size` is a dict.
         state : optional
             The initial state, each array (L * D, B, H), or (L * D, H) for one sequence. Those of a
-            `Recurrent` lack the first axis. None stands for zeros.
+            `Recurrent` are (B, *shape), in a tuple or a dict. None, or a missing key, is zeros.
         lengths : array_like of int, (B,), optional
             How many steps each row has, in any order. Later steps are never read, and give zeros.
 
         Returns
         -------
         y : array
-            The last layer's outputs, laid out like `x`, with the directions side by side.
+            The last layer's outputs, laid out like `x`, with the directions side by side. A dict or
+            None, if a `Recurrent`'s step returns that.
         state
             The state after each row's last step.
         """
@@ -270,9 +272,9 @@ class Layer:
             As from calling the layer.
         pullback : callable
             ``pullback(dy, dstate=None)`` takes the gradients of `y` and of the final state, with
-            None for zeros. It returns those of `x`, of the initial state and of the weights, the
-            last under the keys of `state_dict`. It may be called again, and later changes to the
-            weights, `x`, `state` or `y` do not affect it.
+            None or a missing key for zeros. It returns those of `x`, of the initial state and of
+            the weights, the last under the keys of `state_dict`. It may be called again, and later
+            changes to the weights, `x`, `state` or `y` do not affect it.
         """
         stack, options = self._stack, self._stack.options
         if stack.is_quantized:

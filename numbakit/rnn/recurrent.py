@@ -145,8 +145,8 @@ class Recurrent(Layer):
     step : callable
         ``step(x, state, w)`` returns the output and the next state. Each of their arrays has
         an axis for the batch, B, and then the shape of a row. The output is one array, a dict of
-        them, or None. It runs only now: on stand-ins for the arrays,
-        and then on made-up rows as a check. :doc:`/steps` lists what it may do.
+        them, or None. It runs only now: on stand-ins for the arrays, and then on made-up rows as
+        a check. :doc:`/steps` lists what it may do.
     weights : mapping
         The arrays that `step` gets as `w`, which may nest. `state_dict` and the gradients have
         their keys joined by dots.
@@ -162,11 +162,12 @@ class Recurrent(Layer):
     TypeError
         If `step` does what cannot be compiled, such as drawing noise.
     ValueError
-        If its shapes do not fit, or it has over 20,000 operations.
+        If its shapes do not fit, it has over 20,000 operations, or a value is too large.
 
     Notes
     -----
-    The state has no axis for layers. The layer pickles if `step` does.
+    The state has no axis for layers. A bad index in a lookup is an `IndexError` from the call.
+    The layer pickles if `step` does.
     Unpickling is a `ValueError` if `step`, or a constant that it reads, has changed since.
     """
 
@@ -193,6 +194,7 @@ class Recurrent(Layer):
         masks = tuple(key for key, w in arrays.items() if w.dtype.kind == "b")
         given: tuple[Any, ...] = input_size, state_sizes, batch_first, reverse, dtype, engine
         options = replace(_StepOptions(step, tree, shapes, *given), masks=masks)
+        _ = options.steps  # a step is refused before its weights are copied
         self._set_up(backend_of(*flat.values()), options, flat)
         faithfulness.check_step(
             options.name, options.step_on, lambda: options.traced()[0], self._probes()

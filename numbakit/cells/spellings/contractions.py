@@ -101,7 +101,7 @@ def _einsum(name: str, values: list[Value], labels: list[Labels], result: Labels
             total, term, [*result, *itertools.chain(*(t.labels for t in terms[n:]))]
         )
     dtype = np.result_type(*(value.dtype for value in values))
-    return arithmetic_result(values[0].trace, total.summed_to(result).along(result, sizes), dtype)
+    return arithmetic_result(values[0].owner, total.summed_to(result).along(result, sizes), dtype)
 
 
 @spells(np.einsum)
@@ -158,4 +158,7 @@ def _dot(trace: Trace, a: Any, b: Any) -> Any:
 
 @spells(np.outer)
 def _outer(trace: Trace, a: Any, b: Any) -> Any:
-    return trace.value_of(a).reshape(-1, 1) * trace.value_of(b).reshape(1, -1)
+    a, b = map(trace.value_of, (a, b))
+    if a.has_rows or b.has_rows:
+        refuse("outer across the batch's axis", "write a[..., :, None] * b[..., None, :]")
+    return a.reshape(-1, 1) * b.reshape(1, -1)

@@ -14,12 +14,14 @@ from numbakit.cells.graph import (
     Kind,
     Node,
     broadcast_together,
+    folded,
     ordered,
     pointwise,
+    reshaped,
     where,
 )
 from numbakit.cells.primitives import power
-from numbakit.cells.standins import Trace, Value, as_rows, refuse, shapes_of, spells
+from numbakit.cells.standins import INTEGER, Trace, Value, as_rows, refuse, shapes_of, spells
 
 
 def lined_up(values: Sequence[Value]) -> list[Node]:
@@ -57,14 +59,17 @@ def arithmetic_result(trace: Trace, node: Node, dtype: np.dtype) -> Value:
     if dtype.kind == "b":
         return trace.result(node > 0, dtype)
     if dtype.kind in "iu":
-        exact, info = 2 ** (np.finfo(trace.dtype).nmant + 1), np.iinfo(dtype)
+        exact, info = 2 ** _exact_bits(trace), np.iinfo(dtype)
         low, high = max(info.min, 1 - exact), min(info.max, exact - 1)
         if _largest(trace, node) > high or low == 0:
             message = f"the step computed {{}} as an {dtype}, which must be in [{low}, {high}]"
-            trace.checks[
-                Check((node >= low) * (node <= high), node, Fault(OverflowError, message))
-            ] = None
+            check = Check((node >= low) * (node <= high), node, Fault(OverflowError, message))
+            trace.checks[check] = None
     return trace.result(node, dtype)
+
+
+def _exact_bits(trace: Trace) -> int:
+    return np.finfo(trace.dtype).nmant + 1
 
 
 def _largest(trace: Trace, root: Node) -> float:
@@ -135,7 +140,6 @@ _UFUNCS: dict[str, Callable[..., Node]] = {
     "positive": lambda x: x,
     "square": lambda x: x * x,
     "power": _power,
-    "log10": lambda x: pointwise("log2", x) * math.log10(2),
     "expit": functools.partial(pointwise, "sigmoid"),
     "log_expit": lambda x: -pointwise("logaddexp", -x, 0),
     "floor_divide": _quotient,
@@ -145,21 +149,58 @@ _ON_BOOLS = {f"bitwise_{op}": f"logical_{op}" for op in ("and", "or", "xor")} | 
     "invert": "logical_not"
 }
 _ARITHMETIC = {"add", "subtract", "multiply", "square", "power", "negative"}
+_DIVISIONS = {"floor_divide", "remainder"}
+
+
+def _bitwise(trace: Trace, logical: Callable[..., Node], nodes: list[Node]) -> Node:
+    """On the bits of two's complement, which lie along one more axis."""
+    count, nodes = _exact_bits(trace), broadcast_together(*nodes)
+    powers = trace.value_of([*2.0 ** np.arange(count), -(2.0**count)]).node
+    shifted = [_floor(reshaped(n, (*n.shape, 1)) / pointwise("absolute", powers)) for n in nodes]
+    bits = logical(*(each - 2 * _floor(each * 0.5) for each in shifted))
+    return reshaped(folded("sum", bits * powers, [len(nodes[0].shape)]), nodes[0].shape)
+
+
+def _whole_power(base: Node, exponent: Node) -> Node:
+    """By squaring, which is exact. After 6 bits, a base is 0, 1 or too large."""
+    result: Any = 1
+    for _ in range(6):
+        half = _floor(exponent * 0.5)
+        result = where(exponent - 2 * half, result * base, result)
+        base, exponent = base * base, half
+    return where(exponent, result * base, result)
+
+
+def _on_integers(trace: Trace, name: str, nodes: list[Node], dtype: np.dtype) -> Value:
+    if name == "invert":
+        return arithmetic_result(trace, int(~dtype.type(0)) - nodes[0], dtype)
+    if name in _ON_BOOLS or name in _DIVISIONS:  # these need the last bits
+        for node in nodes[: 1 if name in _DIVISIONS else 2]:
+            arithmetic_result(trace, node, INTEGER)
+    if name in _ON_BOOLS:
+        return trace.result(_bitwise(trace, _UFUNCS[_ON_BOOLS[name]], nodes), dtype)
+    is_by_a_value = name == "power" and nodes[1].op != "number"
+    node = (_whole_power if is_by_a_value else _UFUNCS[name])(*nodes)
+    if name in ("multiply", "negative"):
+        node = node + 0  # an integer has no negative zero
+    # As in `scores - mask * 10**9`, whose factor was never exact.
+    numbers = (abs(each.settings[0]) for each in nodes if each.op == "number")
+    is_scaled = name == "multiply" and max(numbers, default=0) > 2 ** _exact_bits(trace)
+    if name in _ARITHMETIC and not is_scaled:
+        return arithmetic_result(trace, node, dtype)
+    return trace.result(node, dtype)
 
 
 @spells(*_UFUNCS, *_ON_BOOLS)
 def _ufunc(trace: Trace, ufunc: Any, *operands: Any) -> Value:
     name, nodes = ufunc.__name__, lined_up(list(map(trace.value_of, operands)))
     dtype = dtype_of(ufunc, operands)
-    if name in _ON_BOOLS and dtype.kind != "b":
-        refuse(f"{name} on integers")
-    if name in ("floor_divide", "remainder") and dtype.kind == "f":
-        refuse(f"{name} on floats", "write np.floor(a / b), or a - np.floor(a / b) * b")
+    if dtype.kind in "iu":
+        return _on_integers(trace, name, nodes, dtype)
+    if name in _DIVISIONS:
+        advice = "cast whole numbers with astype(int), or write a - np.floor(a / b) * b"
+        refuse(f"{name} on floats", advice if name == "remainder" else "write np.floor(a / b)")
     node = _UFUNCS[_ON_BOOLS.get(name, name)](*nodes)
-    if node.op == "power" and dtype.kind != "f":
-        node = pointwise("rint", node)
-    if dtype.kind in "iu" and name in ("multiply", "negative"):
-        node = node + 0  # an integer has no negative zero
     return (
         arithmetic_result(trace, node, dtype) if name in _ARITHMETIC else trace.result(node, dtype)
     )

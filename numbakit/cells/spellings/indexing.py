@@ -67,11 +67,13 @@ def looked_up(
     fill: Any = 0,
 ) -> Value:
     """As `nk.gather`, with an index array for `axis` and for each of some axes after it."""
-    trace, count = table.trace, len(indices)
+    trace, count = table.owner, len(indices)
     values = list(map(trace.value_of, indices))
     if any(value.dtype == BOOL for value in values):
         refuse("indexing by a mask, which makes a shape vary", "choose with np.where")
     has_rows = any(value.has_rows for value in values)
+    if has_rows and table.has_rows and not (batch_dims or axis):
+        refuse("a value as an index into the batch", "use nk.gather(v, index, batch_dims=1)")
     if table.has_rows != bool(batch_dims or axis) if has_rows else table.has_rows and not axis:
         refuse_across_rows(f"a lookup in {table.shape} along axis {axis}, by {values[0].shape}")
     if has_rows and table.has_rows and not batch_dims:
@@ -132,11 +134,10 @@ def _position(given: Any, value: Value, index: Node, size: int, mode: str) -> tu
     if value.dtype.kind == "f":  # as an input of integers is
         fault = Fault(IndexError, "index {} is not an integer, in a lookup of the step")
         checks.append(Check(pointwise("equal", index, pointwise("floor", index)), index, fault))
-    value.trace.checks.update(dict.fromkeys(checks if index.size else ()))
-    if mode == "clip":
-        return pointwise("clip", index, 0, size - 1), is_inside
-    if mode == "wrap":
-        return index - pointwise("floor", index / size) * size, is_inside
+    value.owner.checks.update(dict.fromkeys(checks if index.size else ()))
+    if mode in ("clip", "wrap"):
+        wrapped = index - pointwise("floor", index / size) * size if mode == "wrap" else index
+        return where(wrapped > 0, pointwise("minimum", wrapped, size - 1), 0), is_inside  # NaN too
     return (where(index < 0, index + size, index) if mode == "raise" else index), is_inside
 
 
@@ -182,7 +183,7 @@ def _assign(trace: Trace, a: Value, value: Value, casting: Any) -> Value:
     if at.size:
         corner, box = of_view(value.node, base.node, at)
         if at.overlaps or (box.op == "spread" and box.size == base.node.size):
-            refuse("an assignment to a view with gaps", "join the parts with np.stack")
+            refuse("an assignment to a view with gaps", "join the parts with np.stack, and reshape")
         base.node = _overwritten(base.node, corner, box)
     return a
 

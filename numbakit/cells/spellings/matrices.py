@@ -3,11 +3,19 @@
 As in JAX, a singular matrix gives infinities or NaN, where NumPy would raise.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.cells.standins import Trace, Value, refuse_across_rows, shapes_of, spells
+from numbakit.cells.standins import (
+    Trace,
+    Value,
+    refuse_across_rows,
+    shapes_of,
+    spells,
+    stop_gradient,
+)
 
 MOST_ROWS = 8
 
@@ -17,6 +25,7 @@ class _Triangle(NamedTuple):
 
     lines: list[Any]  # each from its pivot on
     sign: Any  # of the permutation
+    pivots: list[Any]  # none of which is 0
 
 
 class SlogdetResult(NamedTuple):
@@ -36,19 +45,24 @@ def _as_square(trace: Trace, name: str, a: Any) -> Any:
 
 
 def _eliminated(rest: Any) -> _Triangle:
-    """With partial pivoting: each line in turn changes places with the first if it is larger."""
+    """With partial pivoting: each line in turn changes places with the first if it is larger.
+
+    Below a pivot of 0 all is 0, so any other will do. With a tiny one, `det` gets its gradient.
+    """
     sign: Any = 1.0
-    lines, others = [], list(np.unstack(rest, axis=-2))
+    lines, pivots, others = [], [], list(np.unstack(rest, axis=-2))
+    tiny = np.sqrt(np.finfo(rest.dtype).tiny)
     while others:
         first, *others = others
         for n, other in enumerate(others):
             swaps = abs(other[..., :1]) > abs(first[..., :1])
             first, others[n] = np.where(swaps, other, first), np.where(swaps, first, other)
             sign = np.where(swaps[..., 0], -sign, sign)
-        pivot = np.where(first[..., :1] == 0, 1, first[..., :1])  # its column is then all zeros
+        pivot = first[..., :1] + (first[..., :1] == 0) * tiny
         others = [other[..., 1:] - other[..., :1] / pivot * first[..., 1:] for other in others]
         lines.append(first)
-    return _Triangle(lines, sign)
+        pivots.append(pivot[..., 0])
+    return _Triangle(lines, sign, pivots)
 
 
 @spells(np.linalg.solve)
@@ -77,15 +91,14 @@ def _inv(trace: Trace, a: Value) -> Any:
 
 @spells(np.linalg.det)
 def _det(trace: Trace, a: Value) -> Any:
-    lines, result = _eliminated(_as_square(trace, "det", a))
-    for line in lines:
-        result = result * line[..., 0]
-    return result
+    lines, sign, pivots = _eliminated(_as_square(trace, "det", a))
+    result, is_singular = sign * math.prod(pivots), sum(line[..., 0] == 0 for line in lines)
+    return result - np.where(is_singular, stop_gradient(result), 0)
 
 
 @spells(np.linalg.slogdet)
 def _slogdet(trace: Trace, a: Value) -> SlogdetResult:
-    lines, sign = _eliminated(_as_square(trace, "slogdet", a))
+    lines, sign, _ = _eliminated(_as_square(trace, "slogdet", a))
     for line in lines:
         sign = sign * np.sign(line[..., 0])
     return SlogdetResult(sign, sum(np.log(abs(line[..., 0])) for line in lines))

@@ -21,6 +21,7 @@ from numbakit.cells.standins import (
     Trace,
     Value,
     as_rows,
+    check_size,
     refuse,
     refuse_across_rows,
     shapes_of,
@@ -66,7 +67,7 @@ def row_axes(name: str, a: Value, axis: Any) -> tuple[int, ...]:
 
 def _one_axis(name: str, a: Value, axis: Any) -> tuple[Value, int]:
     if axis is None and not a.has_rows:
-        return _ravel(a.trace, a), 0
+        return _ravel(a.owner, a), 0
     return a, row_axes(name, a, axis)[0]
 
 
@@ -175,6 +176,7 @@ def _cut(a: Value, axis: int, bounds: Any) -> list[Value]:
 def _split(trace: Trace, ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     (axis,), cuts = row_axes("split", ary, operator.index(axis)), indices_or_sections
     size = ary.row_shape[axis]
+    trace.check_room(operator.length_hint(cuts) if np.iterable(cuts) else cuts)
     if np.iterable(cuts):
         return _cut(ary, axis, itertools.chain([0], cuts, [size]))
     if cuts < 1 or size % cuts:
@@ -185,6 +187,7 @@ def _split(trace: Trace, ary: Value, indices_or_sections: Any, axis: int = 0) ->
 @spells(np.unstack)
 def _unstack(trace: Trace, x: Value, axis: int = 0) -> tuple[Value, ...]:
     (axis,) = row_axes("unstack", x, operator.index(axis))
+    trace.check_room(x.row_shape[axis])
     return tuple(x[(slice(None),) * (axis + x.has_rows) + (n,)] for n in range(x.row_shape[axis]))
 
 
@@ -214,6 +217,8 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Value:
 def _repeat(trace: Trace, a: Value, repeats: Any, axis: Any = None) -> Any:
     a, own = _one_axis("repeat", a, axis)
     if np.iterable(repeats):
+        size = sum(np.broadcast_to(repeats, a.row_shape[own]).tolist())
+        check_size(math.prod(resized(a.row_shape, own, size)), a.has_rows)
         return a.take(np.arange(a.row_shape[own]).repeat(np.asarray(repeats)), own + a.has_rows)
     counts = resized((1,) * len(a.row_shape), own, operator.index(repeats))
     return a.like(_repeated(a.node, counts, True))
@@ -240,7 +245,11 @@ def _pad(
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must hold integers that are not negative, not {pad_width}")
+    if isinstance(constant_values, Value):
+        refuse("pad with a value for constant_values", "join the parts with np.concatenate")
     fillings = np.broadcast_to(constant_values, widths.shape).astype(array.dtype).tolist()
+    sizes = zip(array.row_shape, widths[array.has_rows :].tolist(), strict=True)
+    check_size(math.prod(size + sum(ends) for size, ends in sizes), array.has_rows)
     for axis in np.flatnonzero(widths.any(axis=1)).tolist():
         (own,), node = row_axes("pad", array, axis), array.node
         if mode == "constant":
@@ -264,8 +273,10 @@ def _diag(trace: Trace, v: Value, k: int = 0) -> Any:
     if v.ndim == 2:
         return v.diagonal(k)
     line = _pad(trace, v, (max(k, 0), max(-k, 0)))
+    check_size(len(line) ** 2, False)
     return np.where(np.eye(len(line), k=k, dtype=bool), line, False)
 
 
 spells(np.shape)(lambda trace, a: a.shape)
 spells(np.ndim)(lambda trace, a: a.ndim)
+spells(np.size)(lambda trace, a, axis=None: a.size if axis is None else a.shape[axis])

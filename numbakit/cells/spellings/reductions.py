@@ -13,6 +13,7 @@ from numbakit.cells.spellings.moves import row_axes
 from numbakit.cells.standins import INTEGER, SPELLINGS, Trace, Value, refuse, spells
 
 Reduction = Callable[[Node, Shape], Node]  # which keeps the axes
+_LOG_SUM = "logaddexp.reduce"
 
 
 def _sum(x: Node, axes: Shape) -> Node:
@@ -53,7 +54,7 @@ def _log_sum_exp(x: Node, axes: Shape) -> Node:
 
 def _reduced(name: str, a: Value, axis: Any, keepdims: bool, reduction: Reduction) -> Node:
     axes = row_axes(name, a, axis)
-    if not _count(a.node, axes) and name not in ("sum", "any", "all", "norm"):
+    if not _count(a.node, axes) and name not in ("sum", "any", "all", "norm", _LOG_SUM):
         raise ValueError(f"{name} has nothing to reduce in the shape {a.shape}")
     node = reduction(a.node, axes)
     kept = tuple(size for axis, size in enumerate(node.shape) if axis not in axes)
@@ -82,9 +83,9 @@ _spell(np.any, lambda x, axes: _sum(where(x, 1, 0), axes) > 0)
 _spell(np.all, lambda x, axes: _sum(where(x, 0, 1), axes) <= 0)
 
 
-@spells("logaddexp.reduce")
+@spells(_LOG_SUM)
 def _logaddexp(trace: Trace, _: Any, a: Value, axis: Any = 0, *, keepdims: bool = False) -> Value:
-    return trace.result(_reduced("logaddexp.reduce", a, axis, keepdims, _log_sum_exp))
+    return trace.result(_reduced(_LOG_SUM, a, axis, keepdims, _log_sum_exp))
 
 
 @spells(np.var)

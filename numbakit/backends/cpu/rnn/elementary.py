@@ -13,6 +13,7 @@ from numbakit.compiler.emitting import Lanes, loop
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+_LOG2_HIGH, _LOG2_LOW = 0.30078125, 2.4874566398119521374e-4  # the same to the base 10
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
 _TANH_IS_ONE = 20.0
 
@@ -129,6 +130,13 @@ def log2(x: Lanes) -> Lanes:
     return _logarithm(x, lambda n, rest: rest.times_plus(1 / _LN2, n))
 
 
+def log10(x: Lanes) -> Lanes:
+    def combine(n: Lanes, rest: Lanes) -> Lanes:
+        return n.times_plus(_LOG2_HIGH, n.times_plus(_LOG2_LOW, rest * math.log10(math.e)))
+
+    return _logarithm(x, combine)
+
+
 def log1p(x: Lanes) -> Lanes:
     rounded = x + 1
     correction = (x - (rounded - 1)) / rounded
@@ -164,7 +172,8 @@ def _erfc_coefficients(dtype: np.dtype) -> Sequence[float]:
         x = 12 / (5 * u + 7)
         return math.erfc(x) * math.exp(x * x)
 
-    best = Chebyshev.interpolate(np.vectorize(scaled), 23 if dtype == np.float64 else 8)
+    points = np.cos(np.linspace(0, np.pi, 400))  # many, so that their rounding averages out
+    best = Chebyshev.fit(points, list(map(scaled, points)), 22 if dtype == np.float64 else 8)
     return tuple(map(float, best.convert(kind=Polynomial).coef[::-1]))
 
 
