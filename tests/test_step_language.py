@@ -24,6 +24,7 @@ GROUPS = {
         np.moveaxis(t, (1, 2), (-1, 1)).swapaxes(-1, 2).squeeze()
         np.expand_dims(s, (1, -1)) * np.squeeze(m[:, :1], -2)[..., None] + m.mT
         np.broadcast_to(x[:, None], (B, 2, 4)) + np.broadcast_to(v, (B, 1, 4))
+        q + np.broadcast_to(np.eye(4), (B, 4, 4)) + np.flip(m=q, axis=1)[:, np.array(1), None]
         np.stack([s, 2 * s, np.ones(B)], -1)
         np.stack(np.unstack(m, axis=-1)[::-1], axis=1)
         np.concatenate([m[:, :0], m, np.zeros((B, 1, 4)), x[:, None]], axis=-2)
@@ -69,6 +70,7 @@ GROUPS = {
         (m > 1).any(1) + 2 * (m > -1).all(axis=-2) + 4 * np.any(j, -1, keepdims=True)
         np.linalg.norm(m, axis=(1, 2)) + np.linalg.norm(x, 1, -1) + np.linalg.norm(x, np.inf, 1)
         np.linalg.norm(m, 2, axis=-1, keepdims=True) * np.linalg.norm(W) + np.linalg.norm(K, axis=0)
+        np.linalg.norm(x, 3, 1) + np.linalg.norm(x, -np.inf, 1) + np.linalg.norm(x, 0.7, 1)
         np.trace(q, axis1=1, axis2=2) + m.trace(1, -2, -1) * np.trace(W)
         np.logaddexp.reduce(99 * m, axis=1) + np.logaddexp.reduce(m, (1, 2), keepdims=True)[:, 0]
         np.exp(np.logaddexp.reduce(m[:, :0], axis=1)) + np.logaddexp.reduce(W)
@@ -117,6 +119,8 @@ GROUPS = {
         nk.gather(m, 2 * j - 1, axis=2, batch_dims=1, mode="fill", fill_value=-2.5)
         nk.gather(q, 3 * j - 1, axis=(1, 2), batch_dims=1, mode="fill", fill_value=7)
         nk.gather(E, j, mode="strict") + nk.gather(E[:0], j, mode="fill", fill_value=1)
+        nk.gather(x, np.ones(B, int), batch_dims=1)
+        nk.gather(np.tile(v, (B, 1)), i, batch_dims=1)
         nk.gather(t, j[:, :, None] % 2, axis=4, batch_dims=2)
         np.concatenate([E[j[:, :0]], E[j]], 1) + v * nk.gather(np.arange(3), j)[..., None]
     """,

@@ -253,6 +253,8 @@ def test_inside_another_step(rng):
         dtype="f8",
     )
     assert_alike(outer(x, state), looped(x, state))
+    inner.input_size.clear()
+    assert inner.input_size == INPUTS
 
 
 @pytest.mark.parametrize("weight_dtype", ["int8", "float16"])

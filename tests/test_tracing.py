@@ -32,6 +32,24 @@ def in_place(x, w):
     return np.concatenate([z, first, second], axis=1)
 
 
+def in_place_on_what_weights_make(x, w):
+    a, b = np.exp(w["m"]), np.zeros_like(w["m"])
+    a /= a.sum(axis=1, keepdims=True)
+    b[0, 1], b[1:] = w["s"], w["v"]
+    b.T[2] += a[0]
+    return x @ a @ b
+
+
+def assigned(x, w):
+    y = np.zeros_like(x[:, :, None] * x[:, None])
+    y[:, 0] = x
+    y[:, 1:, ::-1] += w["v"]
+    y[..., 0] *= x
+    y.reshape(-1, 16)[:, 4:8] -= 1
+    y[:, 1:] = y[:, :-1]
+    return y.reshape(-1, 16)
+
+
 def unpacked(x, w):
     first, second, third = w["rows"]
     return x * first + second * len(w["rows"]) + third[-1]
@@ -41,6 +59,8 @@ def unpacked(x, w):
     "function",
     [
         in_place,
+        in_place_on_what_weights_make,
+        assigned,
         unpacked,
         lambda x, w: x,
         lambda x, w: np.dot(x, w["m"]) + x.dot(w["m"].T) + np.matmul(+x, np.eye(4)),
@@ -81,6 +101,10 @@ def changes_a_weight(x, w):
     w["v"] += 1
 
 
+def changes_a_part_of_a_weight(x, w):
+    w["m"].T[0] = 1
+
+
 def adds_to_an_array(x, w):
     total = np.zeros(4)
     total += x
@@ -99,7 +123,10 @@ def adds_to_an_array(x, w):
         (lambda x, w: max(x, 0), "np.where"),
         (lambda x, w: x.sum(axis=0, keepdims=True), "sum over axis=0"),
         (lambda x, w: np.mean(x), "mean over axis=None"),
-        (lambda x, w: x.sum(axis=1, keepdims=True, dtype="f4"), "sum with dtype="),
+        (
+            lambda x, w: x.sum(axis=1, keepdims=True, dtype="f4"),
+            "sum with dtype=; cast with astype",
+        ),
         (lambda x, w: np.concatenate([x, x]), "concatenate over axis=0"),
         (lambda x, w: np.split(x, 2), "split over axis=0"),
         (lambda x, w: x[:1], "the batch's axis"),
@@ -114,6 +141,7 @@ def adds_to_an_array(x, w):
         (lambda x, w: np.asarray(x), "np.asarray"),
         (lambda x, w: x * 1j, "real numbers"),
         (changes_a_weight, "in place"),
+        (changes_a_part_of_a_weight, "in place"),
         (adds_to_an_array, r"add with out=; write a = a \+ b"),
         (lambda x, w: np.outer(x, x), r"outer .* write a\[\.\.\., :, None\]"),
         (lambda x, w: np.trace(x), "batch's axis.*in numpy.trace"),

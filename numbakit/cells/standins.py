@@ -31,6 +31,12 @@ _ADVICE = {
     "softmax": f"write np.exp(v - {_LOG_SUM.format(', keepdims=True')})",
     "log_softmax": f"write v - {_LOG_SUM.format(', keepdims=True')}",
 }
+_OPTION_ADVICE = {
+    "out": "write a = a + b, not a += b",
+    "dtype": "cast with astype",
+    "where": "choose with np.where",
+    "correction": "write ddof=",
+}
 _CONVERSION_ADVICE = (
     "join values with np.stack, make an array to write into with np.zeros_like(v), and index a "
     "constant array by a value with nk.gather(array, index)"
@@ -85,9 +91,13 @@ class _Batch:
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, numbers.Number) and self._refuse())
 
+    def __lt__(self, other: object) -> bool:
+        """`np.broadcast_to` asks whether a size is negative."""
+        return other != 0 and self._refuse()
+
     _refuse = _refusal("the batch size as a number", ROWS_ADVICE)
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __le__ = __gt__ = __ge__ = _refuse
     __rfloordiv__ = __mod__ = __rmod__ = __rpow__ = __neg__ = __hash__ = _refuse
     __int__ = __float__ = _refuse
     __array__ = _refusal(
@@ -150,7 +160,7 @@ class Trace:
         known = _parameters(SPELLINGS[key]) if options else ()
         for option in () if "options" in known else options.keys() - known:
             if options.pop(option) is not None:
-                refuse(f"{name} with {option}=", "write a = a + b, not a += b" * (option == "out"))
+                refuse(f"{name} with {option}=", _OPTION_ADVICE.get(option, ""))
         try:
             return SPELLINGS[key](self, *args, **options)
         except TypeError as error:  # which may come from a function that spells this one
@@ -245,8 +255,8 @@ class Value:
 
     T, mT = property(np.transpose), property(np.matrix_transpose)
 
-    def astype(self, dtype: Any, copy: bool = True) -> "Value":
-        return SPELLINGS[np.astype](self.owner, self, dtype, copy=copy)
+    def astype(self, dtype: Any, **options: Any) -> "Value":
+        return self.owner.apply(np.astype, "astype", (self, dtype), options)
 
     def flatten(self) -> Any:
         return np.copy(np.ravel(self))

@@ -89,7 +89,8 @@ def layers(dtype: type) -> None:
     """The kernels that all layers share. Each one's own code takes a fraction of a second."""
 
     def step(x: Any, state: Any, w: Any) -> Any:
-        gate, update = np.split(x @ w["in"] + state[0] @ w["back"], 2, axis=-1)
+        looked_up = w["in"][x[:, 0].astype(int)]
+        gate, update = np.split(looked_up + x @ w["in"] + state[0] @ w["back"], 2, axis=-1)
         return update, (gate,)
 
     weights = {"in": np.zeros((200, 400)), "back": np.zeros((200, 400))}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbakit.cells.spellings.indexing import looked_up
-from numbakit.cells.standins import Trace, Value, refuse, refuse_across_rows
+from numbakit.cells.standins import Trace, Value, as_rows, refuse, refuse_across_rows
 from numbakit.core.marks import python_only
 from numbakit.core.scalars import Shape, as_int, as_ints
 from numbakit.indexmath import MODES
@@ -29,6 +29,10 @@ def _check_no_out(name: str, out: Any) -> None:
 def _sizes(value: Value) -> Shape:
     """For the planners' checks. No other axis is as long as B."""
     return (2**31 - 1,) * value.has_rows + value.row_shape
+
+
+def _with_rows(value: Value) -> Value:
+    return value.like(as_rows(value) or value.node)
 
 
 def gather(
@@ -54,8 +58,10 @@ def gather(
         raise ValueError(
             f"for axis = {axis}, indices must have as many coordinates, not {len(given)}"
         )
-    index_shape = np.broadcast_shapes(*(_sizes(trace.value_of(each)) for each in given))
     batch = as_int(batch_dims, "batch_dims")
+    if batch and any(getattr(each, "has_rows", False) for each in (table, *given)):
+        table, *given = (_with_rows(trace.value_of(each)) for each in (table, *given))
+    index_shape = np.broadcast_shapes(*(_sizes(trace.value_of(each)) for each in given))
     pairs = plan_pairing(_sizes(table), index_shape, indexing, batch, as_mode(mode))
     return looked_up(table, given, pairs.axis, pairs.batch, MODES[pairs.mode], fill)
 

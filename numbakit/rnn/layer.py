@@ -37,7 +37,11 @@ Gradients = tuple[Array, UserState, dict[str, Array]]
 
 
 def option(name: str) -> Any:
-    return property(lambda layer: getattr(layer._stack.options, name), doc="As given; read-only.")
+    def read(layer: "Layer") -> Any:
+        value = getattr(layer._stack.options, name)
+        return dict(value) if isinstance(value, dict) else value
+
+    return property(read, doc="As given; read-only.")
 
 
 class Layer:

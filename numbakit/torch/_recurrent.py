@@ -31,8 +31,8 @@ class Recurrent(torch.nn.Module):
 
     The arguments are those of `numbakit.Recurrent`. A weight that is a `Parameter` is shared, and
     any other is copied. Booleans and integers become buffers, which no optimiser changes. The
-    module computes on the CPU, in the dtype of its input: float32 or float64.
-    It has no second derivatives, and cannot be traced or exported.
+    module computes on the CPU, in the dtype of its input, or for tokens in that of its weights:
+    float32 or float64. It has no second derivatives, and cannot be traced or exported.
     """
 
     __module__ = "numbakit.torch"

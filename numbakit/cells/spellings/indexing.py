@@ -31,6 +31,7 @@ def _is_array(entry: Any) -> bool:
 @spells("index")
 def _index(trace: Trace, a: Value, key: Any) -> Value:
     entries = list(key) if isinstance(key, tuple) else [key]
+    entries = [entry[()] if type(entry) is np.ndarray else entry for entry in entries]  # rank 0
     if not any(entry is ... for entry in entries):
         entries.append(...)
     if not any(map(_is_array, entries)):
@@ -175,11 +176,11 @@ def _assign_at(trace: Trace, a: Value, key: Any, value: Any) -> None:
 
 @spells("assign")
 def _assign(trace: Trace, a: Value, value: Value, casting: Any) -> Value:
-    if not a.has_rows:
-        refuse("an assignment in place to what is made of weights", "write a = a + b")
+    base, at = a.view_of or (a, whole(a.row_shape))
+    if base.node.op == "weight" or value.has_rows > a.has_rows:
+        refuse("an assignment in place to weights, or of rows to what has none", "write a = a + b")
     if value.shape != a.shape or not np.can_cast(value.dtype, a.dtype, casting):
         raise ValueError(f"{value!r} cannot be assigned in place to {a!r}")
-    base, at = a.view_of or (a, whole(a.row_shape))
     if at.size:
         corner, box = of_view(value.node, base.node, at)
         if at.overlaps or (box.op == "spread" and box.size == base.node.size):

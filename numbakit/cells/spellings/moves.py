@@ -1,6 +1,7 @@
 """The functions that only rearrange items."""
 
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -47,7 +48,9 @@ def as_numpy_views(name: str, a: Value, change: Callable[[np.ndarray], np.ndarra
 
 
 def _spell_views(*functions: Any) -> None:
-    def spelling(function: Any, trace: Trace, a: Value, *args: Any, **options: Any) -> Value:
+    def spelling(function: Any, trace: Trace, a: Any = None, *args: Any, **options: Any) -> Value:
+        if a is None:  # it came by another name
+            a = options.pop(next(iter(inspect.signature(function).parameters)))
         return as_numpy_views(function.__name__, a, lambda own: function(own, *args, **options))
 
     SPELLINGS.update({each: functools.partial(spelling, each) for each in functions})

@@ -8,6 +8,7 @@ import numpy as np
 
 from numbakit.cells.graph import Node, folded, pointwise, reshaped, where
 from numbakit.cells.maps import Shape, resized
+from numbakit.cells.primitives import power
 from numbakit.cells.spellings.elementwise import arithmetic_result, dtype_of
 from numbakit.cells.spellings.moves import row_axes
 from numbakit.cells.standins import INTEGER, SPELLINGS, Trace, Value, refuse, spells
@@ -110,9 +111,11 @@ def _norm(
     def norm(node: Node, axes: Shape) -> Node:
         if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
             return _root(_sum(node * node, axes))
-        if len(axes) > 1 or ord not in (1, math.inf):
-            refuse(f"norm with ord={ord!r} over {len(axes)} axes")
-        return (_sum if ord == 1 else _max)(pointwise("absolute", node), axes)
+        if len(axes) > 1 or isinstance(ord, str) or not (ord > 0 or ord == -math.inf):
+            refuse(f"norm with ord={ord!r} and axis={axis}")
+        if math.isinf(ord):
+            return (_max if ord > 0 else _min)(pointwise("absolute", node), axes)
+        return power(_sum(power(pointwise("absolute", node), float(ord)), axes), 1 / ord)
 
     return trace.result(_reduced("norm", x, axis, keepdims, norm))
 
