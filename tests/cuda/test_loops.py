@@ -7,8 +7,9 @@ import pytest
 
 import numbakit as nk
 from tests import devices
-from tests.arrays import assert_near
+from tests.arrays import assert_near, assert_same
 from tests.cells import cells, drawn, trained
+from tests.structured import looped
 
 pytestmark = pytest.mark.cuda
 
@@ -98,3 +99,21 @@ def test_launches_do_not_grow_with_the_steps(gpu, launches):
         assert sum(name.startswith("loop") for name in launches) == 12
         launches.clear()
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("has_state", [False, True], ids=["nests", "loop"])
+def test_a_long_step_keeps_to_the_limit_on_parameters(gpu, monkeypatch, rng, has_state):
+    def step(x, state, w):
+        y = state[0] if has_state else x["0"][:, 0]
+        for n, part in itertools.product(range(0, 20, 2), x.values()):
+            y = np.clip(y, part[:, n], part[:, n + 1])
+        return y, (y,) * has_state
+
+    arities, kind = [], type(devices.available()["cuda"].backend.queue)
+    launch = kind.launch
+    monkeypatch.setattr(kind, "launch", lambda *a: (arities.append(a[1].arity), launch(*a))[1])
+    x = {str(n): part for n, part in enumerate(rng.standard_normal((127, 2, 3, 20), "f4"))}
+    layer = nk.Recurrent(step, {}, dict.fromkeys(x, 20), [()] * has_state).to("cuda")
+    y = layer({key: gpu.to_device(part) for key, part in x.items()})[0]
+    assert_same(y.copy_to_host(), looped(step, {}, x, (np.zeros(3, "f4"),) * has_state)[0])
+    assert max(arities) <= 512

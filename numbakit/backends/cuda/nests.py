@@ -28,6 +28,9 @@ from numbakit.compiler.emitting import Lanes
 from numbakit.core.lazy import lazy
 from numbakit.indexmath import ceil_div
 
+# A kernel may have 512 parameters. It needs three for each place, and then has room for these.
+_MOST_OFFSETS = 64
+
 _POINTWISE = """
 def run(first_step, steps, rows, width, {parameters}):
     item = cuda.grid(1)
@@ -124,9 +127,13 @@ class Addresses:
     def first(self, access: program.Access) -> str:
         """At `step` and `row`. Gates lie one after another."""
         place, offset = access.home, (access.at.offset + access.gate * access.at.size) * self._size
-        number = self._slots.setdefault((place, offset), len(self._slots))
+        slot = place, offset
+        if len(self._slots) >= _MOST_OFFSETS:  # the code then has the distance from another
+            slot = next((each for each in self._slots if each[0] == place), slot)
+        start = f"at{self._slots.setdefault(slot, len(self._slots))}"
+        start += f" + {offset - slot[1]}" if offset != slot[1] else ""
         step = "(step & 1)" if place in (STATE, NEXT_STATE) else "step"  # they change places
-        return f"at{number} + {step} * step{place} + row * row{place}"
+        return f"{start} + {step} * step{place} + row * row{place}"
 
     def of(self, access: program.Access) -> str:
         """At the point `i0`, `i1`, ... too."""
