@@ -227,9 +227,9 @@ def mirror(device, monkeypatch):
     accessors = _mirrored(device, state.fget), _mirrored(device, state.fset)
     monkeypatch.setattr(DeviceStream, "state", property(*accessors))
 
-    def set_up_on_device(layer, backend, options, weights, small=None):
+    def set_up_on_device(layer, backend, options, weights, *small):
         if sum(map(math.prod, options.keyed_shapes.values())) > device.most_elements:
             _pass_over("the layer is too large for this device")
-        return set_up(layer, device.backend, options, weights, small)
+        return set_up(layer, device.backend, options, weights, *small)
 
     monkeypatch.setattr(Layer, "_set_up", set_up_on_device)

@@ -194,4 +194,4 @@ def test_a_plain_rnn_needs_its_activation(kind, torch):
     with pytest.raises(TypeError, match=r"tanh or relu.*activation='tanh'"):
         nk.RNN.from_state_dict(module.state_dict())
     layer = nk.RNN.from_state_dict(module.state_dict(), activation="relu")
-    assert_near(layer(x)[0][0], module(x)[0].detach().numpy().ravel(), 1e-6)
+    assert_near(layer(x.numpy())[0][0], module(x)[0].detach().numpy().ravel(), 1e-6)

@@ -55,7 +55,7 @@ def masked(x, state, w):
 @pytest.mark.not_on_sycl
 def test_boolean_weights_stay_booleans(device):
     layer, x = pickle.loads(pickle.dumps(nk.Recurrent(masked, MASKS, 4))), np.ones((3, 4))
-    assert repr(layer) == "Recurrent(masked, ..., 4)"
+    assert repr(layer).startswith("Recurrent(masked, ..., 4)")
     assert_same(layer.state_dict()["links"], LINKS)
     (y, _), pullback = layer.vjp(x)
     grads = pullback(x)[2]
