@@ -56,6 +56,14 @@ def test_noise_and_counters_are_refused(function, dtype):
         layer_of(function, dtype)
 
 
+def test_a_cast_to_float32_is_not_taken_for_the_batch_size():
+    def step(x, state, w):
+        picked = np.take_along_axis(x, state[0].argmax(1)[:, None], 1)
+        return abs((picked + x).astype("f4")) ** state[0], state
+
+    assert nk.Recurrent(step, {}, (3, 3), ((3, 3),), dtype="f8").dtype == "f8"
+
+
 def test_the_batch_size_is_found_beside_a_lookup():
     with pytest.raises(TypeError, match="depends on the batch size"):
         layer_of(lambda x, w: w["m"][x[:, 0].astype(int)] / len(range(x.shape[0])))

@@ -142,7 +142,6 @@ def step(expressions, x, state, w):
     return {text: eval(text, NAMES | x | w | integers) for text in expressions}, ()
 
 
-@functools.cache
 def results_of(group):
     rng = np.random.default_rng(0)
     x = {key: rng.standard_normal((2, 5, *shape)) for key, shape in ROWS.items()}

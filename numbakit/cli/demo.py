@@ -79,10 +79,10 @@ def mean_loss(model: LanguageModel, tokens: np.ndarray) -> float:
 
 
 def generate(model: LanguageModel, prompt: np.ndarray, rng: np.random.Generator) -> list[int]:
-    sample, unread, state = [], prompt[:, None], None
+    sample, stream = [], model.layer.stream()
+    predicted = stream(prompt)[-1]
     for _ in range(SAMPLE_LENGTH):
-        predicted, state = model.predict(unread, state)
-        odds = np.exp(predicted[-1, 0].astype(np.float64) / TEMPERATURE)
+        odds = np.exp(predicted.astype(np.float64) / TEMPERATURE)
         sample.append(int(rng.choice(len(odds), p=odds / odds.sum())))
-        unread = np.array([sample[-1:]])
+        predicted = stream.step(sample[-1])
     return sample

@@ -86,8 +86,8 @@ def _fault(run: Run, trace: Callable[[], Step], probes: Probes, probe: Probe, fo
     if len(rows := wrong_rows(probe, found, error)):
         if other or trace() != probes.step:
             return _VARIES
-        alone = probe.taken(rows[-1:])
-        if not len(wrong_rows(alone, run(alone), error / 8)):
+        alone, among = probe.taken(rows[-1:]), [each[rows[-1:]] for each in found]
+        if not len(wrong_rows(alone, own := run(alone), error / 8)) and not _same(own, among):
             return _COUNTS_ROWS
         return _DIFFERS if len(wrong_rows(probe, found, _HALF_ROUNDING)) else ""
     # What divides by B - 1 is finite only in a batch, and so has no gap to measure.

@@ -51,7 +51,7 @@ def _eliminated(rest: Any) -> _Triangle:
     """
     sign: Any = 1.0
     lines, pivots, others = [], [], list(np.unstack(rest, axis=-2))
-    tiny = np.sqrt(np.finfo(rest.dtype).tiny)
+    tiny = np.finfo(rest.dtype).eps ** 2
     while others:
         first, *others = others
         for n, other in enumerate(others):

@@ -220,7 +220,7 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Value:
 def _repeat(trace: Trace, a: Value, repeats: Any, axis: Any = None) -> Any:
     a, own = _one_axis("repeat", a, axis)
     if np.iterable(repeats):
-        size = sum(np.broadcast_to(repeats, a.row_shape[own]).tolist())
+        size = sum(np.broadcast_to(np.asarray(repeats), a.row_shape[own]).tolist())
         check_size(math.prod(resized(a.row_shape, own, size)), a.has_rows)
         return a.take(np.arange(a.row_shape[own]).repeat(np.asarray(repeats)), own + a.has_rows)
     counts = resized((1,) * len(a.row_shape), own, operator.index(repeats))
