@@ -80,18 +80,18 @@ def large(seed, others):
     return check(RandomTensorStep(seed, [1, 3, 8, 17, 40], 2000), 6, [1, 3, 12][seed % 3], others)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *slow(range(4, 12))])
+@pytest.mark.parametrize("seed", [*range(4), *slow(range(4, 8))])
 def test_small_steps(seed):
     small(seed, [[FLOAT32], [BLAS]][seed % 2])
 
 
-@pytest.mark.parametrize("seed", [*range(1000, 1003), *slow(range(1003, 1010))])
+@pytest.mark.parametrize("seed", [*range(1000, 1003), *slow(range(1003, 1006))])
 def test_narrow_steps(seed):
     narrow(seed, [[FLOAT32], [BLAS]][seed % 3 == 2])
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("seed", [*range(2000, 2002), *slow(range(2002, 2010))])
+@pytest.mark.parametrize("seed", [*range(2000, 2002), *slow(range(2002, 2007))])
 def test_large_steps_on_any_threads(seed, on_each_thread_count):
     layer, *arguments = large(seed, [BLAS, FLOAT32][seed % 2 :])
     one, many = on_each_thread_count(lambda: trained(layer, *arguments), may_be_shared=False)

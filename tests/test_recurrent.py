@@ -15,8 +15,9 @@ pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_on_sycl]
 
 names = pytest.mark.parametrize("name", list(cells(1, 1)))
 engines = pytest.mark.parametrize("engine", ["auto", "blas"])
-# (T, B, I, H): one function for the whole loop; and packed products, shared by units and by rows.
+# (T, B, I, H): matrices too small for products; and packed products, shared by units and by rows.
 SIZES = [(5, 2, 3, 4), (7, 3, 21, 150), (9, 70, 30, 67)]
+INLINE = 5, 2, 3, 9  # its products are part of one function for the whole loop
 
 
 def problem(name, sizes, **options):
@@ -43,7 +44,7 @@ def by_jax(name, sizes, weights, x, state, dy, d_state):
 
 
 @names
-@pytest.mark.parametrize("sizes", [SIZES[0], *slow(SIZES[1:])], ids=str)
+@pytest.mark.parametrize("sizes", [INLINE, *slow(SIZES[1:])], ids=str)
 def test_outputs_and_gradients_match_jax(name, sizes):
     _, weights, arguments = problem(name, sizes)
     expected = by_jax(name, sizes, weights, *arguments)

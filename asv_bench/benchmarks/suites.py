@@ -88,7 +88,8 @@ _ODD_NARROW = [
     (garch(), 3001, 37),
     (holt_winters(7), 365, 301),
     (hbv(), 1461, 13),
-    (compressor(2), 22050, 3),
+    # In float32, rounding would decide between attack and release at a near tie.
+    (compressor(2)._replace(dtype="float64"), 22050, 3),
     (allpole(11), 8001, 5),
     (rk4(10), 333, 75),
     (kalman(3, 1), 501, 19),

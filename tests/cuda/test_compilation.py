@@ -29,7 +29,7 @@ F4, F8 = np.dtype("f4"), np.dtype("f8")
 def _every_function(x, state, w):
     """But the waves."""
     unary = np.sqrt, np.exp, np.expm1, np.log, np.log2, np.log1p, np.abs, np.floor, np.rint
-    unary += np.tanh, expit, erf, nk.stop_gradient
+    unary += np.log10, np.tanh, expit, erf, nk.stop_gradient
     total = sum(function(x) for function in unary) + np.logaddexp(x, w["b"]) * x ** w["b"]
     total = np.maximum(np.clip(total, -x, 3) / x, (x < 2) - total)
     return np.where(x == 1, np.minimum(total, x.max(axis=1, keepdims=True)), x <= 2), ()
