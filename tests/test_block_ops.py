@@ -281,6 +281,6 @@ def test_the_product_with_the_input_leaves_the_loop_over_time():
     settings = lstm_blocks._Settings("icfo", 0.0, None)
     sizes = (96, 256), np.dtype("f4"), (64, 64), (160, 256)
     step = lstm_blocks.traced(lstm_blocks._forward_step, settings, *sizes)
-    phases = program_of(inference_of(step), Form()).phases
+    phases = program_of(inference_of(step), Form()).phases[1:4]
     depths = [[each.depth for stage in phase for each in stage.products] for phase in phases]
     assert depths == [[96], [64], []]

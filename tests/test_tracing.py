@@ -286,5 +286,5 @@ def test_the_size_of_a_graph():
 def test_only_what_feeds_back_is_in_the_loop(name, expected, rng):
     step, shapes, sizes = cells(30, 40)[name]
     (direction,) = nk.Recurrent(step, drawn(shapes, rng), 30, sizes)._stack.directions
-    phases = program_of(direction.inference, Form()).phases
+    phases = program_of(direction.inference, Form()).phases[1:4]
     assert [sum(len(stage.products) for stage in stages) for stages in phases] == expected

@@ -78,6 +78,9 @@ class Steps(Protocol):
     def allocator(self, spares: deque[np.ndarray], /) -> Allocate:
         """Its memory is for use only as long as it lives, and may then be left in `spares`."""
 
+    def sparse_zeros(self, shape: tuple[int, ...], dtype: np.dtype, written_rows: int, /) -> Array:
+        """Zeros, of which only so many rows will be written."""
+
     def padded_row(self, width: int, dtype: np.dtype, /) -> int:
         """The best stride for such rows."""
 

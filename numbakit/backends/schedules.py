@@ -54,10 +54,11 @@ class Even:
 
 
 class Lengths:
-    """Rows of unequal lengths, which the engines take longest first."""
+    """Rows of unequal lengths, which the engines take longest first. Idle ones are left out."""
 
     def __init__(self, lengths: np.ndarray) -> None:
-        self.order = np.argsort(-lengths, kind="stable")
+        active = lengths.nonzero()[0]
+        self.order = active[np.argsort(-lengths[active], kind="stable")]
         self.sorted = lengths[self.order]
 
 

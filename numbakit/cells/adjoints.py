@@ -4,10 +4,11 @@ Padding each part with zeros would make an LSTM add four mostly empty rows. Part
 overlap become one concatenation instead.
 """
 
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from numbakit.cells.graph import Node, folded, joined, number, reshaped, sum_of, viewed
+from numbakit.cells.graph import Node, folded, joined, number, reshaped, sliced, sum_of, viewed
 from numbakit.cells.maps import IndexMap, Shape, resized, whole
 
 
@@ -50,7 +51,7 @@ def assembled(shape: Shape, parts: list[Part], axis: int = 0) -> Node:
     if axis == len(shape):
         return sum_of(part.gradient for part in parts)
     by_span = defaultdict(list)
-    for part in parts:
+    for part in _with_longest_cut(parts, axis):
         by_span[part.corner[axis], part.gradient.shape[axis]].append(part)
     layers: list[list[Node]] = []  # each has pieces that follow each other
     ends: list[int] = []
@@ -65,6 +66,21 @@ def assembled(shape: Shape, parts: list[Part], axis: int = 0) -> Node:
         joined([*layer, _zeros(layer[0], axis, shape[axis] - end)], axis)
         for layer, end in zip(layers, ends, strict=True)
     )
+
+
+def _with_longest_cut(parts: list[Part], axis: int) -> list[Part]:
+    """Where a few short parts overlap it. Most of a delay line's gradient then only moves."""
+    *others, (corner, longest) = sorted(parts, key=lambda part: part.gradient.shape[axis])
+    spans = {(part.corner[axis], part.gradient.shape[axis]) for part in others}
+    start, size = corner[axis], longest.shape[axis]
+    is_moved = longest.op in ("given", "view", "concatenate")
+    if not (spans and is_moved and 4 * sum(length for _, length in spans) <= size):
+        return parts
+    cuts = {min(max(first + n - start, 0), size) for first, length in spans for n in (0, length)}
+    return others + [
+        Part(resized(corner, axis, start + low), sliced(longest, low, high, axis))
+        for low, high in itertools.pairwise(sorted(cuts | {0, size}))
+    ]
 
 
 def _zeros(like: Node, axis: int, size: int) -> Node:

@@ -2,15 +2,22 @@
 
 from numbakit.cells.fusion import fused
 from numbakit.cells.phases import with_phases
-from numbakit.cells.program import Form, Program
-from numbakit.cells.recurrence import Recurrence
+from numbakit.cells.program import Across, Form, Program
+from numbakit.cells.recurrence import BEFORE, LOOP, START, Recurrence
 from numbakit.cells.scheduling import scheduled
 from numbakit.cells.stages import in_stages
 from numbakit.cells.storage import with_storage
+from numbakit.cells.windows import with_windows
 from numbakit.core.lazy import kept_on_first
 
 
 @kept_on_first
 def program_of(recurrence: Recurrence, form: Form) -> Program:
-    writes, hoists = with_phases(recurrence.writes, form)
-    return with_storage(in_stages(scheduled(fused(writes), hoists), form))
+    writes = recurrence.writes
+    if form.is_packed and not form.is_one_step:
+        writes = with_windows(writes, is_narrow=form.lanes is not Across.UNITS)
+    writes, hoists = with_phases(writes, form)
+    timed = scheduled(
+        fused(writes), LOOP if form.is_one_step else START, BEFORE if hoists else LOOP
+    )
+    return with_storage(in_stages(timed, form))

@@ -46,7 +46,13 @@ def fused(writes: Sequence[Write]) -> list[Store | Product]:
             zeros = whole((node.size,)).squeezed()
             work.append(Store(number(0, zeros.shape, True), Access(node, zeros)))
         work += [_product(node)] if node.op == "product" else stores(fuser.fills[node])
-    return [*work, *stores(fuser.results)]
+    for write, fills in zip(writes, fuser.results, strict=True):
+        for value, target, *_ in stores(fills):
+            if not write.adds:
+                work.append(Store(value, target, phase=write.phase))
+            elif value != number(0, value.shape, True):
+                work.append(Store(load(target) + value, target, phase=write.phase))
+    return work
 
 
 class _Fuser:
@@ -61,11 +67,11 @@ class _Fuser:
             for arg in node.args:
                 self._users[arg] += 1
         self.results = [
-            fill
-            for target, node in writes
-            for fill in self._filling(node, target, whole(node.shape))
+            self._filling(write.node, write.target, write.at or whole(write.node.shape))
+            for write in writes
         ]
-        self._note(self.results)
+        for fills in self.results:
+            self._note(fills)
         for node in reversed(self.nodes):
             if self.reads[node] or node in self._forced:
                 self._decide(node)
@@ -88,7 +94,7 @@ class _Fuser:
 
     def _inline(self, node: Node) -> None:
         reads = self.reads[node]
-        sources = {at: _sources(node, at) for at in reads}
+        sources = {at: sources_of(node, at) for at in reads}
         repeats_work = node.kind is Kind.POINTWISE and (
             len(reads) > _MOST_READS or sum(at.size for at in reads) > node.size
         )
@@ -100,7 +106,7 @@ class _Fuser:
             own = (
                 at for source, at in (fill.source for fill in self.fills[node]) if source == node
             )
-            sources |= {at: _sources(node, at) for at in own}
+            sources |= {at: sources_of(node, at) for at in own}
         for at, found in sources.items():
             if found is not None:
                 self.sources[node, at] = found
@@ -144,7 +150,7 @@ class _Fuser:
         return [_Fill(everything, Access(node, at.squeezed()), node.op)]
 
 
-def _sources(node: Node, at: IndexMap) -> list[Read] | None:
+def sources_of(node: Node, at: IndexMap) -> list[Read] | None:
     """What these items of a node are computed from, or None if no maps can say that."""
     if node.kind is Kind.POINTWISE:
         return [(arg, at) for arg in node.args]
@@ -168,6 +174,8 @@ def _sources(node: Node, at: IndexMap) -> list[Read] | None:
 def _value(node: Node, at: IndexMap, sources: list[Read] | None, values: dict[Read, Node]) -> Node:
     if node.op == "number":
         return number(node.settings[0], at.shape, True)
+    if node.op == "lift" and [*filter(None, at.strides)][-1:] in ([], [1]):
+        return load(Access(node.args[0], at))
     if node.op == "lift":  # laid out as it is read
         distinct = at._replace(shape=tuple(size if stride else 1 for size, stride in at.axes))
         strides = (

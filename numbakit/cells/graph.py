@@ -25,7 +25,7 @@ class Kind(enum.Enum):
     FOLD = "reduces some axes to one item"
     SCATTER = "adds items into zeros"
     PRODUCT = "multiplies by a matrix that has no rows"
-    COPY = "is its argument, in memory of its own"
+    COPY = "is its argument, in memory of its own, to be read from some phase on"
     TOTAL = "sums over all rows and steps, and so ends a weight's gradient"
 
 
@@ -39,6 +39,7 @@ class Primitive(NamedTuple):
     fold: tuple[str, float] = ("", 0)  # its pointwise operation, and what that starts from
 
 
+_FEW_PARTS = 32  # of a concatenation, which slices and other concatenations see through
 PRIMITIVES: dict[str, Primitive] = {}  # filled by `primitives`
 
 
@@ -47,7 +48,7 @@ def _operator(op: str, is_reflected: bool = False) -> Callable[["Node", Any], "N
 
 
 class Node:
-    __slots__ = "args", "digest", "has_rows", "op", "settings", "shape"
+    __slots__ = "__dict__", "args", "digest", "has_rows", "op", "settings", "shape"
 
     def __init__(
         self, op: str, args: Sequence["Node"], shape: Shape, *settings: Any, has_rows: Any = None
@@ -155,7 +156,33 @@ def viewed(node: Node, at: IndexMap) -> Node:
         if at.shape == node.shape:
             return node
         at = whole(at.shape)
+    elif parts := _parts_within(node, at):
+        return joined(parts, node.settings[0])
     return Node("view", [node], at.shape, at.with_axes([(n, s * (n > 1)) for n, s in at.axes]))
+
+
+def _parts_within(node: Node, at: IndexMap) -> list[Node]:
+    """If the view only cuts a short concatenation along its axis: what it keeps of the parts."""
+    if node.op != "concatenate" or len(node.args) > _FEW_PARTS or len(at.shape) != len(node.shape):
+        return []
+    (axis,), own = node.settings, whole(node.shape)
+    low = at.offset // own.strides[axis]
+    high, parts = low + at.shape[axis], []
+    if (
+        high > node.shape[axis]
+        or own.sliced(axis, low, high).squeezed() != at.squeezed()
+        or resized(node.shape, axis, high - low) != at.shape
+    ):
+        return []
+    for start, part in with_starts(node):
+        first, last = max(low - start, 0), min(high - start, part.shape[axis])
+        if first < last:
+            inner = whole(part.shape).sliced(axis, first, last)
+            is_nested = part.op == "concatenate" and inner.size < part.size  # so it never recurses
+            parts.append(
+                Node("view", [part], inner.shape, inner) if is_nested else viewed(part, inner)
+            )
+    return parts
 
 
 def is_reshape(node: Node) -> bool:
@@ -186,6 +213,9 @@ def joined(parts: Sequence[Node], axis: int = -1) -> Node:
     parts, axis = alike(parts), axis % len(parts[0].shape)
     shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     parts = [part for part in parts if part.size] or [number(0, shape, parts[0].has_rows)]
+    inner = [p.args if p.op == "concatenate" and p.settings == (axis,) else [p] for p in parts]
+    if sum(map(len, inner)) <= _FEW_PARTS:
+        parts = [part for each in inner for part in each]
     return parts[0] if len(parts) == 1 else Node("concatenate", parts, shape, axis)
 
 
@@ -224,7 +254,7 @@ def taken(table: Node, index: Node) -> Node:
 
 
 def copied(node: Node) -> Node:
-    return node if node.op == "copy" else Node("copy", [node], node.shape)
+    return node if node.op == "copy" else Node("copy", [node], node.shape, 0)
 
 
 def sum_of(nodes: Iterable[Node]) -> Node:

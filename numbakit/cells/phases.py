@@ -1,62 +1,117 @@
-"""Which products leave the loop over time, which are inline, and what must be copied for them."""
+"""What leaves the loop over time, which products are inline, and what must be copied for that.
+
+Pointwise work is done inside whatever reads it. So to move some to another phase is to put a copy
+between it and its readers.
+"""
 
 from collections.abc import Sequence
 
-from numbakit.cells.graph import Node, copied, rewritten, sliced, with_rows
-from numbakit.cells.program import AFTER, BEFORE, LOOP, Form
-from numbakit.cells.recurrence import LINE, NEXT_STATE, STATE, Write, needing_state, place_of
+from numbakit.cells.graph import Kind, Node, copied, rewritten, sliced, with_rows
+from numbakit.cells.program import Across, Form
+from numbakit.cells.recurrence import (
+    AFTER,
+    BEFORE,
+    END,
+    HELD,
+    LINE,
+    LOOP,
+    SEQUENCES,
+    START,
+    STATE,
+    Write,
+    needing_state,
+    place_of,
+    varying,
+)
 from numbakit.cells.regrouping import as_sums, lines_of
 from numbakit.indexmath import ceil_div
 
 PANEL = 2 * LINE  # a product may write its last columns up to a multiple of this
+_FEW_ITEMS = 4  # a function of more fills enough of a vector, and stays in the loop
 
 
 def with_phases(writes: Sequence[Write], form: Form) -> tuple[list[Write], bool]:
     """A product's settings become its phase and whether it is inline.
 
-    Also gives whether anything may leave the loop.
+    Also gives whether what needs no state may come before the loop.
     """
-    roots = [write.node for write in writes]
-    if not form.takes_lines:
-        roots = rewritten(roots, lambda node, args: (_has_lines(node) and as_sums(*args)) or None)
-    nodes = with_rows(roots)
-    states = [
-        root for root, w in zip(roots, writes, strict=True) if place_of(w.target) == NEXT_STATE
-    ]
-    stateful, fed_back = needing_state(nodes), set(with_rows(states))
-    products = [node for node in nodes if node.op == "product"]
-    is_small = bool(products) and _fit_inline(products, form)
-    hoists = not (is_small or form.is_one_step)
-    phases = {
-        node: BEFORE if node not in stateful else LOOP if node in fed_back else AFTER
-        for node in products
-    }
-    inline = products if is_small else [node for node in products if phases[node] == LOOP]
-    are_inline = set(inline if _fit_inline(inline, form) else ())
-    late: set[Node] = set()
-    for node in nodes if hoists else ():
-        if phases.get(node) == AFTER or not late.isdisjoint(node.args):
-            late.add(node)
+    own = [write for write in writes if write.phase not in (START, END)]
+    roots = [write.node for write in own]
+    if not form.is_packed:
+        roots = rewritten(roots, lambda node, args: as_sums(*args) if _has_lines(node) else None)
+    states = [root for root, write in zip(roots, own, strict=True) if write.is_of_state]
+    phases = _Phases(roots, states, form)
+    pairs = zip(own, phases.roots(), strict=True)
+    others = [write for write in writes if write.phase in (START, END)]
+    return others + [write._replace(node=node) for write, node in pairs], phases.hoists
 
-    def rule(node: Node, args: list[Node]) -> Node:
-        if node in late:  # the state has moved on by then
-            pairs = zip(node.args, args, strict=True)
-            args = [
-                _kept(new) if old in stateful and old not in late else new for old, new in pairs
-            ]
+
+class _Phases:
+    def __init__(self, roots: list[Node], states: list[Node], form: Form) -> None:
+        self._roots, nodes = roots, with_rows(roots)
+        self._stateful, fed_back = needing_state(nodes), set(with_rows(states))
+        self._varying = set(nodes) if form.is_one_step else varying(nodes)
+        products = [node for node in nodes if node.op == "product" and node in self._varying]
+        in_loop = [node for node in products if node in self._stateful and node in fed_back]
+        is_small = bool(products) and _fit_inline(products, form)
+        inline = products if is_small else in_loop
+        self._inline = set(inline if _fit_inline(inline, form) else ())
+        self.hoists = not (is_small or form.is_one_step or form.lanes is not Across.UNITS)
+        self._early: set[Node] = set()
+        late = {node for node in products if self.hoists and node in self._stateful} - fed_back
+        if form.lanes is Across.STEPS:
+            # Outside the loop, a vector takes many steps. That repays a copy only for dear work.
+            stateless, unfed = self._varying - self._stateful, self._stateful - fed_back
+            dear = {node for node in nodes if node.primitive.cost > 1 and node.size <= _FEW_ITEMS}
+            self._early = stateless.intersection(with_rows(dear & stateless))
+            late = dear & unfed
+            self.hoists = bool(self._early)
+        for node in nodes:
+            if not late.isdisjoint(node.args):
+                late.add(node)
+        self._late = late
+
+    def roots(self) -> list[Node]:
+        pairs = zip(self._roots, rewritten(self._roots, self._rule), strict=True)
+        return [new if old in self._varying else self._once(new) for old, new in pairs]
+
+    def _rule(self, node: Node, args: list[Node]) -> Node:
+        args = [self._argument(node, *pair) for pair in zip(node.args, args, strict=True)]
         if node.op != "product":
             return node.on(args)
-        (operand, matrix), phase = args, phases[node] if hoists else LOOP
-        if not _lies_ready(operand, hoists):
+        (operand, matrix), phase = args, self._phase_of(node)
+        if not _lies_ready(operand, phase, self.hoists):
             operand = copied(operand)
         width = ceil_div(matrix.shape[1], PANEL) * PANEL if _has_lines(node) else matrix.shape[1]
-        own = Node(
-            "product", [operand, matrix], (*node.shape[:-1], width), phase, node in are_inline
+        shape, is_inline = (*node.shape[:-1], width), node in self._inline
+        return sliced(
+            Node("product", [operand, matrix], shape, phase, is_inline), 0, matrix.shape[1]
         )
-        return sliced(own, 0, matrix.shape[1])
 
-    pairs = zip(writes, rewritten(roots, rule), strict=True)
-    return [Write(write.target, node) for write, node in pairs], hoists
+    def _phase_of(self, product: Node) -> int:
+        if product not in self._varying:
+            return START
+        if product in self._late:
+            return AFTER
+        return BEFORE if self.hoists and product not in self._stateful else LOOP
+
+    def _argument(self, node: Node, old: Node, new: Node) -> Node:
+        if not old.has_rows or node not in self._varying:
+            return new
+        if old not in self._varying:
+            return self._once(new)
+        if node in self._late and old in self._stateful and old not in self._late:
+            return _copy_for(AFTER, new)  # the state has moved on by then
+        if old in self._early and node not in self._early:
+            return self._once(new)
+        return new
+
+    def _once(self, node: Node) -> Node:
+        """Stored by itself, and so as early as it can be, if it takes any work."""
+        source = node
+        while source.op == "view":
+            source = source.args[0]
+        return _copy_for(START, node) if source.kind is Kind.POINTWISE else node
 
 
 def _has_lines(node: Node) -> bool:
@@ -68,15 +123,18 @@ def _fit_inline(products: list[Node], form: Form) -> bool:
     return items <= form.inline_items and not any(map(_has_lines, products))
 
 
-def _kept(node: Node) -> Node:
-    """A copy, of what a broadcast repeats."""
+def _copy_for(phase: int, node: Node) -> Node:
+    """One that nothing reads before that phase. Of a broadcast, only what it repeats is copied."""
     if node.op == "view" and node.size > node.args[0].size:
-        return node.on([_kept(node.args[0])])
-    return copied(node)
+        return node.on([_copy_for(phase, node.args[0])])
+    return Node("copy", [node], node.shape, phase)
 
 
-def _lies_ready(operand: Node, hoists: bool) -> bool:
+def _lies_ready(operand: Node, phase: int, hoists: bool) -> bool:
     """Whether a product can read it where it is given. Only one step's rows lie evenly."""
     while operand.op == "view" and operand.settings[0].is_contiguous:
         operand = operand.args[0]
-    return place_of(operand) == STATE if hoists else operand.op == "given"
+    place = place_of(operand)
+    if place is None or phase not in (START, LOOP):
+        return False
+    return place in (STATE, HELD) or (place >= SEQUENCES and not hoists)

@@ -110,11 +110,11 @@ def _erf(x: Any) -> Any:
 
 
 def _maximum_code(m: Any, a: Any, b: Any) -> Any:
-    return ((b > a) | b.is_nan()).select(b, a)
+    return b.is_nan().select(b, (b > a).select(b, a))
 
 
 def _minimum_code(m: Any, a: Any, b: Any) -> Any:
-    return ((b < a) | b.is_nan()).select(b, a)
+    return b.is_nan().select(b, (b < a).select(b, a))
 
 
 def _logaddexp_code(m: Any, a: Any, b: Any) -> Any:
@@ -244,6 +244,8 @@ PRIMITIVES.update(
     # Engines compute these: `g.sum(0)`, `g.T @ a`, and a `put` of all rows into one table.
     **dict.fromkeys(["total", "outer", "tally"], Primitive(Kind.TOTAL)),
     copy=Primitive(Kind.COPY),
-    # What a run is given, a weight, a constant array, a number, and in a nest an item in memory.
-    **dict.fromkeys(["given", "weight", "constant", "number", "load"], Primitive(Kind.LEAF)),
+    # What a run is given, a state that is kept in place, and in a nest an item in memory.
+    **dict.fromkeys(
+        ["given", "window", "weight", "constant", "number", "load"], Primitive(Kind.LEAF)
+    ),
 )

@@ -9,8 +9,8 @@ from numbakit.cells.maps import IndexMap
 from numbakit.cells.program import Access, Kernel, Nest, Product, Program
 from numbakit.cells.recurrence import SEQUENCES, Recurrence
 
-_PLACES = "state", "next_state", "step", "chunk", "vectors"
-_PHASES = "before the loop", "in the loop", "after the loop"
+_PLACES = "state", "next_state", "held", "call", "step", "chunk", "vectors"
+_PHASES = "at the start", "before the loop", "in the loop", "after the loop", "at the end"
 
 
 def code_key(kernels: Iterable[Kernel], *more: object) -> str:
@@ -29,7 +29,7 @@ def _position(at: IndexMap) -> str:
 
 
 def _access(access: Access) -> str:
-    position = _position(access.at)
+    position = _position(access.at) + f" + {access.slide}*step" * bool(access.slide)
     if lookup := access.lookup:
         position += f" + {lookup.stride}*line({_access(lookup.source)}, {lookup.lines})"
     gate = f", gate {access.gate} of {access.gates}" * (access.gates > 1)
@@ -57,7 +57,7 @@ def _nest(nest: Nest) -> Iterator[str]:
             names[node], count = f"v{count}", count + 1
         else:
             names[node] = (_access if node.op == "load" else repr)(node.settings[0])
-    for value, target, fold, adds in nest.stores:
+    for value, target, fold, adds, _ in nest.stores:
         result = f"{fold}({names[value]})" if fold else names[value]
         yield f"    {_access(target)} {'+' * adds}= {result}"
 
@@ -65,7 +65,11 @@ def _nest(nest: Nest) -> Iterator[str]:
 def kernel_text(kernel: Kernel) -> str:
     lines = [_nest(each) if isinstance(each, Nest) else [_product(each)] for each in kernel.work]
     body = textwrap.indent("\n".join(line for each in lines for line in each), "    ")
-    return f"kernel, shared by {'units' if kernel.by_units else 'rows'}:\n{body}"
+    shared, registers = (
+        "units" if kernel.by_units else "rows",
+        ", in registers" * kernel.in_registers,
+    )
+    return f"kernel, threads across {shared}, lanes across {kernel.lanes.value}{registers}:\n{body}"
 
 
 def program_text(program: Program) -> str:
@@ -103,4 +107,6 @@ def graph_text(recurrence: Recurrence) -> str:
         )
         arguments = ", ".join([*(names[arg] for arg in node.args), *settings])
         lines.append(f"{names[node]}: ({shape}) = {node.op}({arguments})")
-    return "\n".join(lines + [f"{place_of(t)} = {names[node]}" for t, node in recurrence.writes])
+    return "\n".join(
+        lines + [f"{place_of(w.target)} {'+' * w.adds}= {names[w.node]}" for w in recurrence.writes]
+    )

@@ -1,19 +1,29 @@
 """What engines run: a recurrence, divided into phases, stages and loop nests.
 
 A chunk of steps goes through three *phases*: what needs no state, the loop over time, and what only
-the outputs need. A *stage* is some matrix *products* and then a *kernel*, after which threads meet.
+the outputs need. Around many chunks lie two more, for what is the same in all steps.
+
+A *stage* is some matrix *products* and then a *kernel*, after which threads meet.
 A kernel is one compiled function, which runs some *nests* on each row.
 """
 
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numbakit.cells.graph import Node, ordered, replaced
 from numbakit.cells.maps import IndexMap, Shape
+from numbakit.cells.recurrence import NEXT_STATE, STATE
 from numbakit.core.lazy import lazy
 
-BEFORE, LOOP, AFTER = range(3)
+
+class Across(enum.Enum):
+    """What the lanes of a kernel's vectors run across. Only a narrow step takes the last two."""
+
+    UNITS = "units"
+    ROWS = "rows"
+    STEPS = "steps"  # in the loop over time: units, with the state in registers
 
 
 class Lookup(NamedTuple):
@@ -37,6 +47,13 @@ class Access(NamedTuple):
     lookup: Lookup | None = None
     gates: int = 1
     gate: int = 0
+    slide: int = 0  # at each step
+
+    @property
+    def extent(self) -> int:
+        """How much of its home it may reach."""
+        further = (self.lookup.lines - 1) * self.lookup.stride if self.lookup else 0
+        return self.at.bounds[1] + further + 1
 
     def changed(self, change: Callable[["Access"], "Access"]) -> "Access":
         lookup = self.lookup and self.lookup._replace(source=change(self.lookup.source))
@@ -55,6 +72,7 @@ class Store(NamedTuple):
     target: Access
     fold: str = ""  # the primitive that reduces the axes along which the target does not move
     adds: bool = False  # to what the target holds, point by point
+    phase: int | None = None  # as in a `Write`
 
 
 class Nest(NamedTuple):
@@ -133,6 +151,8 @@ class Product(NamedTuple):
 class Kernel:
     work: tuple[Product | Nest, ...]  # small products are part of its code
     by_units: bool  # whether a share of the units needs only that share of the stage's products
+    lanes: Across = Across.UNITS
+    in_registers: bool = False
 
 
 class Stage(NamedTuple):
@@ -148,7 +168,16 @@ class Program:
     phases: Phases
     matrices: tuple[Matrix, ...]
     vectors: tuple[tuple[int, Node], ...]  # each with its offset
-    widths: dict[int, int]  # of the rows of STEP, CHUNK and VECTORS
+    widths: dict[int, int]  # of the rows of CALL, STEP, CHUNK and VECTORS
+    most_steps: int  # from its start to its end, after which its windows have slid too far
+    plane: int  # if not 0, a row of CHUNK has this many steps of each item, side by side
+
+    @lazy
+    def swapped(self) -> int:
+        """How much of the state changes places at each step."""
+        targets = [store.target for nest in self.nests for store in nest.stores]
+        ends = [each.extent for each in targets if each.home in (STATE, NEXT_STATE)]
+        return max(ends) if any(each.home == NEXT_STATE for each in targets) else 0
 
     @lazy
     def kernels(self) -> list[Kernel]:
@@ -165,4 +194,5 @@ class Form(NamedTuple):
     is_one_step: bool = False  # then nothing gains by leaving the loop
     interleaves: bool = False
     inline_items: int = 0  # matrices with no more items together become part of the loop's kernel
-    takes_lines: bool = False  # whether a product may have several lines; if not, it is a nest
+    is_packed: bool = False  # then a product may have several lines, and a state a window
+    lanes: Across = Across.UNITS

@@ -3,29 +3,40 @@
 A place has a row for each row of the batch, in which values lie side by side.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from numbakit.cells.faults import Fault
 from numbakit.cells.graph import Node
-from numbakit.cells.maps import Shape, whole
+from numbakit.cells.maps import IndexMap, Shape, whole
 from numbakit.indexmath import ceil_div
 
-STATE, NEXT_STATE = 0, 1
-# An engine's own: working memory for one step, and for a chunk of them; and values of weights.
-STEP, CHUNK, VECTORS = 2, 3, 4
-SEQUENCES = (
-    5  # the first of a run's arrays with a row for every step: those read, then those written
-)
+STATE, NEXT_STATE = 0, 1  # they change places at each step
+HELD = 2  # the caller's state, for the parts of it that do not
+# An engine's own: memory for all of a call, for one step and for a chunk; and values of weights.
+CALL, STEP, CHUNK, VECTORS = 3, 4, 5, 6
+SEQUENCES = 7  # the first of a run's arrays with a row for every step: those read, then the rest
 MOST_SEQUENCES = 256
 
 LINE = 16  # items: at least a cache line
 
 
+# The phases of a program.
+START, BEFORE, LOOP, AFTER, END = range(5)
+LAST = -1  # in the loop, after all else
+
+
 class Write(NamedTuple):
-    target: Node  # a "given"
+    target: Node  # a "given" or a "window"
     node: Node
+    phase: int | None = None  # by default, as soon as it can be
+    at: IndexMap | None = None  # by default, all of the target
+    adds: bool = False  # to what the target holds
+
+    @property
+    def is_of_state(self) -> bool:
+        return self.target.op == "window" or place_of(self.target) in (NEXT_STATE, HELD)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +84,32 @@ def columns_of(node: Node) -> slice:
 
 
 def width_of(nodes: Iterable[Node]) -> int:
-    """That of the place in which these lie side by side."""
-    return offsets_of(node.size for node in nodes)[-1]
+    """That of the place in which these "given" nodes lie."""
+    return offsets_of(node.size for node in sorted(nodes, key=lambda node: node.settings[1]))[-1]
 
 
 def place_of(node: Node) -> int | None:
     return node.settings[0] if node.op == "given" else None
 
 
-def needing_state(nodes: Iterable[Node]) -> set[Node]:
+def _needing(nodes: Iterable[Node], is_source: Callable[[int], bool]) -> set[Node]:
     """Among nodes that each come after their arguments."""
     found: set[Node] = set()
     for node in nodes:
-        if place_of(node) == STATE or not found.isdisjoint(node.args):
+        is_own = node.op == "window" or (node.op == "given" and is_source(node.settings[0]))
+        if is_own or not found.isdisjoint(node.args):
             found.add(node)
     return found
+
+
+def needing_state(nodes: Iterable[Node]) -> set[Node]:
+    """That changes."""
+    return _needing(nodes, STATE.__eq__)
+
+
+def varying(nodes: Iterable[Node]) -> set[Node]:
+    """From step to step."""
+    return _needing(nodes, HELD.__ne__)
 
 
 @dataclass(frozen=True)
@@ -95,7 +117,7 @@ class Step:
     """A traced step function."""
 
     inputs: tuple[Node, ...]
-    state: tuple[Node, ...]
+    state: tuple[Node, ...]  # in HELD if the step returns it as it is: a parameter of each row
     weights: tuple[Node, ...]
     outputs: tuple[Node, ...]
     next_state: tuple[Node, ...]
@@ -108,3 +130,10 @@ class Step:
     @property
     def state_width(self) -> int:
         return width_of(self.state + self.fault_state)
+
+    @property
+    def changing_width(self) -> int:
+        """Of the part of the state that comes before what is held."""
+        return min(
+            (n.settings[1] for n in self.state if place_of(n) == HELD), default=self.state_width
+        )

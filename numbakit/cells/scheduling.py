@@ -6,12 +6,12 @@ the same time. A value that several nests need is computed in the first, which s
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numbakit.cells.graph import Kind, Node, copied, ordered, replaced
+from numbakit.cells.graph import Kind, Node, copied, ordered, replaced, with_rows
 from numbakit.cells.maps import Shape, whole
-from numbakit.cells.program import BEFORE, LOOP, Access, Nest, Product, Store, load
-from numbakit.cells.recurrence import NEXT_STATE, STATE, place_of
+from numbakit.cells.program import Access, Nest, Product, Store, load
+from numbakit.cells.recurrence import HELD, LAST, LOOP, NEXT_STATE, STATE, place_of, varying
 
 _MOST_NODES = 160  # in a nest: LLVM's time grows faster than a function does
 
@@ -35,11 +35,14 @@ class _Box(NamedTuple):
 Timed = list[tuple[Time, Product | Nest]]
 
 
-def scheduled(work: list[Store | Product], hoists: bool) -> Timed:
-    """In the order in which they run."""
+def scheduled(work: list[Store | Product], once: int, each_step: int) -> Timed:
+    """In the order in which they run.
+
+    `once` is the first phase for what is the same in all steps, and `each_step` for all else.
+    """
     timed: Timed = []
     boxes: dict[_Box, list[Store]] = defaultdict(list)
-    for n, (time, each) in enumerate(_with_times(work, Time(BEFORE if hoists else LOOP))):
+    for n, (time, each) in enumerate(_with_times(work, Time(once), Time(each_step))):
         if isinstance(each, Product):
             timed.append((time, each))
         else:
@@ -56,15 +59,20 @@ def _serial(store: Store) -> tuple[bool, ...]:
     return tuple(not stride for stride in at.strides)
 
 
-def _with_times(work: list[Store | Product], start: Time) -> list[tuple[Time, Store | Product]]:
-    ready: dict[Node, Time] = {}  # of homes, and of the values in nests
+def _with_times(work: list[Store | Product], once: Time, each_step: Time) -> list[tuple[Time, Any]]:
+    ready: dict[Node, Time] = {}  # of homes
+    changing = varying(with_rows(each.target.home for each in work if isinstance(each, Store)))
+
+    def earliest(home: Node) -> Time:
+        if home.op == "window" or place_of(home) in (STATE, NEXT_STATE):
+            return Time(LOOP)
+        return each_step if home in changing or place_of(home) not in (None, HELD) else once
 
     def time_of(access: Access) -> Time:
-        homes = (each.home for each in access.with_index())
-        return max(Time(LOOP) if place_of(h) == STATE else ready.get(h, start) for h in homes)
+        return max(ready.get(each.home) or earliest(each.home) for each in access.with_index())
 
-    timed: list[tuple[Time, Store | Product]] = []
-    known: dict[Node, Time] = {}
+    timed: list[tuple[Time, Any]] = []
+    known: dict[Node, Time] = {}  # of the values in nests
     for each in work:
         if isinstance(each, Product):
             (phase, is_inline), time = each.result.home.settings, time_of(each.operand)
@@ -76,18 +84,19 @@ def _with_times(work: list[Store | Product], start: Time) -> list[tuple[Time, St
             continue
         for node in ordered([each.value], known.__contains__):
             if node not in known:
-                own = time_of(node.settings[0]) if node.op == "load" else start
+                own = time_of(node.settings[0]) if node.op == "load" else once
                 known[node] = max([own, *(known[arg] for arg in node.args)])
-        time, home = known[each.value], each.target.home
+        home = each.target.home
+        time = max(known[each.value], earliest(home) if each.phase is None else Time(each.phase))
         if each.adds:  # the store before it makes the zeros, which need not come any sooner
-            first = max(time, time_of(each.target.lookup.source) if each.target.lookup else start)
+            first = max(time, time_of(each.target.lookup.source) if each.target.lookup else once)
             timed[-1], time = (first, timed[-1][1]), first.next_level()
-        if place_of(home) == NEXT_STATE:
-            time = max(time, Time(LOOP))
         timed.append((time, each))
-        if home.op != "given":
-            ready[home] = max(ready.get(home, start), time.next_level())
-    return timed
+        if home.kind is not Kind.LEAF:
+            readable = Time(*home.settings) if home.op == "copy" else once
+            ready[home] = max(ready.get(home, readable), time.next_level())
+    last = max([Time(LOOP), *(time for time, _ in timed if time.phase == LOOP)]).next_level()
+    return [(last if getattr(each, "phase", 0) == LAST else time, each) for time, each in timed]
 
 
 def _nests(boxes: dict[_Box, list[Store]]) -> Iterator[tuple[Time, Nest]]:
@@ -127,7 +136,7 @@ def _nests(boxes: dict[_Box, list[Store]]) -> Iterator[tuple[Time, Nest]]:
 
 
 def _can_be_read_back(store: Store) -> bool:
-    return not (store.fold or store.adds or store.target.home.op == "given")
+    return not (store.fold or store.adds or store.target.home.kind is Kind.LEAF)
 
 
 def _with_fewest_axes(nest: Nest) -> Nest:

@@ -4,7 +4,8 @@ import itertools
 from collections import defaultdict
 
 from numbakit.cells.graph import Node
-from numbakit.cells.program import Access, Form, Kernel, Nest, Phases, Product, Stage
+from numbakit.cells.program import Access, Across, Form, Kernel, Nest, Phases, Product, Stage
+from numbakit.cells.recurrence import AFTER, BEFORE, END, LOOP
 from numbakit.cells.scheduling import Timed
 
 
@@ -12,7 +13,7 @@ def in_stages(timed: Timed, form: Form) -> Phases:
     gates = _gates_of_products(timed) if form.interleaves else {}
     # A loop without large products takes many steps at once, and so needs whole rows.
     with_products = {time.phase for time, each in timed if _is_large(each)}
-    phases: list[list[Stage]] = [[], [], []]
+    phases: list[list[Stage]] = [[] for _ in range(END + 1)]
     for (phase, _), group in itertools.groupby(timed, lambda pair: pair[0][:2]):
         own = [(time, _interleaved(each, gates)) for time, each in group]
         products = tuple(each for _, each in own if isinstance(each, Product) and _is_large(each))
@@ -20,7 +21,13 @@ def in_stages(timed: Timed, form: Form) -> Phases:
         by_units = phase in with_products and all(
             not time.level and _follows_units(each, products) for time, each in work
         )
-        kernel = Kernel(tuple(each for _, each in work), by_units) if work else None
+        lanes = (
+            form.lanes if phase in (BEFORE, AFTER) or form.lanes is Across.ROWS else Across.UNITS
+        )
+        in_registers = phase == LOOP and form.lanes is Across.STEPS
+        kernel = (
+            Kernel(tuple(each for _, each in work), by_units, lanes, in_registers) if work else None
+        )
         stages = (
             [Stage(products, kernel)] if by_units else [Stage(products, None), Stage((), kernel)]
         )

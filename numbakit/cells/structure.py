@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from numbakit.cells.maps import Shape
+from numbakit.core.lazy import lazy
 
 
-class Structure(NamedTuple):
+@dataclass(frozen=True)
+class Structure:
     kind: Any  # `np.ndarray` for one array; else `tuple`, `dict` or None
     keys: tuple[Any, ...]
     shapes: tuple[Shape, ...]  # of a row of each array
@@ -24,14 +27,18 @@ class Structure(NamedTuple):
             return cls(dict, tuple(sizes), tuple(map(shape_of, sizes.values())))
         return cls(tuple, tuple(range(len(sizes))), tuple(map(shape_of, sizes)))
 
-    @property
+    @lazy
     def is_one(self) -> bool:
         return self.kind is np.ndarray
 
+    @lazy
+    def sizes(self) -> Shape:
+        """Of a row of each array."""
+        return tuple(map(math.prod, self.shapes))
+
     @property
     def size(self) -> int:
-        """Of a row of all its arrays."""
-        return sum(map(math.prod, self.shapes))
+        return sum(self.sizes)
 
     def joined(self, parts: Sequence[Any]) -> Any:
         if self.is_one:

@@ -5,9 +5,17 @@ from typing import Any
 
 import numbakit.cells.spellings  # noqa: F401
 from numbakit.cells.faults import FAULT_SHAPES, recorded
-from numbakit.cells.graph import Node, weight
+from numbakit.cells.graph import Node, replaced, weight
 from numbakit.cells.maps import Shape
-from numbakit.cells.recurrence import MOST_SEQUENCES, STATE, Step, sequences, side_by_side
+from numbakit.cells.recurrence import (
+    HELD,
+    MOST_SEQUENCES,
+    STATE,
+    Step,
+    given,
+    sequences,
+    side_by_side,
+)
 from numbakit.cells.standins import BATCH, Trace, Value, as_rows
 from numbakit.cells.structure import Structure
 
@@ -38,18 +46,33 @@ def trace_step(
     if (count := len(x) + len(y)) > MOST_ARRAYS:
         raise ValueError(f"step has {count} inputs and outputs, and the limit is {MOST_ARRAYS}")
     checks = list(trace.checks)
+    if checks:
+        before, after = before + fault_state, after + recorded(checks, *fault_state)
+    count, laid_out = len(state.shapes), _laid_out(before, after)
+    nodes = replaced([*y, *after], laid_out)
     step = Step(
         inputs=tuple(x),
-        state=tuple(before),
+        state=tuple(map(laid_out.__getitem__, before[:count])),
         weights=tuple(weights.values()),
-        outputs=y,
-        next_state=after,
+        outputs=tuple(nodes[: len(y)]),
+        next_state=tuple(nodes[len(y) :][:count]),
         keeps_zeros=keeps_zeros,
         faults=tuple(check.fault for check in checks),
-        fault_state=tuple(fault_state) if checks else (),
-        next_fault_state=recorded(checks, *fault_state) if checks else (),
+        fault_state=tuple(map(laid_out.__getitem__, before[count:])),
+        next_fault_state=tuple(nodes[len(y) + count :]),
     )
     return step, outputs
+
+
+def _laid_out(before: list[Node], after: tuple[Node, ...]) -> dict[Node, Node]:
+    """The states that never change come last, where engines leave them alone."""
+    held = {node for node, own in zip(before, after, strict=True) if node == own}
+    order = sorted(before, key=held.__contains__)
+    places = side_by_side(STATE, [node.shape for node in order])
+    return {
+        node: given(HELD, own.settings[1], own.shape) if node in held else own
+        for node, own in zip(order, places, strict=True)
+    }
 
 
 def _outputs(trace: Trace, output: Any) -> tuple[tuple[Node, ...], Structure]:

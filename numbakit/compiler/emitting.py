@@ -55,6 +55,9 @@ class Word:
     def __lt__(self, other: Any) -> "Word":
         return Word(self.builder, self.builder.zext(self._compared("<", other), WORD))
 
+    def at_most(self, other: Any) -> "Word":
+        return (self < other).select(self, other)
+
     def hidden(self) -> "Word":
         """The same, in a register of its own: LLVM would derive it from another inside a loop."""
         return Word(self.builder, _hidden(self.builder, self.value, "r"))
@@ -126,6 +129,9 @@ class Lanes:
 
     def __init__(self, builder: Any, dtype: np.dtype, parts: Sequence[Any]) -> None:
         self.builder, self.dtype, self.parts = builder, dtype, list(parts)
+
+    def of(self, parts: Sequence[Any]) -> "Lanes":
+        return Lanes(self.builder, self.dtype, parts)
 
     @property
     def is_integer(self) -> bool:
@@ -225,8 +231,7 @@ class Lanes:
 
     def neighbours(self) -> "Lanes":
         """Of one vector: each even lane changes places with the next."""
-        lanes = lane_numbers(n ^ 1 for n in range(self.width))
-        return self.each(lambda x: self.builder.shuffle_vector(x, x, lanes))
+        return self.mixed(self, (n ^ 1 for n in range(self.width)))
 
     def padded(self, width: int) -> "Lanes":
         """Of one vector: a wider one, whose other lanes are zeros."""
@@ -252,12 +257,8 @@ class Lanes:
     def halves(self) -> list["Lanes"]:
         """Of one vector: two of equal length, and any odd lane."""
         half, odd = divmod(self.width, 2)
-
-        def picked(start: int, count: int) -> Lanes:
-            lanes = lane_numbers(range(start, start + count))
-            return self.each(lambda x: self.builder.shuffle_vector(x, x, lanes))
-
-        return [picked(0, half), picked(half, half), *([picked(2 * half, 1)] if odd else [])]
+        bounds = [(0, half), (half, 2 * half), *[(2 * half, self.width)] * odd]
+        return [self.mixed(self, range(*each)) for each in bounds]
 
     def store(self, addresses: Sequence[Word], mask: "Lanes | None" = None) -> None:
         for n, (part, address) in enumerate(zip(self.parts, addresses, strict=True)):
@@ -267,6 +268,25 @@ class Lanes:
             else:
                 name = f"llvm.masked.store.{_suffix(part.type)}.p0"
                 _call(self.builder, name, ir.VoidType(), part, at, _LANE(1), mask.parts[n])
+
+    def lines(self, count: int) -> "Lanes":
+        """As `Function.line` gives them, in words."""
+        is_inside = (self.filled(0) <= self) & (self < count)
+        return is_inside.select(self, 0).converted("fptosi", WORD)
+
+    def as_words(self) -> list[Word]:
+        """Of one vector of them."""
+        picked = (self.builder.extract_element(self.parts[0], _LANE(n)) for n in range(self.width))
+        return [Word(self.builder, each) for each in picked]
+
+    def mixed(self, other: "Lanes", lanes: Iterable[int]) -> "Lanes":
+        """Of two vectors: these of all their lanes."""
+        numbers = lane_numbers(lanes)
+        return self.each(lambda a, b: self.builder.shuffle_vector(a, b, numbers), other)
+
+    def goes_on_as(self, value: "Lanes") -> None:
+        """For what was `carried_into` a loop, at the end of that loop's body."""
+        self.parts[0].add_incoming(value.parts[0], self.builder.block)
 
     def scatter(self, addresses: Sequence[Word]) -> None:
         """With an address for each lane."""
@@ -311,6 +331,18 @@ def loop(start: Any, stop: Word, step: int = 1, carried: Any = ()) -> Iterator[W
     arrive(builder.block, index + step)
     builder.branch(head)
     builder.position_at_end(end)
+
+
+def carried_into(index: Word, first: Callable[[], Lanes]) -> Lanes:
+    """From inside the loop that has this index: one more vector that goes from turn to turn."""
+    builder, before = index.builder, index.value.incomings[0][1]
+    with builder.goto_block(before):
+        start = first()
+    with builder.goto_block(index.value.parent):
+        builder.position_at_start(index.value.parent)
+        carried = start.each(lambda part: builder.phi(part.type))
+    carried.parts[0].add_incoming(start.parts[0], before)
+    return carried
 
 
 class Function:
@@ -372,15 +404,46 @@ class Function:
         with self.builder.if_then(self.builder.icmp_signed("!=", condition.value, WORD(0))):
             yield
 
-    def gather(self, addresses: Sequence[Word], widths: Sequence[int]) -> Lanes:
+    def gather(
+        self, addresses: Sequence[Word], widths: Sequence[int], element: Any = None
+    ) -> Lanes:
         """With an address for each lane."""
-        real, parts, waiting = _real(self.dtype), [], iter(addresses)
+        real, parts, waiting = element or _real(self.dtype), [], iter(addresses)
         for width in widths:
             parts.append(ir.VectorType(real, width)(None))
             for lane in range(width):
                 item = self.builder.load(next(waiting).pointer_to(real), align=1)
                 parts[-1] = self.builder.insert_element(parts[-1], item, _LANE(lane))
         return Lanes(self.builder, self.dtype, parts)
+
+    def picked(self, lanes: Sequence[tuple[Lanes, int]]) -> Lanes:
+        """A vector of these lanes of others."""
+        builder, vector = self.builder, ir.VectorType(_real(self.dtype), len(lanes))(None)
+        if len({id(source.parts[0]) for source, _ in lanes}) == 1:
+            return lanes[0][0].mixed(lanes[0][0], (lane for _, lane in lanes))
+        for n, (source, lane) in enumerate(lanes):
+            item = builder.extract_element(source.parts[0], _LANE(lane))
+            vector = builder.insert_element(vector, item, _LANE(n))
+        return Lanes(builder, self.dtype, [vector])
+
+    def words(self, word: Any, width: int) -> Lanes:
+        """A vector that is full of it."""
+        one = self.builder.insert_element(ir.VectorType(WORD, 1)(None), _as_word(word), _LANE(0))
+        return Lanes(self.builder, self.dtype, [one]).spread([width])
+
+    def counting(self, first: Word, last: Word, width: int) -> Lanes:
+        """Words from `first` up, and then `last` again and again."""
+        steps = ir.Constant(ir.VectorType(WORD, width), list(range(width)))
+        numbers = self.words(first, width).each(lambda x: self.builder.add(x, steps))
+        return numbers.intrinsic("smin", self.words(last, width))
+
+    def either(self, condition: Word, *writers: Callable[[], None]) -> None:
+        """The code of the first if it holds, and else of the second."""
+        holds = self.builder.icmp_signed("!=", condition.value, WORD(0))
+        with self.builder.if_else(holds, likely=True) as branches:
+            for branch, write in zip(branches, writers, strict=True):
+                with branch:
+                    write()
 
     def line(self, address: Word, count: int) -> Word:
         """The float there as an integer in [0, count), or else 0. It is read only once."""

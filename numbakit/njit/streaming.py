@@ -82,8 +82,8 @@ def framed(stream: Any) -> tuple[int]:
         stream._stack.directions, runs if stream.batch_size else (), strict=False
     ):
         _, *jobs = direction.engine.step_jobs(direction.inference, run, 1)
-        bound = direction.engine.bound(direction.inference)
-        planned = bound.plan(run._replace(steps=_LONG), 1)
+        bound = direction.engine.bound(direction.inference, chunk := run._replace(steps=_LONG))
+        planned = bound.plan(chunk, 1)
         scratch: Any = np.empty(planned.scratch, np.uint8)
         layers.append(_Layer(kept(jobs[0]), kept(jobs[1]), planned.address, bound.weights, scratch))
     program = Program(

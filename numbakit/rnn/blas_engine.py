@@ -13,8 +13,8 @@ from numbakit.backends.engine import Run, Steps, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.pieces import multiply_in_pieces, pieces
 from numbakit.cells.compiling import program_of
-from numbakit.cells.program import LOOP, Access, Form, Product, Program, Stage
-from numbakit.cells.recurrence import CHUNK, NEXT_STATE, STATE, STEP, Recurrence
+from numbakit.cells.program import Access, Form, Product, Program, Stage
+from numbakit.cells.recurrence import CALL, CHUNK, LOOP, NEXT_STATE, STATE, STEP, Recurrence
 from numbakit.core.host import Allocate, Array
 from numbakit.ops.tile import tile_grad
 
@@ -57,36 +57,58 @@ class BlasEngine:
         return functools.partial(_in_turn, self._calls(bound, run, self._memory(bound, run)))
 
     def _memory(self, bound: _Bound, run: Run) -> list[Array]:
-        """For the next state, for a step and for a chunk."""
+        """For the next state, for the call, for a step and for a chunk."""
         widths, batch = bound.program.widths, len(run.state)
         steps = min(max(self._steps.chunk_rows(widths[CHUNK] or 1) // batch, 1), run.steps)
-        shapes = run.state.shape, (batch, widths[STEP]), (steps * batch, widths[CHUNK])
+        shapes = (
+            run.state.shape,
+            (batch, widths[CALL]),
+            (batch, widths[STEP]),
+            (steps * batch, widths[CHUNK]),
+        )
         return [self._backend.aligned_empty(shape, run.state.dtype) for shape in shapes]
 
     def _calls(self, bound: _Bound, chunk: Run, memory: list[Array]) -> list[Call]:
-        (next_state, for_step, for_chunk), steps, rows = memory, chunk.steps, len(chunk.state)
+        (next_state, for_call, for_step, for_chunk), steps, rows = (
+            memory,
+            chunk.steps,
+            len(chunk.state),
+        )
         flat = for_chunk[: steps * rows]
-        own = next_state[:rows], for_step[:rows], flat.reshape(steps, rows, flat.shape[1])
-        places = [chunk.state, *own, bound.vectors, *chunk.sequences]
-        before, loop, after = bound.program.phases
-        calls = self._at_once(bound, before, places, flat)
+        own = for_call[:rows], for_step[:rows], flat.reshape(steps, rows, flat.shape[1])
+        places = [
+            chunk.state,
+            next_state[:rows],
+            chunk.state,
+            *own,
+            bound.vectors,
+            *chunk.sequences,
+        ]
+        start, before, loop, after, _ = bound.program.phases
+        calls = self._at_once(bound, start, places, places[CALL])
+        calls += self._at_once(bound, before, places, flat)
         if loop:
             as_one = self._steps.bind_loop(loop, bound.matrices, places, steps)
             calls.append(as_one or _loop(self._steps, bound, places, range(steps)))
         calls += self._at_once(bound, after, places, flat)
-        if steps % 2:
-            calls.append(functools.partial(np.copyto, chunk.state, places[NEXT_STATE]))
+        if steps % 2 and (width := bound.program.swapped):
+            calls.append(
+                functools.partial(np.copyto, chunk.state[:, :width], places[NEXT_STATE][:, :width])
+            )
         return calls
 
     def _at_once(
         self, bound: _Bound, stages: Sequence[Stage], places: list[Array], flat: Array
     ) -> list[Call]:
-        """For a phase that takes all the chunk's steps together."""
-        steps, rows, _ = places[CHUNK].shape
+        """For a phase that takes all its steps together. `flat` has a row for each of those."""
+        steps, rows = len(flat) // len(places[STATE]), len(places[STATE])
         calls: list[Call] = []
         for products, kernel in stages:
             for each in products:
-                operand, result = _columns(flat, each.operand), _columns(flat, each.result)
+                operand, result = (
+                    _columns(flat if a.home == CHUNK else places[a.home], a)
+                    for a in each.accesses()
+                )
                 arrays = operand, bound.matrices[each.matrix], result
                 calls.append(functools.partial(multiply_in_pieces, self._backend, *arrays))
             if kernel:

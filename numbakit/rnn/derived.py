@@ -6,7 +6,7 @@ import numpy as np
 
 from numbakit.backends.copying import copy_of
 from numbakit.backends.interface import Backend
-from numbakit.cells.graph import Kind, Node, ordered
+from numbakit.cells.graph import Node
 from numbakit.cells.maps import IndexMap, whole
 from numbakit.cells.program import Program
 from numbakit.cells.recurrence import VECTORS
@@ -18,49 +18,54 @@ _ON_ANY_DEVICE = {  # with views, all that the built-in layers need
 }
 
 
+def _recipe_of(node: Node) -> tuple[tuple[Node, ...], IndexMap | None]:
+    """What it is computed from. A view goes by one map to the first array that it can."""
+    if "recipe" not in node.__dict__:  # it is needed again for each set of weights
+        args, at = node.args, node.settings[0] if node.op == "view" else None
+        while at and args[0].op == "view" and (inner := at.through(args[0].settings[0])):
+            args, at = args[0].args, inner
+        node.__dict__["recipe"] = args, at
+    return node.__dict__["recipe"]
+
+
 class Derived:
     """An engine's `Weights`. `known` has the values of some leaves."""
 
     def __init__(self, backend: Backend, dtype: np.dtype, known: Mapping[Node, Array]) -> None:
-        self._backend, self.dtype, self._values = backend, dtype, dict(known)
-        self.weight_dtype = dtype
+        self._backend, self.dtype, self.weight_dtype = backend, dtype, dtype
+        self._values = {node.digest: value for node, value in known.items()}  # quicker to hash
 
     def scales_of(self, node: Node) -> None:
         return None
 
     def given(self, more: Mapping[Node, Array]) -> "Derived":
-        return Derived(self._backend, self.dtype, self._values.copy() | dict(more))
+        other = Derived(self._backend, self.dtype, more)
+        other._values |= self._values
+        return other
 
     def value_of(self, node: Node) -> Array:
-        if (value := self._values.get(node)) is None:
-            for each in ordered([node], self._values.__contains__):
-                if each not in self._values:
-                    self._values[each] = self._computed(each)
-        return self._values[node] if value is None else value
+        values, waiting = self._values, [node]
+        while waiting:
+            if (each := waiting.pop()).digest not in values:
+                args, at = _recipe_of(each)
+                if missing := [arg for arg in args if arg.digest not in values]:
+                    waiting += each, *missing
+                else:
+                    arrays = [values[arg.digest] for arg in args]
+                    values[each.digest] = (
+                        _view(arrays[0], at) if at else self._computed(each, arrays)
+                    )
+        return values[node.digest]
 
-    def _computed(self, node: Node) -> Array:
-        backend, args = self._backend, [self._values[arg] for arg in node.args]
-        if node.kind is Kind.LEAF:
+    def _computed(self, node: Node, args: list[Array]) -> Array:
+        backend = self._backend
+        if not args:
             return backend.from_host(np.full(node.shape, node.settings[0], self.dtype))
-        if node.op == "view":
-            return self._view(node)
         if backend.is_asynchronous and node.op in _ON_ANY_DEVICE:
             return _ON_ANY_DEVICE[node.op](node, *args)
         with np.errstate(all="ignore"):  # as in the kernels
             value = node.primitive.on_arrays(node, *map(backend.to_host, args))
         return backend.from_host(np.asarray(value, self.dtype))
-
-    def _view(self, node: Node) -> Array:
-        """In the memory of the first array that it comes from, where one map can say that."""
-        (source,), (at,) = node.args, node.settings
-        while source.op == "view" and (inner := at.through(source.settings[0])):
-            (source,), at = source.args, inner
-        array = self._values[source]
-        if not array.flags.c_contiguous:
-            turned = whole(array.shape[::-1])
-            inner = array.T.flags.c_contiguous and at.through(turned.with_axes(turned.axes[::-1]))
-            array, at = (array.T, inner) if inner else (array.copy(), at)
-        return _strided(array, at)
 
     def vectors_of(self, program: Program) -> Array:
         row = self._backend.aligned_empty((program.widths[VECTORS],), self.dtype)
@@ -83,9 +88,13 @@ class Derived:
         return arrays
 
 
-def _strided(contiguous: Array, at: IndexMap) -> Array:
-    size = contiguous.itemsize
+def _view(array: Array, at: IndexMap) -> Array:
+    if not array.flags.c_contiguous:
+        turned = whole(array.shape[::-1])
+        inner = array.T.flags.c_contiguous and at.through(turned.with_axes(turned.axes[::-1]))
+        array, at = (array.T, inner) if inner else (array.copy(), at)
+    size = array.itemsize
     offset, strides = at.offset * size, tuple([stride * size for stride in at.strides])
-    if isinstance(contiguous, np.ndarray):
-        return np.ndarray(at.shape, contiguous.dtype, contiguous, offset, strides)
-    return contiguous.at(offset, at.shape, strides)
+    if type(array) is np.ndarray:
+        return np.ndarray(at.shape, array.dtype, array, offset, strides)
+    return array.at(offset, at.shape, strides)

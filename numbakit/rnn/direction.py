@@ -9,7 +9,8 @@ import numpy as np
 from numbakit.backends.engine import Engine, Run, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Ragged, Schedule
-from numbakit.cells.passes import inference_of, training_of
+from numbakit.cells.graph import Node
+from numbakit.cells.passes import SHORT_ROW, inference_of, training_of
 from numbakit.cells.recurrence import Recurrence, Step
 from numbakit.core.host import Allocate, Array
 from numbakit.rnn.blas_engine import BlasEngine
@@ -19,8 +20,14 @@ from numbakit.rnn.quantizing import SmallWeights
 from numbakit.rnn.totals import summed
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
+_SUMMED_STEPS = 1 << 13
 
 Arrays = dict[str, Array]
+
+
+class Tape(NamedTuple):
+    rows: Array  # of all steps
+    held: list[Array]  # the states that the step leaves as they are
 
 
 class Pass(NamedTuple):
@@ -99,23 +106,66 @@ class Direction:
         for target, room in zip(targets, rooms, strict=False):
             schedule.write(target, room)
 
-    def _packed(self, run: Pass, width: int, allocate: Allocate) -> Array:
-        row = self._backend.steps().padded_row(width, run.state.dtype)
-        return allocate((math.prod(run.schedule.shape), row), run.state.dtype)
+    def _packed(self, run: Pass, width: int, allocate: Allocate, is_summed: bool) -> Array:
+        """Rows that are summed over, or are long, are padded."""
+        dtype, rows = run.state.dtype, math.prod(run.schedule.shape)
+        if is_summed or width >= SHORT_ROW:
+            width = self._backend.steps().padded_row(width, dtype)
+        return allocate((rows, max(width, 1)), dtype)
 
-    def record(self, run: Pass, allocate: Allocate) -> Array:
-        """As `infer`, and return the tape: all that the backward pass reads."""
+    def record(self, run: Pass, allocate: Allocate) -> Tape:
+        """As `infer`, and return all that the backward pass reads."""
         training = training_of(self.step)
-        tape = self._packed(run, training.tape_width, allocate)
-        self._run(training.forward, run, tape)
-        return tape
+        rows = self._packed(run, training.tape_width, allocate, False)
+        self._run(training.forward, run, rows)
+        return Tape(rows, [run.state[:, columns].copy() for columns, _ in training.held])
 
-    def pull_back(self, run: Pass, tape: Array, allocate: Allocate, gives_dx: bool) -> Arrays:
+    def pull_back(self, run: Pass, tape: Tape, allocate: Allocate, gives_dx: bool) -> Arrays:
         """From dy to dx, taking the state's gradient back to the start. Returns the weights'."""
         training = training_of(self.step)
-        terms = self._packed(run, training.terms_width, allocate)
+        terms = (
+            self._packed(run, training.terms_width, allocate, True)
+            if training.totals
+            else tape.rows
+        )
         backward = training.backward if gives_dx else training.backward_without_dx
-        self._run(backward, run, tape, terms, backwards=True)
-        sums = summed(self._backend, self.engine, training.totals, terms, tape, allocate)
+        if training.sums or training.held:
+            sums = self._run_with_sums(backward, run, tape, terms, allocate)
+        else:
+            self._run(backward, run, tape.rows, terms, backwards=True)
+            sums = {}
+        sums |= summed(self._backend, self.engine, training.totals, terms, tape.rows, allocate)
         gradients = self._weights.given(sums).fresh_values(training.weight_gradients)
         return dict(zip(self.arrays, gradients, strict=True))
+
+    def _run_with_sums(
+        self, backward: Recurrence, run: Pass, tape: Tape, terms: Array, allocate: Allocate
+    ) -> dict[Node, Array]:
+        """On the longer state that `Training` describes. Gives the totals of its sums."""
+        training, (batch, width), dtype = training_of(self.step), run.state.shape, run.state.dtype
+        row = self._backend.steps().padded_row(training.state_width, dtype)
+        state = self._backend.aligned_zeros((batch, row), dtype)
+        state[:, :width] = run.state
+        for (_, columns), values in zip(training.held, tape.held, strict=True):
+            state[:, columns] = values
+        first = self.step.changing_width
+        last = min((own.start for _, own in training.held), default=training.state_width)
+        growing, earlier, stop = state[:, first:last], None, len(tape.rows)
+        for piece in list(run.schedule.cut(_SUMMED_STEPS))[::-1]:
+            if stop < len(tape.rows):  # so that no sum gets too many terms for its precision
+                earlier = growing.copy() if earlier is None else earlier + growing
+                growing[...] = 0
+            rows = slice(stop - math.prod(piece.shape), stop)
+            own = run._replace(schedule=piece, state=state)
+            self._run(backward, own, tape.rows[rows], terms[rows], backwards=True)
+            stop = rows.start
+        if earlier is not None:
+            growing += earlier
+        run.state[...] = state[:, :width]
+        if not training.sums:
+            return {}
+        (totals,) = self.engine.sums(state[:, width:last], [], allocate)
+        parts = {
+            node: totals[at.start - width : at.stop - width] for node, at in training.sums.items()
+        }
+        return {node: part.reshape(node.shape).copy() for node, part in parts.items()}

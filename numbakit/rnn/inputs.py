@@ -55,15 +55,23 @@ def seeds_after(generator: np.random.Generator) -> Iterator[tuple[int, ...]]:
 
 def as_inputs(backend: Backend, options: Options, value: Any) -> list[Array]:
     """With the axes of a row made one."""
-    inputs, arrays = options.inputs, list[Array]()
-    for n, part in enumerate(inputs.parts(value, "x")):
-        x, row = as_reals(backend, part, name := inputs.label("x", n)), inputs.shapes[n]
-        check_input(x.shape, row, options.batch_first, name)
-        if n and x.shape != arrays[0].shape[:-1] + row:
-            wanted, first = arrays[0].shape[:-1] + row, inputs.label("x", 0)
-            raise ValueError(f"{name} must have shape {wanted}, to go with {first}, not {x.shape}")
-        arrays.append(flattened_rows(x, row))
+    inputs = options.inputs
+    if inputs.is_one:
+        return [_as_input(backend, options, value, inputs.shapes[0], "x")]
+    arrays: list[Array] = []
+    for n, (part, row) in enumerate(zip(inputs.parts(value, "x"), inputs.shapes, strict=True)):
+        arrays.append(_as_input(backend, options, part, row, name := inputs.label("x", n)))
+        given, wanted = arrays[n].shape[:-1] + row, arrays[0].shape[:-1] + row
+        if given != wanted:
+            first = inputs.label("x", 0)
+            raise ValueError(f"{name} must have shape {wanted}, to go with {first}, not {given}")
     return arrays
+
+
+def _as_input(backend: Backend, options: Options, value: Any, row: Shape, name: str) -> Array:
+    x = as_reals(backend, value, name)
+    check_input(x.shape, row, options.batch_first, name)
+    return flattened_rows(x, row)
 
 
 def flattened_rows(array: Array, row: Shape) -> Array:
@@ -78,6 +86,8 @@ def with_row_shape(array: Array, row: Shape) -> Array:
 
 def for_user(backend: Backend, structure: Structure, arrays: list[Array]) -> Any:
     """From arrays whose rows have one axis."""
+    if structure.is_one:
+        return backend.result(with_row_shape(arrays[0], structure.shapes[0]))
     shaped = map(with_row_shape, arrays, structure.shapes)
     return structure.joined(list(map(backend.result, shaped)))
 
@@ -122,10 +132,17 @@ def as_lengths(value: Any, steps: int, batch: int) -> Lengths | None:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     if np.atleast_1d(lengths).shape != (batch,):
         raise ValueError(f"lengths must have shape {(batch,)}, not {lengths.shape}")
-    lengths = lengths.flatten()  # a copy, which no other thread can change once it is checked
-    if len(bad := np.flatnonzero((lengths < 0) | (lengths > steps))):
-        raise ValueError(f"lengths[{bad[0]}] = {lengths[bad[0]]} is not in [0, {steps}]")
-    return None if (lengths == steps).all() else Lengths(lengths.astype(np.int64))
+    lengths = lengths.reshape(batch)
+    known = Lengths(lengths.astype(np.int64))  # a copy, which no other thread can change
+    longest, shortest = known.sorted[[0, -1]].tolist() if len(known.order) else (0, 0)
+    if longest > steps or shortest < 0:
+        row = known.order[0 if longest > steps else -1]
+        raise ValueError(f"lengths[{row}] = {lengths[row]} is not in [0, {steps}]")
+    return (
+        None
+        if not (steps and batch) or (shortest == steps and len(known.order) == batch)
+        else known
+    )
 
 
 def check_step(shape: Shape, batch: int, row: Shape, name: str) -> None:

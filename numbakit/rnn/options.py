@@ -205,7 +205,7 @@ class CellOptions(Options):
     def state(self) -> Structure:
         if len(self.state_names) == 1:
             return Structure.of_one(self.output_size)
-        return Structure.of_several(self.state_sizes)._replace(keys=self.state_names)
+        return Structure(tuple, self.state_names, Structure.of_several(self.state_sizes).shapes)
 
     def direction_shapes(self, inputs: int) -> Shapes:
         rows = self.gates * self.hidden_size

@@ -1,7 +1,6 @@
 """All the layers and directions of a layer object."""
 
 import copy
-import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -83,21 +82,22 @@ class Stack:
         }
 
     def new_batches(
-        self, outer: Shape, rows: Iterable[Shape], lengths: Lengths | None
+        self, outer: Shape, sizes: Iterable[int], lengths: Lengths | None
     ) -> list[Array]:
-        """`outer` has the steps and the batch. Each array has one more axis, for its rows."""
-        new = self.backend.aligned_zeros if lengths else self.backend.aligned_empty
-        return [new((*outer, math.prod(row)), self.options.dtype) for row in rows]
-
-    def new_outputs(self, xs: list[Array], lengths: Lengths | None) -> list[Array]:
-        return self.new_batches(xs[0].shape[:-1], self.options.outputs.shapes, lengths)
+        """`outer` has the steps and the batch, and `sizes` the width of each array's rows."""
+        backend, dtype = self.backend, self.options.dtype
+        if not lengths:
+            return [backend.aligned_empty((*outer, size), dtype) for size in sizes]
+        rows = int(lengths.sorted.sum())
+        return [backend.steps().sparse_zeros((*outer, size), dtype, rows) for size in sizes]
 
     def passes(
         self, layer: int, xs: list[Array], ys: list[Array], state: Array, lengths: Any
     ) -> list[Pass]:
         """For each direction of a layer, its pass from `xs` to its part of `ys`."""
         options = self.options
-        xs, ys = [time_major(options, x) for x in xs], [time_major(options, y) for y in ys]
+        if options.batch_first or xs[0].ndim == 2:
+            xs, ys = [time_major(options, x) for x in xs], [time_major(options, y) for y in ys]
         steps, batch, _ = xs[0].shape
         forwards = schedule_for(steps, batch, lengths, options.reverse)
         if not options.bidirectional:
@@ -121,11 +121,12 @@ class Stack:
 
     def advance(self, xs: list[Array], states: States, lengths: Lengths | None) -> list[Array]:
         """Whatever the step's checks find."""
+        outer, sizes = xs[0].shape[:-1], self.options.outputs.sizes
         if has_no_steps(xs[0], lengths):
-            return self.new_outputs(xs, lengths)
+            return self.new_batches(outer, sizes, lengths)
         state = states.sorted(lengths)
         for layer in range(self.options.num_layers):
-            ys = self.new_outputs(xs, lengths)
+            ys = self.new_batches(outer, sizes, lengths)
             for run in self.passes(layer, xs, ys, state, lengths):
                 self.directions[run.direction].infer(run)
             xs = ys
@@ -135,4 +136,4 @@ class Stack:
 
 
 def has_no_steps(x: Array, lengths: Lengths | None) -> bool:
-    return not x.size or bool(lengths and not lengths.sorted[0])
+    return not x.size or bool(lengths and not len(lengths.order))

@@ -48,11 +48,14 @@ class States:
 
     def raise_any_fault(self, backend: Backend) -> None:
         """For a step that has checks, once it has run."""
-        step, columns = self._options.steps[0], self._options.steps[0].fault_state
-        numbers, values = (backend.to_host(self.items[0, :, at.settings[1]]) for at in columns)
-        for row in np.flatnonzero(numbers)[:1]:
+        step = self._options.steps[0]
+        number, value = step.fault_state
+        numbers = backend.to_host(self.items[0, :, number.settings[1]])
+        if np.count_nonzero(numbers):
+            row = int(numbers.nonzero()[0][0])
             error, message = step.faults[int(numbers[row]) - 1]
-            raise error(f"{message.format(f'{values[row]:.15g}')}, in row {row} of the batch")
+            at_fault = f"{backend.to_host(self.items[0, :, value.settings[1]])[row]:.15g}"
+            raise error(f"{message.format(at_fault)}, in row {row} of the batch")
 
     def sorted(self, lengths: Lengths | None) -> Array:
         """The items, with the rows in the order that the engines take them."""

@@ -12,6 +12,7 @@ import numpy as np
 from numbakit.backends.choice import on_host
 from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
+from numbakit.backends.schedules import Lengths
 from numbakit.cells.structure import Structure, arrays_in
 from numbakit.core.host import Array
 from numbakit.core.scalars import Shape
@@ -81,13 +82,17 @@ class Stream:
         options, self._backend = self._stack.options, backend
         is_unbatched = batch == 1 and self._batch_of(state) == ()
         states = States(backend, options, state, () if is_unbatched else (batch,))
-        runs, before = self._runs_of(1, states), states.items.copy()
+        runs, changing = (
+            self._runs_of(1, states),
+            states.items[..., : options.steps[0].changing_width],
+        )
+        before = changing.copy()
         calls, views = self._calls(runs, states), [np.s_[0], np.s_[0, 0]][: 1 + (batch == 1)]
         steps = [_Bound(*self._ends(runs, operator.itemgetter(key)), calls) for key in views]
         by_shape = {each.x.shape: each for each in steps if type(each.x) is np.ndarray}
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
-        self._states, self._before = states, before
+        self._states, self._changing, self._before = states, changing, before
         self._runs, self._steps, self._by_shape = runs, steps, by_shape
         self._chunk_shape: Shape = ()  # of the last chunk, which is bound if it comes again
         self._chunk: _Bound | None = None
@@ -225,13 +230,13 @@ class Stream:
     def _advance(self, bound: _Bound, given: Array, out: Any) -> Array:
         x, y, calls = bound
         x[...] = given
-        self._before[...] = self._states.items
+        self._before[...] = self._changing
         try:
             for call in calls:
                 call()
             return y.copy() if out is None else self._written(y, out)
         except BaseException:
-            self._states.items[...] = self._before
+            self._changing[...] = self._before
             raise
 
     def _written(self, y: Any, out: Any) -> Any:
@@ -247,20 +252,27 @@ class Stream:
         is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and lengths is None
         if is_plain and self._chunk and x.shape == self._chunk.x.shape:
             return self._advance(self._chunk, x, out)
-        self._before[...] = self._states.items
+        before, outputs = None, self._stack.options.outputs
         try:
             with self._backend.serving(x, out) as backend:
-                ys, outputs = self._infer(backend, x, lengths), self._stack.options.outputs
+                xs, known = self._checked(backend, x, lengths)
+                has_idle = known and 0 < len(known.order) < self.batch_size and self._changing.size
+                active = known.order if known and has_idle else slice(None)
+                before = self._changing[:, active].copy()  # idle rows cost nothing
+                ys = self._stack.infer(xs, self._states, known)
                 if out is None:
                     return for_user(backend, outputs, ys)
                 return self._written(
                     _Several(outputs, list(map(with_row_shape, ys, outputs.shapes))), out
                 )
         except BaseException:
-            self._states.items[...] = self._before
+            if before is not None:
+                self._changing[:, active] = before
             raise
 
-    def _infer(self, backend: Backend, value: Any, lengths: Any) -> list[Array]:
+    def _checked(
+        self, backend: Backend, value: Any, lengths: Any
+    ) -> tuple[list[Array], Lengths | None]:
         options = self._stack.options
         xs, self._backend = as_inputs(backend, options, value), backend
         steps, batch, _ = time_major(options, xs[0]).shape
@@ -270,7 +282,7 @@ class Stream:
         if is_short and shape == self._chunk_shape and type(value) is np.ndarray:
             self._bind_chunk(shape, steps, is_batched=xs[0].ndim == 3)
         self._chunk_shape = shape
-        return self._stack.infer(xs, self._states, as_lengths(lengths, steps, batch))
+        return xs, as_lengths(lengths, steps, batch)
 
     def _bind_chunk(self, shape: Shape, steps: int, is_batched: bool) -> None:
         if self._chunk and self._chunk.x.shape == shape:

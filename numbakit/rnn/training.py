@@ -7,7 +7,7 @@ import numpy as np
 
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
-from numbakit.rnn.direction import Arrays
+from numbakit.rnn.direction import Arrays, Tape
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.stack import Stack, has_no_steps
 from numbakit.rnn.states import States
@@ -21,7 +21,7 @@ class Recording:
         self._backend = stack.backend
         self._allocator = functools.partial(self._backend.steps().allocator, spares)
         self._allocate = self._allocator()
-        self._tapes: list[Array] = []
+        self._tapes: list[Tape] = []
         self._masks: dict[int, Array] = {}  # by the layer whose input they multiply
 
     def forward(
@@ -31,7 +31,7 @@ class Recording:
         stack, options, lengths = self._stack, self._options, self._lengths
         self._outer_shape = xs[0].shape[:-1]
         if has_no_steps(xs[0], lengths):
-            return stack.new_outputs(xs, lengths)
+            return stack.new_batches(self._outer_shape, options.outputs.sizes, lengths)
         state = states.sorted(lengths)
         for layer in range(options.num_layers):
             if layer and rng and options.dropout:
@@ -39,7 +39,7 @@ class Recording:
                 draw = self._backend.steps().dropout_mask
                 self._masks[layer] = draw(rng, options.dropout, scale, xs[0])
                 xs[0] *= self._masks[layer]
-            ys = stack.new_outputs(xs, lengths)
+            ys = stack.new_batches(self._outer_shape, options.outputs.sizes, lengths)
             for run in stack.passes(layer, xs, ys, state, lengths):
                 self._tapes.append(stack.directions[run.direction].record(run, self._allocate))
             xs = ys
@@ -65,9 +65,9 @@ class Recording:
         named: list[Arrays] = [{}] * len(self._tapes)
         d_state = d_states.sorted(lengths)
         for layer in reversed(range(options.num_layers)):
-            shapes = [x.shape for x in options.steps[layer * options.directions].inputs]
+            sizes = [x.size for x in options.steps[layer * options.directions].inputs]
             halves = [
-                stack.new_batches(self._outer_shape, shapes, lengths)
+                stack.new_batches(self._outer_shape, sizes, lengths)
                 for _ in range(options.directions)
             ]
             is_needed = gives_dx or layer > 0

@@ -15,7 +15,8 @@ import numbakit as nk
 from numbakit.cells.compiling import program_of
 from numbakit.cells.graph import PRIMITIVES
 from numbakit.cells.passes import inference_of, training_of
-from numbakit.cells.program import LOOP, Form
+from numbakit.cells.program import Form
+from numbakit.cells.recurrence import LOOP
 from numbakit.indexmath import MAX, MIN, SET, SUM
 from tests.cells import cells, drawn
 from tests.conftest import peer

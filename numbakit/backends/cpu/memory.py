@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import mmap
 import operator
 from collections import deque
 from typing import Any
@@ -18,6 +19,7 @@ from numbakit.core.scalars import Shape
 from numbakit.indexmath import ceil_div
 
 _RECYCLED_BYTES = range(128 << 10, 64 << 20)  # malloc itself reuses less; more is too much to hoard
+_PAGE_COST, _MAPPING_BYTES = 4, 256 << 10  # over zeroing it; and what a mapping costs as much as
 _BYTE = np.dtype(np.uint8)
 
 
@@ -27,6 +29,14 @@ def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return _aligned(shape, dtype, np.zeros(_room_for(shape, dtype), _BYTE))
+
+
+def sparse_zeros(shape: Shape, dtype: np.dtype, written_rows: int) -> np.ndarray:
+    """If few rows will be written: fresh pages, which cost nothing until they are touched."""
+    size, row = math.prod(shape) * dtype.itemsize, shape[-1] * dtype.itemsize
+    if size < _PAGE_COST * (written_rows * (row + mmap.PAGESIZE) + _MAPPING_BYTES):
+        return aligned_zeros(shape, dtype)
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 def aligned_bytes(count: int) -> np.ndarray:

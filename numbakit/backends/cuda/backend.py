@@ -75,6 +75,7 @@ class CudaBackend(Gpu):
             packed_engine=None,
             interleaves=True,
             allocator=lambda spares: self.aligned_empty,
+            sparse_zeros=lambda shape, dtype, rows: self.aligned_zeros(shape, dtype),
             piece_items=_WORKSPACE_ITEMS,
             padded_row=lambda width, dtype: max(width, 1),
             chunk_rows=lambda width: _WORKSPACE_ITEMS // width,

@@ -189,7 +189,7 @@ def code_of(nest: Nest, addresses: Addresses) -> str:
             value = f"{node.op}({', '.join(names[arg] for arg in node.args)})"
         names[node] = f"v{len(names)}"
         body.append(f"{names[node]} = {value}")
-    for number, (node, target, fold, adds) in enumerate(nest.stores):
+    for number, (node, target, fold, adds, _) in enumerate(nest.stores):
         (op, start), total = PRIMITIVES[fold or "sum"].fold, f"total{number}"
         if fold:
             starts.append(f"{total} = real({start!r})")

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -79,13 +80,13 @@ def _split_exp(x: Lanes, halvings: Lanes | int = 0) -> tuple[Lanes, Lanes]:
     return (biased.bits() << info.nmant).from_bits(), (r * r).times_plus(_sum_of(_EXP, r), r)
 
 
-def _exp_minus(x: Lanes, offset: int) -> Lanes:
+def _exp_minus(x: Lanes, offset: int, factor: Any = 1) -> Lanes:
     """A large result is doubled last, since its power of two alone might overflow."""
     info, is_large = np.finfo(x.dtype), x > 1
     x = _within(x, (info.minexp - 1) * _LN2, (info.maxexp + 0.25) * _LN2)
     power, small = _split_exp(x, is_large.select(1, 0))
     if not offset:  # without FMA, `power * small` could be flushed to zero
-        return power * (small + 1) * is_large.select(2, 1)
+        return power * (small + 1) * is_large.select(factor * 2, factor)
     start = power - is_large.select(offset / 2, offset)
     return power.times_plus(small, start) * is_large.select(2, 1)
 
@@ -144,12 +145,13 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def power(x: Lanes, exponent: Lanes) -> Lanes:
-    """With C's special cases."""
-    is_whole, half = floor(exponent).equals(exponent), exponent * 0.5
-    is_one = exponent.equals(0) | (abs(x).equals(1) & ((x > 0) | is_whole))
-    size = is_one.select(1, exp(exponent * log(abs(x))))
-    signed = (is_whole & (floor(half) < half)).select(size.intrinsic("copysign", x), size)
-    return ((x < 0) & (x > -math.inf) & (floor(exponent) < exponent)).select(math.nan, signed)
+    """With C's special cases. They are worked out beside the usual one, which need not wait."""
+    is_whole, half, size = floor(exponent).equals(exponent), exponent * 0.5, abs(x)
+    is_odd, is_fraction = is_whole & (floor(half) < half), floor(exponent) < exponent
+    sign = is_odd.select(x.filled(1).intrinsic("copysign", x), 1)
+    sign = ((x < 0) & (x > -math.inf) & is_fraction).select(math.nan, sign)
+    is_one = exponent.equals(0) | (size.equals(1) & ((x > 0) | is_whole))
+    return _exp_minus(is_one.select(0, exponent * log(size)), 0, sign)
 
 
 def sqrt(x: Lanes) -> Lanes:

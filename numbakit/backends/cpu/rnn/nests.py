@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from numbakit.backends.cpu.rnn import elementary
 from numbakit.cells.graph import PRIMITIVES, Node, ordered
 from numbakit.cells.primitives import FUNCTION_COST
-from numbakit.cells.program import Access, Nest, Store
+from numbakit.cells.program import Access, Nest
 from numbakit.compiler.emitting import Function, Lanes, Word, loop
 from numbakit.compiler.target import lanes
 from numbakit.indexmath import ceil_div
@@ -25,6 +25,7 @@ class Row(Protocol):
     function: Function
     library: Any  # the elementary functions
     shares: tuple[Word, Word] | None  # if the kernel goes by units: which share, of how many
+    step: Word
 
     def address(self, place: int) -> Word: ...
 
@@ -143,12 +144,17 @@ class NestWriter:
                     totals, self._body(each | {axis: looped}, blocks[-1]), len(totals) - count
                 )
         for n, (store, op) in enumerate(zip(self._folds, self._ops, strict=True)):
-            vectors = [vector for total in totals[n::count] for vector in total.apart()]
-            self._store(store.target, point, folded(op, vectors))
+            self._store(store.target, point, self._folded(op, totals[n::count]))
+
+    def _folded(self, op: str, totals: list[Lanes]) -> Lanes:
+        return folded(op, [vector for total in totals for vector in total.apart()])
+
+    def _number(self, number: float, widths: list[int]) -> Lanes:
+        return self._function.number(number, widths)
 
     def _neutral(self, widths: list[int]) -> list[Lanes]:
         starts = (PRIMITIVES[store.fold].fold[1] for store in self._folds)
-        return [_Neutral(self._function.number(start, widths)) for start in starts]
+        return [_Neutral(self._number(start, widths)) for start in starts]
 
     def _add(self, totals: list[Lanes], values: list[Lanes], first: int = 0) -> None:
         for n, (op, value) in enumerate(zip(self._ops, values, strict=True), first):
@@ -161,21 +167,28 @@ class NestWriter:
             for node in ordered([store.value], values.__contains__):
                 if node not in values:
                     values[node] = self._value(node, [values[a] for a in node.args], point, widths)
-            if not store.fold:
-                self._finish(store, point, values[store.value])
+            if store.adds:
+                self._store(
+                    store.target,
+                    point,
+                    self._load(store.target, point, widths) + values[store.value],
+                )
+            elif not store.fold:
+                self._store(store.target, point, values[store.value])
         return [values[store.value] for store in self._folds]
 
     def _value(self, node: Node, args: list[Lanes], point: Point, widths: list[int]) -> Lanes:
         if node.op == "number":
-            return self._function.number(node.settings[0], widths)
+            return self._number(node.settings[0], widths)
         if node.op == "load":
             return self._load(node.settings[0], point, widths)
+        if args[0].widths == [1] and node.primitive.cost >= FUNCTION_COST:
+            # A lone item's bits and masks would take a detour through the integer registers.
+            wide = node.primitive.code(
+                self._row.library, *(each.spread([16 // self._size]) for each in args)
+            )
+            return wide.mixed(wide, [0])
         return node.primitive.code(self._row.library, *args)
-
-    def _finish(self, store: Store, point: Point, value: Lanes) -> None:
-        if store.adds:
-            value = self._load(store.target, point, value.widths) + value
-        self._store(store.target, point, value)
 
     def _load(self, access: Access, point: Point, widths: list[int]) -> Lanes:
         function, stride = self._function, _stride(access, self._axis)
@@ -198,14 +211,28 @@ class NestWriter:
         self._row.fetch_ahead(access.home, addresses)
         return addresses
 
+    def _position(self, access: Access, point: Point, scale: int = 1) -> Number:
+        """Of its first lane in a row, times `scale`."""
+        moves = [(index, access.at.strides[axis] * access.gates) for axis, index in point.items()]
+        moves += (self._row.step, access.slide), (1, access.at.offset)
+        fixed = sum(index * stride for index, stride in moves if type(index) is int) * scale
+        moving = [
+            index * (stride * scale) for index, stride in moves if stride and type(index) is Word
+        ]
+        return sum(moving[1:], moving[0]) + fixed if moving else fixed
+
+    def _items(self, access: Access, point: Point, count: int) -> list[Number]:
+        """The positions in a row of so many lanes."""
+        first, stride = (
+            self._position(access, point),
+            0 if self._axis is None else access.at.strides[self._axis],
+        )
+        return [first + lane * stride if lane * stride else first for lane in range(count)]
+
     def _address(self, access: Access, point: Point) -> Callable[[int], Word]:
         """By lane."""
         at, lookup, size = access.at, access.lookup, self._size
-        moves = [(index, at.strides[axis] * access.gates * size) for axis, index in point.items()]
-        first = sum(
-            (i * s for i, s in moves if s and type(i) is Word), self._row.address(access.home)
-        )
-        first += at.offset * size + sum(i * s for i, s in moves if type(i) is int)
+        first = self._row.address(access.home) + self._position(access, point, size)
         stride = 0 if self._axis is None else at.strides[self._axis] * size
         if not lookup:
             return lambda lane: first + lane * stride if lane else first
@@ -234,11 +261,16 @@ def in_pairs(op: str, terms: list[Lanes]) -> Lanes:
     return terms[0]
 
 
-def folded(op: str, vectors: list[Lanes]) -> Lanes:
+def folded(
+    op: str,
+    vectors: list[Lanes],
+    width_of: Callable[[Lanes], int] = lambda vector: vector.width,
+    halves: Callable[[Lanes], list[Lanes]] = Lanes.halves,
+) -> Lanes:
     """One item from vectors of any lengths: the longest are combined, and then halved."""
     while True:
-        width = max(each.width for each in vectors)
-        longest = in_pairs(op, [each for each in vectors if each.width == width])
+        width = max(map(width_of, vectors))
+        longest = in_pairs(op, [each for each in vectors if width_of(each) == width])
         if width == 1:
             return longest
-        vectors = [*longest.halves(), *(each for each in vectors if each.width < width)]
+        vectors = [*halves(longest), *(each for each in vectors if width_of(each) < width)]

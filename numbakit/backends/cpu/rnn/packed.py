@@ -10,7 +10,7 @@ import numpy as np
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn import linear_grad
 from numbakit.backends.cpu.rnn.matrices import packed_form
-from numbakit.backends.cpu.rnn.planning import Planned, Planner, planner_of
+from numbakit.backends.cpu.rnn.planning import Planned, Planner, planners_of
 from numbakit.backends.cpu.rnn.recurrence import Job, run_kernel
 from numbakit.backends.cpu.rnn.teams import new_board
 from numbakit.backends.engine import Run, Scattered, Weights
@@ -62,24 +62,29 @@ class PackedEngine:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._packed: dict[Matrix, int] = {}
-        self._bound: dict[tuple[Recurrence, bool], Bound] = {}
+        self._bound: dict[tuple[Recurrence, bool], list[Bound]] = {}
 
-    def bound(self, recurrence: Recurrence, is_one_step: bool = False) -> Bound:
-        if (key := (recurrence, is_one_step)) not in self._bound:
+    def bound(self, recurrence: Recurrence, run: Run, is_one_step: bool = False) -> Bound:
+        """The program that is quickest for a run of these sizes."""
+        if (choices := self._bound.get(key := (recurrence, is_one_step))) is None:
             weights = self._weights
-            planner = planner_of(
+            planners = planners_of(
                 recurrence, weights.dtype, weights.weight_dtype.itemsize, is_one_step
             )
-            matrices = planner.program.matrices
-            for matrix in matrices:
-                if matrix not in self._packed:
-                    self._packed[matrix] = packed_form(weights, matrix)
-            arrays = weights.vectors_of(planner.program), *map(self._packed.get, matrices)
-            self._bound.setdefault(key, Bound(planner, kept(arrays)))
-        return self._bound[key]
+            choices = self._bound.setdefault(key, list(map(self._with_weights, planners)))
+        if len(choices) == 1:
+            return choices[0]
+        return min(choices, key=lambda each: each.planner.nest_work(run.steps, len(run.state)))
+
+    def _with_weights(self, planner: Planner) -> Bound:
+        for matrix in planner.program.matrices:
+            if matrix not in self._packed:
+                self._packed[matrix] = packed_form(self._weights, matrix)
+        matrices = map(self._packed.get, planner.program.matrices)
+        return Bound(planner, kept((self._weights.vectors_of(planner.program), *matrices)))
 
     def run(self, recurrence: Recurrence, run: Run) -> None:
-        bound = self.bound(recurrence)
+        bound = self.bound(recurrence, run)
         planned = bound.plan(run, threads.MOST)
         if planned.piece_rows and run.total > (most := planned.piece_rows * threads.allowed()):
             for piece in pieces(run, most):
@@ -98,7 +103,7 @@ class PackedEngine:
 
     def step_jobs(self, recurrence: Recurrence, run: Run, most_threads: int) -> list[Any]:
         """A plan, and two jobs that each make this run, and are fastest run in turn."""
-        bound = self.bound(recurrence, is_one_step=run.steps == 1)
+        bound = self.bound(recurrence, run, is_one_step=run.steps == 1)
         planned = bound.plan(run, most_threads)
         first = bound.job(planned, run)
         return [planned, first, (*first[:_TURN], 1, *first[_TURN + 1 :])]

@@ -1,5 +1,6 @@
 """A program as the packed engine's loop reads it, and its threads and memory for a run's sizes."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +9,27 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.memory import padded_row
 from numbakit.backends.cpu.rnn import recurrence as loop
 from numbakit.backends.cpu.rnn.kernels import code_of
+from numbakit.backends.cpu.rnn.narrow import turned_items
 from numbakit.backends.cpu.rnn.nests import cost_of, lane_axis
 from numbakit.backends.cpu.rnn.product import product_work
 from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.backends.pieces import PIECE_NS
 from numbakit.cells.compiling import program_of
-from numbakit.cells.program import LOOP, Form, Product, Program, Stage
-from numbakit.cells.recurrence import CHUNK, STEP, Recurrence
+from numbakit.cells.narrow import is_narrow
+from numbakit.cells.program import Across, Form, Kernel, Nest, Product, Program, Stage
+from numbakit.cells.recurrence import (
+    AFTER,
+    BEFORE,
+    CALL,
+    CHUNK,
+    END,
+    LOOP,
+    START,
+    STEP,
+    VECTORS,
+    Recurrence,
+)
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import lanes
@@ -26,6 +40,8 @@ from numbakit.indexmath import ceil_div
 _INLINE_BYTES = 28 << 10  # of matrices that stay in any L1, and so need no tiles of several rows
 _CHUNK_BYTES = 64 << 10  # narrow rows make longer chunks
 _ADDITION_NS, _STEP_NS = 0.25, 50  # of a vector; and the least that a step takes
+_NEST_COST, _TURNING_COST = 2, 4  # in additions: beside those of its loop, and for each item
+_GROUP_BYTES, _MOST_NARROW_ITEMS = 24 << 10, 1 << 16
 _MOST_PLANS = 64
 
 
@@ -40,21 +56,41 @@ class Planner:
     def __init__(self, program: Program, dtype: np.dtype, stored_bytes: int) -> None:
         self.program, self._dtype = program, dtype
         self._stored_bytes = stored_bytes  # of a weight
-        self._code, width = code_of(program, dtype), lanes(dtype)
-        self._additions = sum(cost_of(n, lane_axis(n, width), width) for n in program.nests)
-        self._products = [_products_in(stages) for stages in self.program.phases]
+        self._code = code_of(program, dtype)
+        self._lanes = lanes(dtype) if any(k.lanes is Across.ROWS for k in program.kernels) else 1
+        self._turned = max(map(turned_items, program.kernels), default=0)
+        self._products = [_products_in(stages) for stages in program.phases]
+        self._additions = [sum(self._cost(k) for _, k in stages if k) for stages in program.phases]
         self._phases = [
             loop.Phase(
                 stages=kept(list(map(self._stage, stages))),
                 stage_count=len(stages),
                 is_stepwise=number == LOOP and bool(self._products[LOOP]),
             )
-            for number, stages in enumerate(self.program.phases)
-            if stages
+            for number, stages in enumerate(program.phases)
         ]
         self.kernel = loop.run_kernel(dtype)
         self.run_alone = threads.runner(self.kernel, 1)
         self._plans: dict[tuple[int, ...], Planned] = {}
+
+    def _cost(self, kernel: Kernel) -> float:
+        """Of its nests, for a row or a vector of them, in additions of vectors."""
+        nests, width = [each for each in kernel.work if isinstance(each, Nest)], lanes(self._dtype)
+        if kernel.lanes is Across.UNITS:
+            return sum(cost_of(nest, lane_axis(nest, width), width) + _NEST_COST for nest in nests)
+        accesses = (each for nest in nests for each in nest.accesses())
+        gathers = sum(
+            each.at.size for each in accesses if each.home not in (STEP, CALL, CHUNK, VECTORS)
+        )
+        cost = sum(cost_of(nest, None, width) for nest in nests) + gathers * _TURNING_COST
+        return cost / (width if kernel.lanes is Across.STEPS else 1)
+
+    def nest_work(self, steps: int, rows: int) -> float:
+        """The nanoseconds that a step's nests take on one thread, in a run of so many."""
+        once = (self._additions[START] + self._additions[END]) / min(steps, self.program.most_steps)
+        return (
+            ceil_div(rows, self._lanes) * (sum(self._additions[BEFORE:END]) + once) * _ADDITION_NS
+        )
 
     def plan(self, *sizes: int) -> Planned:
         if (planned := self._plans.get(sizes)) is None:
@@ -87,10 +123,11 @@ class Planner:
         """The nanoseconds that a step of so many rows takes on one thread."""
         dtype, in_loop = self._dtype, _terms(self._products[LOOP])
         inline = [p for k in self.program.kernels for p in k.work if isinstance(p, Product)]
-        others = _terms(inline) + sum(map(_terms, self._products)) - in_loop
+        others = _terms([*inline, *self._products[BEFORE], *self._products[AFTER]])
         work = product_work(rows, in_loop, dtype, self._stored_bytes)
         work += product_work(rows * steps, others, dtype, self._stored_bytes) / steps
-        return max(work, 0) + rows * self._additions * _ADDITION_NS
+        work += product_work(rows, _terms(self._products[START]), dtype, self._stored_bytes) / steps
+        return work + self.nest_work(steps, rows)
 
     def _teams(self, steps: int, batch: int, rows: int, work: float, allowed: int) -> Teams:
         chunks = ceil_div(steps * min(rows, MOST_ROWS), MOST_ROWS)
@@ -99,7 +136,13 @@ class Planner:
         panels = ceil_div(max((each.units for each in shared), default=1), panel_width(self._dtype))
         weight_bytes = sum(p.depth * p.width for p in self._products[LOOP]) * self._stored_bytes
         meetings = max(meetings, 1)
-        teams = form_teams(meetings, batch, work * steps / meetings, weight_bytes, panels, allowed)
+        blocks = ceil_div(batch, self._lanes)
+        teams = form_teams(meetings, blocks, work * steps / meetings, weight_bytes, panels, allowed)
+        if self._lanes > 1:  # a group then lies in the first cache, and is a long run of each step
+            block_bytes = self._lanes * self._dtype.itemsize * max(self.program.widths[CALL], 1)
+            own, most = ceil_div(blocks, teams.teams), max(_GROUP_BYTES // block_bytes, 2)
+            group_rows = ceil_div(own, ceil_div(own, most)) * self._lanes
+            teams = teams._replace(group_rows=group_rows, granule=self._lanes)
         if self._stored_bytes == 1:  # each share rounds the operand anew
             teams = teams._replace(shares_each=min(teams.shares_each, 2))
         return teams._replace(spread=teams.teams if rows < batch else 1)
@@ -108,22 +151,31 @@ class Planner:
         """For steps of `rows` rows on average, and at most `allowed` threads."""
         dtype, work = self._dtype, self._step_work(steps, rows)
         teams = self._teams(steps, batch, rows, work, allowed)
-        widths = (self.program.widths[place] for place in (STEP, CHUNK))
-        step_row, chunk_row = (w and padded_row(w, dtype) * dtype.itemsize for w in widths)
-        most_rows = max(_CHUNK_BYTES // max(chunk_row, 1), MOST_ROWS)
-        chunk_rows = min(most_rows, steps * teams.group_rows)
-        state_row = state_width * dtype.itemsize
-        state_room = ceil_div(teams.group_rows * state_row, CACHE_LINE) * CACHE_LINE
+        size, program, group = dtype.itemsize, self.program, teams.group_rows
+        is_tight = any(k.lanes is not Across.UNITS or k.in_registers for k in program.kernels)
+        widths = [program.widths[place] for place in (CALL, STEP, CHUNK)]
+        call_row, step_row, chunk_row = (
+            (w if is_tight or not w else padded_row(w, dtype)) * size for w in widths
+        )
+        chunk_rows = min(max(_CHUNK_BYTES // (chunk_row or 1), MOST_ROWS), steps * group)
+        chunk_rows = group if program.plane else chunk_rows if chunk_row else 1 << 62
+        rooms = (
+            group * program.swapped * size,
+            group * call_row + self._turned * lanes(dtype) * size,
+            max(group, lanes(dtype) * is_tight) * step_row,
+        )
+        starts = itertools.accumulate(
+            ceil_div(n, CACHE_LINE) * CACHE_LINE for n in (*rooms, chunk_rows * chunk_row)
+        )
+        strides = state_width * size, program.swapped * size, call_row, step_row, chunk_row
         plan = loop.Plan(
-            phases=kept(self._phases),
-            phase_count=len(self._phases),
-            teams=teams,
-            chunk_rows=chunk_rows,
-            state_row=state_row,
-            step_row=step_row,
-            chunk_row=chunk_row,
-            state_room=state_room,
-            team_room=state_room + teams.group_rows * step_row + chunk_rows * chunk_row,
+            kept(self._phases),
+            teams,
+            program.most_steps,
+            chunk_rows,
+            program.plane,
+            *strides,
+            *starts,
         )
         piece_rows = int(PIECE_NS * rows / (work + _STEP_NS)) + 1
         piece_rows *= steps * rows > piece_rows
@@ -131,11 +183,25 @@ class Planner:
 
 
 @kept_on_first
-def planner_of(
+def planners_of(
     recurrence: Recurrence, dtype: np.dtype, stored_bytes: int, is_one_step: bool
-) -> Planner:
-    form = Form(is_one_step, True, _INLINE_BYTES // dtype.itemsize, takes_lines=True)
-    return Planner(program_of(recurrence, form), dtype, stored_bytes)
+) -> list[Planner]:
+    """A narrow step has two: for few rows and for many. No batch size then compiles anew."""
+    form = Form(is_one_step, True, _INLINE_BYTES // dtype.itemsize, is_packed=True)
+    programs = []
+    if not is_one_step and is_narrow(write.node for write in recurrence.writes):
+        few, many = (
+            program_of(recurrence, form._replace(lanes=n)) for n in (Across.STEPS, Across.ROWS)
+        )
+        programs = list(itertools.takewhile(_fits_in_lanes, [few, many]))
+    programs = programs or [program_of(recurrence, form)]
+    return [Planner(program, dtype, stored_bytes) for program in programs]
+
+
+def _fits_in_lanes(program: Program) -> bool:
+    """Each item that such a kernel has in hand takes a whole vector of memory."""
+    own = program.widths[CALL] * any(kernel.lanes is Across.ROWS for kernel in program.kernels)
+    return own + max(map(turned_items, program.kernels), default=0) <= _MOST_NARROW_ITEMS
 
 
 def _products_in(stages: tuple[Stage, ...]) -> list[Product]:

@@ -1,7 +1,8 @@
 """The packed engine's loop over time. It runs any program, forwards or backwards.
 
-A team takes a *group* of rows through all the steps, a *chunk* at a time: some steps that have the
-same rows. It sets out the chunk's places, and then goes through the phases.
+A team takes a *group* of rows through all the steps, a *stretch* at a time: steps that have the
+same rows. It sets out the places, runs the first phase, takes each *chunk* of the stretch through
+the next three, and runs the last.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,10 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.cpu import threads
-from numbakit.backends.cpu.rnn.kernels import Code, Place
+from numbakit.backends.cpu.rnn.kernels import Code
 from numbakit.backends.cpu.rnn.matrices import Packed
 from numbakit.backends.cpu.rnn.product import Task
+from numbakit.backends.cpu.rnn.rows import Place
 from numbakit.backends.cpu.rnn.teams import (
     NO_SHARE,
     Teams,
@@ -24,10 +26,16 @@ from numbakit.backends.cpu.rnn.teams import (
 )
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.cells.recurrence import (
+    AFTER,
+    BEFORE,
+    CALL,
     CHUNK,
+    END,
+    HELD,
     MOST_SEQUENCES,
     NEXT_STATE,
     SEQUENCES,
+    START,
     STATE,
     STEP,
     VECTORS,
@@ -81,15 +89,21 @@ class Phase(NamedTuple):
 class Plan(NamedTuple):
     """What a program and a run's sizes decide. Strides and sizes count bytes."""
 
-    phases: Kept[Phase]
-    phase_count: int
+    phases: Kept[Phase]  # the first of all five
     teams: Teams
+    most_steps: int  # of a stretch
     chunk_rows: int
+    chunk_steps: int  # if not 0, those of any chunk, which lie side by side for each item
     state_row: int
+    swapped_row: int  # the part of that which changes places at each step
+    call_row: int
     step_row: int
     chunk_row: int
-    state_room: int  # for a group's next state
-    team_room: int  # for that, then for the working memory of a step and of a chunk
+    # A team's memory begins with a group's next state. Where the other places follow, and its end:
+    call_start: int
+    step_start: int
+    chunk_start: int
+    team_room: int
 
 
 class Sequence(NamedTuple):
@@ -117,13 +131,13 @@ class Job(NamedTuple):
     y: Sequence  # any others follow
 
 
-class _Chunk(NamedTuple):
+class _Stretch(NamedTuple):
     places: Ints
     steps: int
     rows: int  # of the team's
     row: int  # the first of those
     all_rows: int  # of the whole batch's
-    done: int  # steps before the chunk
+    done: int  # steps before it
     rows_done: int
 
 
@@ -149,7 +163,7 @@ def _steps_alike(job: Job, done: int, most: int) -> int:
 
 @routine
 def run_kernel(dtype: np.dtype) -> threads.KernelRoutine:
-    set_out, run_chunk = place_setter(dtype), chunk_runner(dtype)
+    set_out, run_stretch = place_setter(dtype), stretch_runner(dtype)
 
     def run(job: Job, worker: int, workers: int) -> int:
         teams, mode = job.plan.teams, flush_subnormals()
@@ -162,12 +176,12 @@ def run_kernel(dtype: np.dtype) -> threads.KernelRoutine:
             while done < job.steps:
                 count = _count_at(job, done)
                 rows = active_rows(teams, count, row, group)
-                steps = _steps_alike(job, done, job.plan.chunk_rows // max(rows, 1))
+                steps = _steps_alike(job, done, job.plan.most_steps)
                 if rows:
-                    chunk = frame_of(_Chunk(places, steps, rows, row, count, done, rows_done))
-                    set_out(job, chunk, team)
+                    stretch = frame_of(_Stretch(places, steps, rows, row, count, done, rows_done))
+                    set_out(job, stretch, team)
                     is_last = done + steps == job.steps and rows_left == group
-                    meeting = run_chunk(job, chunk, worker, meeting, is_last)
+                    meeting = run_stretch(job, stretch, worker, meeting, is_last)
                 done += steps
                 rows_done += steps * count
             row += group * teams.spread
@@ -186,20 +200,26 @@ def _set_place(places: Ints, number: int, address: int, step: int, row: int, sta
 
 @routine
 def place_setter(dtype: np.dtype) -> Callable[..., None]:
-    def set_out(job: Job, chunk: _Chunk, team: int) -> None:
-        plan, places, spread = job.plan, chunk.places, job.plan.teams.spread
-        state = job.state + chunk.row * plan.state_row
-        next_state = ceil_div(job.scratch, CACHE_LINE) * CACHE_LINE + team * plan.team_room
-        for_step = next_state + plan.state_room
-        for_chunk = for_step + plan.teams.group_rows * plan.step_row
+    size = dtype.itemsize
+
+    def set_out(job: Job, stretch: _Stretch, team: int) -> None:
+        plan, places, spread = job.plan, stretch.places, job.plan.teams.spread
+        state = job.state + stretch.row * plan.state_row
+        memory = ceil_div(job.scratch, CACHE_LINE) * CACHE_LINE + team * plan.team_room
         _set_place(places, STATE, state, 0, plan.state_row * spread, 0)
-        _set_place(places, NEXT_STATE, next_state, 0, plan.state_row, 0)
-        _set_place(places, STEP, for_step, 0, plan.step_row, 0)
-        _set_place(places, CHUNK, for_chunk, chunk.rows * plan.chunk_row, plan.chunk_row, 0)
+        _set_place(places, HELD, state, 0, plan.state_row * spread, 0)
+        _set_place(places, NEXT_STATE, state, 0, plan.state_row * spread, 0)
+        if plan.swapped_row:
+            _set_place(places, NEXT_STATE, memory, 0, plan.swapped_row, 0)
+        _set_place(places, CALL, memory + plan.call_start, 0, plan.call_row, 0)
+        _set_place(places, STEP, memory + plan.step_start, 0, plan.step_row, 0)
+        for_chunk = memory + plan.chunk_start
+        step = size if plan.chunk_steps else stretch.rows * plan.chunk_row
+        _set_place(places, CHUNK, for_chunk, step, plan.chunk_row, 0)
         _set_place(places, VECTORS, job.weights[0], 0, 0, 0)
-        time, first, direction = chunk.done, chunk.rows_done, 1
+        time, first, direction = stretch.done, stretch.rows_done, 1
         if job.backwards:
-            time, first, direction = job.steps - 1 - time, job.total - first - chunk.all_rows, -1
+            time, first, direction = job.steps - 1 - time, job.total - first - stretch.all_rows, -1
         for n in range(job.sequence_count):
             keep_rolled()
             sequence = member_of(job.x, n)
@@ -207,13 +227,13 @@ def place_setter(dtype: np.dtype) -> Callable[..., None]:
             if sequence.is_packed:
                 address, step = (
                     sequence.address + first * sequence.row,
-                    chunk.all_rows * sequence.row,
+                    stretch.all_rows * sequence.row,
                 )
             if sequence.starts:
-                starts, row = address_of(sequence.starts + chunk.row), 8 * spread
+                starts, row = address_of(sequence.starts + stretch.row), 8 * spread
             else:
                 starts, row = 0, sequence.row * spread
-                address += chunk.row * sequence.row
+                address += stretch.row * sequence.row
             _set_place(places, SEQUENCES + n, address, step * direction, row, starts)
 
     return set_out
@@ -227,45 +247,60 @@ def _row_at(places: Ints, number: int, step: int) -> tuple[int, int]:
 
 
 @helper
-def _keep_state(chunk: _Chunk, mine: int, shares: int) -> None:
+def _keep_state(stretch: _Stretch, mine: int, shares: int) -> None:
     """After an odd number of steps, the state lies in working memory."""
-    (state, row), (latest, size) = _row_at(chunk.places, STATE, 0), _row_at(chunk.places, STATE, 1)
-    for n in range(mine, chunk.rows, shares):
+    (state, row), (latest, size) = (
+        _row_at(stretch.places, STATE, 0),
+        _row_at(stretch.places, STATE, 1),
+    )
+    for n in range(mine, stretch.rows, shares):
         keep_rolled()
         target: Bytes = pointer_to(types.uint8, state + n * row)
         copy_items(target, pointer_to(types.uint8, latest + n * size), size)
 
 
 @routine
-def chunk_runner(dtype: np.dtype) -> Callable[..., int]:
+def stretch_runner(dtype: np.dtype) -> Callable[..., int]:
     """It returns how many meetings the team has then had."""
     claim, run_share = next_share(), share_runner(dtype)
 
-    def run(job: Job, chunk: _Chunk, worker: int, meeting: int, is_last: bool) -> int:
+    def run(job: Job, stretch: _Stretch, worker: int, meeting: int, is_last: bool) -> int:
         teams = job.plan.teams
         shares = teams.members * teams.shares_each
-        for number in range(job.plan.phase_count):
+        most = job.plan.chunk_steps or job.plan.chunk_rows // stretch.rows
+        for_chunk = stretch.places + CHUNK * _PLACE_WORDS
+        number, first, last = START, 0, 1
+        while number <= END:
             phase = member_of(job.plan.phases, number)
-            steps, step = 1 if phase.is_stepwise else chunk.steps, 0
-            while step < chunk.steps:
-                turn = (job.turn + chunk.done + step) & 1
+            steps, step = 1 if phase.is_stepwise else last - first, first
+            while step < last and phase.stage_count:
+                turn = (job.turn + stretch.done + step) & 1
                 for n in range(phase.stage_count):
                     keep_rolled()
                     stage = member_of(phase.stages, n)
                     mine = claim(teams, job.board, worker, meeting, turn, NO_SHARE)
                     while mine != NO_SHARE:
-                        run_share(job, chunk, stage, step, steps, mine, shares, turn)
+                        run_share(job, stretch, stage, step, steps, mine, shares, turn)
                         mine = claim(teams, job.board, worker, meeting, turn, mine)
                     meeting += 1
                 step += steps
-        if not (chunk.steps & 1 and job.plan.state_row):
+            if number == START:
+                number, last = BEFORE, min(most, stretch.steps)
+            elif number == AFTER and last < stretch.steps:
+                for_chunk[0] -= most * for_chunk[1]  # so that the next chunk has the same memory
+                number, first, last = BEFORE, last, min(last + most, stretch.steps)
+            elif number == AFTER:
+                number, first, last = END, last, last + 1
+            else:
+                number += 1
+        if not (stretch.steps & 1 and job.plan.swapped_row):
             return meeting
         if is_last:  # nobody is left to wait for it
-            _keep_state(chunk, worker % teams.members, teams.members)
+            _keep_state(stretch, worker % teams.members, teams.members)
             return meeting
         mine = claim(teams, job.board, worker, meeting, 0, NO_SHARE)
         while mine != NO_SHARE:
-            _keep_state(chunk, mine, shares)
+            _keep_state(stretch, mine, shares)
             mine = claim(teams, job.board, worker, meeting, 0, mine)
         return meeting + 1
 
@@ -279,7 +314,7 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
 
     def run(
         job: Job,
-        chunk: _Chunk,
+        stretch: _Stretch,
         stage: Stage,
         step: int,
         steps: int,
@@ -295,11 +330,11 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
             if shares > 1:
                 unit, last_unit = share(product.units, width, mine, shares)
             if unit < last_unit:
-                operand, operand_row = _row_at(chunk.places, product.operand_place, step)
-                result, result_row = _row_at(chunk.places, product.result_place, step)
+                operand, operand_row = _row_at(stretch.places, product.operand_place, step)
+                result, result_row = _row_at(stretch.places, product.result_place, step)
                 operand += product.operand_offset
                 result += product.result_offset + unit * product.gates * size
-                rows, lines = steps * chunk.rows, product.lines
+                rows, lines = steps * stretch.rows, product.lines
                 operand_line, result_line = product.operand_line, product.result_line
                 if lines > rows:  # a task takes whichever there are more of
                     rows, operand_row, result_row, lines, operand_line, result_line = (
@@ -321,9 +356,9 @@ def share_runner(dtype: np.dtype) -> Callable[..., None]:
                     )
                     matrix.multiply(matrix, frame_of(task))
         if stage.code:
-            row, last_row = 0, chunk.rows
+            row, last_row = 0, stretch.rows
             if shares > 1 and not stage.by_units:
-                row, last_row = share(chunk.rows, 1, mine, shares)
-            stage.code(chunk.places, matrices, step, step + steps, row, last_row, mine, shares)
+                row, last_row = share(stretch.rows, 1, mine, shares)
+            stage.code(stretch.places, matrices, step, step + steps, row, last_row, mine, shares)
 
     return run

@@ -9,7 +9,7 @@ from numba import types
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.blas import bind_gemm
-from numbakit.backends.cpu.memory import Arena, padded_row
+from numbakit.backends.cpu.memory import Arena, padded_row, sparse_zeros
 from numbakit.backends.cpu.rnn.kernels import Code, code_of
 from numbakit.backends.cpu.rnn.packed import PackedEngine as packed_engine
 from numbakit.cells.program import Kernel, Program
@@ -20,7 +20,7 @@ from numbakit.compiler.pointer import address_of, pointer_to
 from numbakit.core.host import Allocate
 from numbakit.indexmath import ALL_GOOD
 
-__all__ = ["bind_gemm", "packed_engine", "padded_row"]
+__all__ = ["bind_gemm", "packed_engine", "padded_row", "sparse_zeros"]
 
 interleaves = False
 piece_items = 1 << 18

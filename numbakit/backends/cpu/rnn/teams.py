@@ -39,6 +39,7 @@ class Teams(NamedTuple):
     shares_each: int
     group_rows: int  # of a team's, that go forward through the steps together
     spread: int = 1  # between a team's rows: rows sorted by length are dealt out in turn
+    granule: int = 1  # of a team's rows, where each lane takes one
 
     @property
     def workers(self) -> int:
@@ -75,7 +76,7 @@ def rows_of_team(teams: Teams, batch: int, team: int) -> tuple[int, int]:
     """Its first row, and how many it has."""
     if teams.spread > 1:
         return team, ceil_div(batch - team, teams.spread)
-    first, last = share(batch, 1, team, teams.teams)
+    first, last = share(batch, teams.granule, team, teams.teams)
     return first, last - first
 
 
