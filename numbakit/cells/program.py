@@ -191,7 +191,7 @@ class Program:
 class Form(NamedTuple):
     """What an engine asks of a program."""
 
-    is_one_step: bool = False  # then nothing gains by leaving the loop
+    is_one_step: bool = False  # then, or in one launch, nothing gains by leaving the loop
     interleaves: bool = False
     inline_items: int = 0  # matrices with no more items together become part of the loop's kernel
     is_packed: bool = False  # then a product may have several lines, and a state a window

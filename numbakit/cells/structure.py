@@ -43,11 +43,9 @@ class Structure:
     def joined(self, parts: Sequence[Any]) -> Any:
         if self.is_one:
             return parts[0]
-        return (
-            dict(zip(self.keys, parts, strict=True))
-            if self.kind is dict
-            else self.kind and tuple(parts)
-        )
+        if self.kind is tuple:
+            return tuple(parts)
+        return self.kind and dict(zip(self.keys, parts, strict=True))
 
     def parts(self, value: Any, name: str, may_lack: bool = False) -> Sequence[Any]:
         """Its arrays. If it `may_lack` some or all, None stands for them."""

@@ -13,6 +13,7 @@ from numbakit.backends.engine import Run, Steps, Weights
 from numbakit.backends.interface import Backend
 from numbakit.backends.pieces import multiply_in_pieces, pieces
 from numbakit.cells.compiling import program_of
+from numbakit.cells.narrow import is_narrow
 from numbakit.cells.program import Access, Form, Product, Program, Stage
 from numbakit.cells.recurrence import CALL, CHUNK, LOOP, NEXT_STATE, STATE, STEP, Recurrence
 from numbakit.core.host import Allocate, Array
@@ -40,7 +41,10 @@ class BlasEngine:
 
     def _bind(self, recurrence: Recurrence, is_one_step: bool) -> _Bound:
         if (key := (recurrence, is_one_step)) not in self._bound:
-            form = Form(is_one_step, self._steps.interleaves)
+            is_whole = self._backend.is_asynchronous and is_narrow(
+                w.node for w in recurrence.writes
+            )
+            form = Form(is_one_step or is_whole, self._steps.interleaves)  # then in one launch
             program, weights = program_of(recurrence, form), self._weights
             matrices = [weights.value_of(matrix.node) for matrix in program.matrices]
             self._bound[key] = _Bound(program, matrices, weights.vectors_of(program))

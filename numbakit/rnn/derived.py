@@ -44,7 +44,8 @@ class Derived:
         return other
 
     def value_of(self, node: Node) -> Array:
-        values, waiting = self._values, [node]
+        values = self._values
+        waiting = [] if node.digest in values else [node]
         while waiting:
             if (each := waiting.pop()).digest not in values:
                 args, at = _recipe_of(each)

@@ -1,6 +1,5 @@
 """One direction of one layer: its weights, and its passes over a batch."""
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -72,10 +71,13 @@ class Direction:
 
     def infer(self, whole: Pass) -> None:
         _, sources, targets, schedule, state = whole
-        is_ready = all(map(has_contiguous_rows, sources, itertools.repeat(state.dtype)))
+        dtype, is_ready = state.dtype, True
+        for source in sources:
+            is_ready = is_ready and has_contiguous_rows(source, dtype)
         if is_ready and type(schedule) is not Ragged:
-            run = Run(list(map(schedule.read, sources + targets)), state, schedule.steps)
-            self.engine.run(self.inference, run)
+            self.engine.run(
+                self.inference, Run([*map(schedule.read, sources + targets)], state, schedule.steps)
+            )
             return
         width = max(sum(each.shape[2] for each in sources + targets), 64)  # indices take room too
         steps = self._backend.steps().piece_items // (len(state) * width) or 1

@@ -68,6 +68,6 @@ class States:
             self.items[:, lengths.order] = ordered
 
     def for_user(self, backend: Backend, rows: tuple[int, ...]) -> UserState:
-        own = self._parts(rows)  # a GPU copies what it gives out of its working memory
-        parts = [backend.result(part if backend.is_asynchronous else part.copy()) for part in own]
-        return self._options.state.joined(parts)
+        parts = self._parts(rows)  # a GPU copies what it gives out of its working memory
+        give = backend.result if backend.is_asynchronous else np.ndarray.copy
+        return self._options.state.joined(list(map(give, parts)))

@@ -67,9 +67,13 @@ def programs():
 
 
 def nest_sources():
-    from numbakit.backends.cuda.nests import written_out
+    from numbakit.backends.cuda import narrow, nests
 
-    return {written_out(nest, dtype)[0] for program, dtype in programs() for nest in program.nests}
+    of_rows, dtype = programs()[8]
+    by_nest = {
+        nests.written_out(nest, dtype)[0] for program, dtype in programs() for nest in program.nests
+    }
+    return {*by_nest, narrow.written_out(of_rows.phases[LOOP], dtype)[0]}
 
 
 def loop_sources():

@@ -91,7 +91,7 @@ def test_long_steps_are_left_to_cublas(gpu, monkeypatch, launches, name):
 
 
 def test_launches_do_not_grow_with_the_steps(gpu, launches):
-    layer, counts = nk.LSTM(2, 2, 3, bidirectional=True).to("cuda"), []
+    layer, counts = nk.LSTM(2, 5, 3, bidirectional=True).to("cuda"), []
     for steps in (2, 6 if devices.IS_SIMULATED else 800):
         (y, _), pullback = layer.vjp(gpu.to_device(np.ones((steps, 1, 2), "f4")))
         pullback(y)
@@ -117,3 +117,18 @@ def test_a_long_step_keeps_to_the_limit_on_parameters(gpu, monkeypatch, rng, has
     y = layer({key: gpu.to_device(part) for key, part in x.items()})[0]
     assert_same(y.copy_to_host(), looped(step, {}, x, (np.zeros(3, "f4"),) * has_state)[0])
     assert max(arities) <= 512
+
+
+def test_a_narrow_step_is_one_launch_with_a_thread_for_each_row(gpu, launches, rng):
+    def step(x, state, w):
+        past, rate = state
+        y = np.tanh(x[:, 0] - (x[:, 1:] * past).sum(axis=1) * np.exp(rate))
+        return np.log1p(y * y), (np.concatenate([y[:, None], past[:, :-1]], axis=1), rate)
+
+    x, state = rng.standard_normal((5, 7, 4)), (rng.standard_normal((7, 3)), rng.random(7))
+    layer = nk.Recurrent(step, {}, 4, (3, ()), dtype="f8").to("cuda")
+    y, last = layer(gpu.to_device(x), tuple(map(gpu.to_device, state)))
+    assert sum(name.startswith(("loop", "nest")) for name in launches) == 1
+    expected = looped(step, {}, x, state)
+    for ours, theirs in zip((y, *last), (expected[0], *expected[1]), strict=True):
+        assert_near(ours.copy_to_host(), theirs, 1e-12)

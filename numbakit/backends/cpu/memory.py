@@ -23,12 +23,13 @@ _PAGE_COST, _MAPPING_BYTES = 4, 256 << 10  # over zeroing it; and what a mapping
 _BYTE = np.dtype(np.uint8)
 
 
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    return _aligned(shape, dtype, np.empty(_room_for(shape, dtype), _BYTE))
+def aligned_empty(shape: Shape, dtype: np.dtype, new: Any = np.empty) -> np.ndarray:
+    block = new(math.prod(shape) * dtype.itemsize + CACHE_LINE, _BYTE)
+    return np.ndarray(shape, dtype, block, _distance_to_line()((block,)))
 
 
 def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    return _aligned(shape, dtype, np.zeros(_room_for(shape, dtype), _BYTE))
+    return aligned_empty(shape, dtype, np.zeros)
 
 
 def sparse_zeros(shape: Shape, dtype: np.dtype, written_rows: int) -> np.ndarray:
@@ -41,14 +42,6 @@ def sparse_zeros(shape: Shape, dtype: np.dtype, written_rows: int) -> np.ndarray
 
 def aligned_bytes(count: int) -> np.ndarray:
     return aligned_empty((count,), _BYTE)
-
-
-def _room_for(shape: Shape, dtype: np.dtype) -> int:
-    return math.prod(shape) * dtype.itemsize + CACHE_LINE
-
-
-def _aligned(shape: Shape, dtype: np.dtype, block: np.ndarray) -> np.ndarray:
-    return np.ndarray(shape, dtype, block, _distance_to_line()((block,)))
 
 
 class Arena:
@@ -68,12 +61,12 @@ class Arena:
         self._give_back = functools.partial(spares.extend, self._lent)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        size = _room_for(shape, dtype)
-        if size not in _RECYCLED_BYTES:
-            return aligned_empty(shape, dtype)
-        block = self._spare(size)
-        self._lent.append(block)
-        return _aligned(shape, dtype, block)
+        is_recycled = math.prod(shape) * dtype.itemsize in _RECYCLED_BYTES
+        return aligned_empty(shape, dtype, self._lend if is_recycled else np.empty)
+
+    def _lend(self, size: int, _: np.dtype) -> np.ndarray:
+        self._lent.append(block := self._spare(size))
+        return block
 
     def _spare(self, size: int) -> np.ndarray:
         with contextlib.suppress(IndexError):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakit.backends.cuda import nests, products, teams
+from numbakit.backends.cuda import narrow, nests, products, teams
 from numbakit.backends.cuda.access import WIDEST, anew
 from numbakit.backends.cuda.gpu import Gpu
 from numbakit.backends.cuda.kernels import CudaKernel, kernel
@@ -179,6 +179,8 @@ def bind_loop(
     places: list[DeviceArray],
     steps: int,
 ) -> Callable[[], None] | None:
+    if by_rows := narrow.bind_rows(backend, stages, places, steps):
+        return by_rows
     rows, dtype = len(places[STATE]), places[STATE].dtype
     if not (plan := teams.best_plan(stages, rows, dtype.itemsize, backend.queue.card)):
         return None

@@ -170,14 +170,15 @@ def takes_a_block(nest: Nest) -> bool:
     return nest.serial == (True,) and not nest.stores[0].adds
 
 
-def width_of(nest: Nest) -> int:
-    """How many units its code takes."""
+def width_of(nest: Nest, is_alone: bool = False) -> int:
+    """How many units its code takes. If a thread `is_alone`, no block helps it."""
     free = (size for size, is_serial in zip(nest.shape, nest.serial, strict=True) if not is_serial)
-    return nest.shape[0] if takes_a_block(nest) else math.prod(free)
+    return nest.shape[0] if takes_a_block(nest) and not is_alone else math.prod(free)
 
 
-def code_of(nest: Nest, addresses: Addresses) -> str:
+def code_of(nest: Nest, addresses: Addresses, is_alone: bool = False) -> str:
     """For one `unit` of a `row`; or if it takes a block, for all that row's `width`."""
+    by_block = takes_a_block(nest) and not is_alone
     names: dict[Node, str] = {}
     body, starts, ends = [], [], []
     for node in nest.nodes:
@@ -194,12 +195,12 @@ def code_of(nest: Nest, addresses: Addresses) -> str:
         if fold:
             starts.append(f"{total} = real({start!r})")
             body.append(f"{total} = {op}({total}, {names[node]})")
-            end = _FOLD if takes_a_block(nest) else "store({address}, ({total},))"
+            end = _FOLD if by_block else "store({address}, ({total},))"
             ends.append(end.format(total=total, op=op, address=addresses.of(target)))
         else:
             value = f"{op}({addresses.loaded(target)}, {names[node]})" if adds else names[node]
             body.append(f"store({addresses.of(target)}, ({value},))")
-    if takes_a_block(nest):
+    if by_block:
         return indented(
             [*starts, "for i0 in range(thread, width, BLOCK):", indented(body, 1), *ends], 0
         )
