@@ -24,6 +24,8 @@ HEADLINES = {
     "LSTM inference, training": ["lstm", "lstm-training"],
     "GRU inference, training": ["gru", "gru-training"],
     "Your own cell: inference, training, against JAX": ["cells", "cells-training"],
+    "Narrow steps, such as GARCH: inference, training, against JAX": ["narrow", "narrow-training"],
+    "Steps of tensors, such as Mamba: the same": ["tensor", "tensor-training"],
     "Small layers": ["small-layers"],
     "int8 layers": ["int8"],
     "One streaming step": ["streaming"],

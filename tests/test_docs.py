@@ -40,7 +40,8 @@ def test_the_reference_lists_exactly_the_public_names(module):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_the_notebooks_are_listed_and_store_no_output():
-    paths = git("ls-files", "notebooks/*.ipynb").split()
+    listed = git("ls-files", "notebooks/*.ipynb").split()
+    paths = sorted(listed, key=lambda path: int(re.search(r"\d+", path)[0]))
     assert re.findall(r"\(\.\./(notebooks/.*?)\)", text_of("docs/tutorials.md")) == paths
     for path in paths:
         notebook = json.loads(git("show", f":{path}"))  # JupyterLab saves into the working copy
