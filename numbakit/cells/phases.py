@@ -57,6 +57,7 @@ class _Phases:
         inline = products if is_small else in_loop
         self._inline = set(inline if _fit_inline(inline, form) else ())
         self.hoists = not (is_small or form.is_one_step or form.lanes is not Across.UNITS)
+        self._turns_rows = form.lanes is Across.ROWS
         self._early: set[Node] = set()
         late = {node for node in products if self.hoists and node in self._stateful} - fed_back
         if form.lanes is Across.STEPS:
@@ -107,11 +108,15 @@ class _Phases:
         return new
 
     def _once(self, node: Node) -> Node:
-        """Stored by itself, and so as early as it can be, if it takes any work."""
+        """Stored by itself, and so as early as it can be, if it takes any work.
+
+        With a row in each lane, so does reading the caller's state: it must be turned.
+        """
         source = node
         while source.op == "view":
             source = source.args[0]
-        return _copy_for(START, node) if source.kind is Kind.POINTWISE else node
+        is_work = source.kind is Kind.POINTWISE or (self._turns_rows and place_of(source) == HELD)
+        return _copy_for(START, node) if is_work else node
 
 
 def _has_lines(node: Node) -> bool:
