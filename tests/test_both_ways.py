@@ -98,7 +98,7 @@ CALLS = {
 
 
 def test_the_table_has_every_operation():
-    others = {"load", "load_all", "load_arrays", "slice_key"}
+    others = {"load", "load_all", "load_arrays", "slice_key", "stop_gradient"}
     functions = {name for name in nk.__all__ if name.islower()} - others
     assert CALLS.keys() == functions == {operation.__name__ for operation in OPERATIONS}
 
