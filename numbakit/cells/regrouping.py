@@ -23,7 +23,7 @@ _TINY, _SMALL = 64, 256
 
 def regrouped(outputs: Sequence[Node], next_state: Sequence[Node]) -> list[Node]:
     """The outputs, and then the state."""
-    roots = _inputs_apart(_small_ones_as_sums([*outputs, *next_state]))
+    roots = inputs_apart(_small_ones_as_sums([*outputs, *next_state]))
     return _siblings_merged(roots, roots[len(outputs) :])
 
 
@@ -57,7 +57,7 @@ def _small_ones_as_sums(roots: list[Node]) -> list[Node]:
     return rewritten(roots, rule)
 
 
-def _inputs_apart(roots: list[Node]) -> list[Node]:
+def inputs_apart(roots: list[Node]) -> list[Node]:
     """`[x, h] @ w` becomes two products, of which the input's can leave the loop over time."""
     stateful = needing_state(with_rows(roots))
 

@@ -15,6 +15,7 @@ from numbakit.cells.graph import Node, ordered, with_rows
 from numbakit.cells.maps import whole
 from numbakit.cells.program import Program
 from numbakit.cells.recurrence import Step, needing_state
+from numbakit.cells.regrouping import inputs_apart
 from numbakit.rnn.derived import Derived
 
 BYTE, HALF, SINGLE = map(np.dtype, (np.int8, np.float16, np.float32))
@@ -55,7 +56,7 @@ def widened(weight: Any) -> np.ndarray:
 
 def uses_of(step: Step) -> list[Use | None]:
     """For each weight. None unless products take it as it is, or rearranged."""
-    nodes = with_rows([*step.outputs, *step.next_state])
+    nodes = with_rows(inputs_apart([*step.outputs, *step.next_state]))
     products, recurrent = [node for node in nodes if node.op == "product"], needing_state(nodes)
     axes = _input_axes(products)
     of_x = _input_axes([node for node in products if node not in recurrent])
