@@ -69,10 +69,12 @@ class Arena:
         return block
 
     def _spare(self, size: int) -> np.ndarray:
+        """The smallest that fits, since a larger one may be asked for next."""
+        sizes = list(map(len, self.spares.copy()))  # an arena may die meanwhile
+        best = min((each for each in sizes if size <= each < 2 * size), default=0)
         with contextlib.suppress(IndexError):
-            for _ in range(len(self.spares)):
-                block = self.spares.popleft()
-                if size <= len(block) < 2 * size:
+            for _ in sizes:
+                if len(block := self.spares.popleft()) == best:
                     return block
                 self.spares.append(block)
         return np.empty(size, _BYTE)
