@@ -4,6 +4,7 @@ import _thread
 import functools
 import gc
 import operator
+import signal
 from collections import deque
 
 import numpy as np
@@ -11,6 +12,14 @@ import pytest
 
 from numbakit.backends.cpu.memory import Arena
 from tests.conftest import peer
+
+
+@pytest.fixture(autouse=True)
+def heed_ctrl_c():
+    """A shell's background job starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def interrupt_while_dropping(owners):

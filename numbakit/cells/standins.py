@@ -253,7 +253,8 @@ class Value:
             raise AttributeError(f"{self!r} has no attribute {name!r}")
         refuse(f"an array's {name}")
 
-    T, mT = property(np.transpose), property(np.matrix_transpose)
+    T = property(np.transpose, doc="All axes reversed.")
+    mT = property(np.matrix_transpose, doc="The last two axes swapped.")
 
     def astype(self, dtype: Any, **options: Any) -> "Value":
         return self.owner.apply(np.astype, "astype", (self, dtype), options)
