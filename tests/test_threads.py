@@ -115,6 +115,8 @@ def test_a_worker_has_threads_unless_its_parent_had_a_pool(method, in_parent, ou
         multiprocessing.set_forkserver_preload(["worker"])
         with multiprocessing.get_context({method!r}).Pool(1) as pool:
             print(pool.apply_async(worker.work).get(200))
+            pool.close()
+            pool.join()  # a worker that is killed leaves its semaphores, and Python warns of them
     """
     options = {"NUMBA_THREADING_LAYER": "omp", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
     assert run_python(code, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", **options) == outcome

@@ -233,7 +233,7 @@ class Layer:
             and a dict of such arrays if its `input_size` is a dict.
         state : optional
             The initial state, each array (L * D, B, H), or (L * D, H) for one sequence. Those of a
-            `Recurrent` are (B, *shape), in a tuple or a dict. None, or a missing key, is zeros.
+            `Recurrent` have B and then their size, in a tuple or a dict. What is missing is zeros.
         lengths : array_like of int, (B,), optional
             How many steps each row has, in any order. Later steps are never read, and give zeros.
 
