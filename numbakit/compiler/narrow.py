@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from numbakit.compiler import target
-from numbakit.compiler.emitting import Function, Lanes, Word
+from numbakit.compiler.emitting import Function
+from numbakit.compiler.operands import Lanes, Word
 
 _X86_PAIRS = {
     256: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),

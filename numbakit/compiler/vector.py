@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbakit.compiler.emitting import lane_numbers
+from numbakit.compiler.operands import lane_numbers
 from numbakit.compiler.primitives import WORD, Site, extending, primitive, represented_by
 
 

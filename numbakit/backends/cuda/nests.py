@@ -24,7 +24,7 @@ from numbakit.cells.graph import PRIMITIVES, Node
 from numbakit.cells.program import Kernel, Nest, Program
 from numbakit.cells.recurrence import NEXT_STATE, STATE
 from numbakit.compiler.building import once
-from numbakit.compiler.emitting import Lanes
+from numbakit.compiler.operands import Lanes
 from numbakit.core.lazy import lazy
 from numbakit.indexmath import ceil_div
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from numbakit.compiler.emitting import Lanes, loop
+from numbakit.compiler.emitting import loop
+from numbakit.compiler.operands import Lanes
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.

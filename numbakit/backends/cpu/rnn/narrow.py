@@ -15,7 +15,8 @@ from numbakit.backends.cpu.rnn.rows import KernelWriter
 from numbakit.backends.cpu.rnn.turning import runs_of, turn_in, turn_out
 from numbakit.cells.program import Access, Across, Kernel, Nest
 from numbakit.cells.recurrence import CALL, CHUNK, SEQUENCES, STEP, VECTORS
-from numbakit.compiler.emitting import Lanes, Word, carried_into, loop
+from numbakit.compiler.emitting import carried_into, loop
+from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.primitives import WORD
 

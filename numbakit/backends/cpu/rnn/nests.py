@@ -9,7 +9,8 @@ from numbakit.backends.cpu.rnn import elementary
 from numbakit.cells.graph import PRIMITIVES, Node, ordered
 from numbakit.cells.primitives import FUNCTION_COST
 from numbakit.cells.program import Access, Nest
-from numbakit.compiler.emitting import Function, Lanes, Word, loop
+from numbakit.compiler.emitting import Function, loop
+from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.target import lanes
 from numbakit.indexmath import ceil_div
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from numbakit.backends.cpu.rnn.nests import folded
-from numbakit.compiler.emitting import Function, Lanes, Word, loop
+from numbakit.compiler.emitting import Function, loop
 from numbakit.compiler.jit import emitted_routine
+from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.target import byte_dots, lanes
 
 # Each takes addresses, and strides in bytes.

@@ -7,7 +7,8 @@ from numbakit.backends.cpu.rnn.nests import NestWriter, Number, in_pairs
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.cells.program import Access, Nest, Product
 from numbakit.cells.recurrence import LINE, NEXT_STATE, SEQUENCES, STATE
-from numbakit.compiler.emitting import Function, Lanes, Word, loop
+from numbakit.compiler.emitting import Function, loop
+from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import lanes, vector_unit
 from numbakit.core.lazy import lazy

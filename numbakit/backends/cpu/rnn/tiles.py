@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbakit.compiler.emitting import Function, Lanes, Word, loop
+from numbakit.compiler.emitting import Function, loop
 from numbakit.compiler.jit import emitted_routine
 from numbakit.compiler.narrow import add_dots, load_halves
+from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.target import SDOT, VNNI, byte_dots, lanes, vector_unit
 
 _UNROLL = 4

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from numbakit.compiler.emitting import Function, Lanes, Word, loop
+from numbakit.compiler.emitting import Function, loop
+from numbakit.compiler.operands import Lanes, Word
 
 
 def runs_of(items: set[int]) -> Iterator[range]:
