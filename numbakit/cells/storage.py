@@ -19,7 +19,17 @@ from numbakit.cells.program import (
     Program,
     Stage,
 )
-from numbakit.cells.recurrence import CALL, CHUNK, LINE, LOOP, START, STEP, VECTORS, alignment
+from numbakit.cells.recurrence import (
+    CALL,
+    CHUNK,
+    LINE,
+    LOOP,
+    SEQUENCES,
+    START,
+    STEP,
+    VECTORS,
+    alignment,
+)
 from numbakit.indexmath import ceil_div
 
 _FEWEST_STEPS, _ANY_STEPS = 64, 1 << 62  # for which a window has room to slide
@@ -94,6 +104,9 @@ def _homes(phases: Phases) -> tuple[dict[Node, tuple[int, int]], dict[int, int],
     homes, widths = {}, dict.fromkeys([CALL, STEP, CHUNK, VECTORS], 0)
     taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)  # until when, and where
     for node, ((first, start), *_) in uses.items():
+        if node.op == "window" and node.settings[1].settings[0] >= SEQUENCES:  # a slot of a ring
+            homes[node] = node.settings[1].settings
+            continue
         (last, end), travel = uses[node][-1], most_steps * _slide(node)
         is_brief = start == end and (start == LOOP or start in in_turn)
         place = (

@@ -65,9 +65,9 @@ def trace_step(
 
 
 def _laid_out(before: list[Node], after: tuple[Node, ...]) -> dict[Node, Node]:
-    """The states that never change come last, where engines leave them alone."""
+    """The states that never change come last, after any long lines: engines leave those alone."""
     held = {node for node, own in zip(before, after, strict=True) if node == own}
-    order = sorted(before, key=held.__contains__)
+    order = sorted(before, key=lambda node: (node in held, node.size))
     places = side_by_side(STATE, [node.shape for node in order])
     return {
         node: given(HELD, own.settings[1], own.shape) if node in held else own
