@@ -1,5 +1,6 @@
 """Ctrl-C and other errors: answered soon, with nothing left half done."""
 
+import functools
 import itertools
 import sys
 
@@ -12,6 +13,7 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn import linear_grad, packed
 from tests.arrays import assert_near, assert_same
 from tests.processes import run_python
+from tests.test_narrow_steps import echo, ring_layer
 
 
 def flat_results(value):
@@ -62,6 +64,16 @@ def test_an_interrupted_stream_keeps_its_state(advance, engine, rng):
         assert_same(np.stack(stream.state), before)
     advance(undisturbed, x)
     assert_same(np.stack(stream.state), np.stack(undisturbed.state))
+
+
+def test_an_interrupted_stream_keeps_its_delay_line(rng):
+    layer, state = ring_layer(echo, [300], rng), (rng.random((19, 300), "f4"),)
+    stream, x = layer.stream(19, state), rng.random((5, 400, 19), "f4")
+    stream(x[0]), stream(x[1])  # which binds such chunks
+    for chunk in x[2:]:
+        for _ in interrupted_everywhere(functools.partial(stream, chunk)):
+            pass
+    assert_same(stream.state[0], layer(x.reshape(-1, 19), state)[1][0])
 
 
 @pytest.mark.parametrize("batch", [2, 3])

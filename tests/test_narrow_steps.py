@@ -1,11 +1,13 @@
 """Narrow steps, parameters of a row and delay lines: their results, programs and memory."""
 
+import numba
 import numpy as np
 import pytest
 
 import numbakit as nk
 from numbakit.backends.cpu.rnn import packed
 from numbakit.cells.compiling import program_of
+from numbakit.cells.lines import with_rings
 from numbakit.cells.passes import inference_of, training_of
 from numbakit.cells.program import Across, Form
 from numbakit.cells.recurrence import BEFORE, END, START
@@ -104,6 +106,82 @@ def test_a_delay_line_is_right_beyond_its_window(step, outer, rng):
         np.concatenate([stream(x[at : at + 64, :1]) for at in range(0, len(x), 64)]), y[:, :1]
     )
     assert_same(stream.state[0], last[:1])
+
+
+def two_lines(x, state, w):
+    """With products, a lookup and a short state, and a line that is read after it has moved."""
+    short, first, second = state
+    h = np.tanh(first[:, 0] @ w["mix"] + first[:, -2:].sum(1) + short + w["table"][x.astype(int)])
+    second = np.concatenate([h[:, None, :3], second], axis=1)[:, :-1]
+    y = second[:, -1].sum(1) + second[:, 0, 1]
+    return y, (h / 2, np.concatenate([first[:, 1:], h[:, None]], axis=1), second)
+
+
+def filtered(x, state, w):
+    line = np.concatenate([state[0][:, 1:], x[:, None]], axis=1)
+    return line.mean(1) * w["gain"], (line,)
+
+
+def ring_layer(step, sizes, rng):
+    weights = {"gain": np.array(0.5), "mix": np.eye(20)[::-1] / 2, "table": rng.random((5, 20))}
+    return nk.Recurrent(step, weights, (), sizes)
+
+
+RINGS = [
+    (echo, [300], 1),
+    pytest.param(newest_first, [300], 1, marks=pytest.mark.slow),
+    pytest.param(along_the_last_axis, [(3, 100)], 1, marks=pytest.mark.slow),
+    pytest.param(two_lines, [20, (40, 20), (90, 3)], 2, marks=pytest.mark.slow),
+    pytest.param(filtered, [300], 0, marks=pytest.mark.slow),
+]
+
+
+def feed(stream, x, lengths):
+    return stream(x, lengths=lengths)
+
+
+def one_step(stream, x):
+    return stream.step(x)
+
+
+def restart(stream, row):
+    stream.reset(np.array([row]))
+    return stream.state
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("batch", [1, 19])
+@pytest.mark.parametrize(("step", "sizes", "rings"), RINGS)
+def test_a_stream_keeps_its_lines_through_any_calls(step, sizes, rings, batch, compiles, rng):
+    layer = ring_layer(step, sizes, rng)
+    state = tuple(rng.standard_normal((batch, *np.atleast_1d(n)), "f4") for n in sizes)
+    stream, ways = layer.stream(batch, state), [(feed, one_step, restart)]
+    ways += [tuple(map(numba.njit, ways[0]))] * compiles
+    assert len(with_rings(inference_of(step_of(layer)), 2)[1]) == rings
+    for _ in range(150):
+        chunk, single, reset = ways[rng.integers(len(ways))]
+        steps, kind = rng.choice([1, 7, 64, 64, 64, 64, 700]), rng.integers(20)
+        x = rng.uniform(0, 5, (steps, batch)).astype("f4")
+        lengths = rng.integers(steps + 1, size=batch) if kind == 0 and steps > 1 else None
+        if step is two_lines and kind == 1:
+            with pytest.raises(IndexError):
+                chunk(stream, np.concatenate([x[1:], x[:1] + 5]), None)
+        y, state = layer(x, state, lengths=lengths)
+        assert_same(chunk(stream, x, lengths) if steps > 1 else single(stream, x[0])[None], y)
+        if kind == 2:
+            for part in state:
+                part[-1] = 0
+            for ours, theirs in zip(reset(stream, -1), state, strict=True):
+                assert_same(ours, theirs)
+
+
+def test_a_streams_call_leaves_its_line_where_it_is(rng):
+    stream, x = ring_layer(echo, [300], rng).stream(19), np.ones((64, 19), "f4")
+    for _ in range(3):
+        stream(x)
+    stream._states.items[...] = np.nan
+    assert np.isfinite([*stream(x), stream.step(x[0])]).all()
+    assert np.isnan(stream._states.items[..., :300]).all()
 
 
 def attending(x, state, w):

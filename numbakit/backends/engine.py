@@ -26,6 +26,14 @@ class Scattered(NamedTuple):
     starts: np.ndarray  # the bytes to each row's first step, longest row first
 
 
+class Ring(NamedTuple):
+    """In place of a sequence: step t has the rows `slots[(clock[0] + first + t) % len(slots)]`."""
+
+    slots: np.ndarray
+    clock: np.ndarray
+    first: int
+
+
 class Run(NamedTuple):
     sequences: Sequence[Any]  # those that the recurrence reads and writes, by its places
     state: Array  # (B, width), contiguous, which the run advances
@@ -36,7 +44,7 @@ class Run(NamedTuple):
     @property
     def total(self) -> int:
         """N."""
-        return self.steps * len(self.state) if self.counts is None else int(self.counts.sum())
+        return self.steps * len(self.state) if self.counts is None else sum(self.counts.tolist())
 
 
 class Weights(Protocol):
@@ -63,6 +71,9 @@ class Engine(Protocol):
 
     def stepper(self, recurrence: Recurrence, run: Run) -> Callable[[], object]:
         """A function that makes this short run, on whatever its arrays then hold."""
+
+    def rings(self, recurrence: Recurrence, run: Run) -> Any:
+        """For a stream of such runs: the `Rings` of its delay lines, or None."""
 
     def sums(self, terms: Array, operands: Sequence[Array], allocate: Allocate) -> list[Array]:
         """`terms.sum(0)`, then `terms.T @ each` of the operands. Its rows have a line to spare."""

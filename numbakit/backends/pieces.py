@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from numbakit.backends.engine import Run, Scattered
+from numbakit.backends.engine import Ring, Run, Scattered
 from numbakit.backends.interface import Backend
 from numbakit.core.host import Array
 
@@ -34,6 +34,8 @@ def _stretches(run: Run) -> Iterator[_Stretch]:
 def _part_of(sequence: Any, stretch: _Stretch, times: slice, rows: slice) -> Any:
     if type(sequence) is Scattered:
         return Scattered(sequence.batch[stretch.step :][times], sequence.starts[rows])
+    if type(sequence) is Ring:
+        return Ring(sequence.slots[:, rows], sequence.clock, sequence.first + times.start)
     if sequence.ndim == 3:
         return sequence[times, rows]
     packed = sequence[stretch.first : stretch.first + stretch.steps * stretch.rows]

@@ -57,9 +57,11 @@ class Lengths:
     """Rows of unequal lengths, which the engines take longest first. Idle ones are left out."""
 
     def __init__(self, lengths: np.ndarray) -> None:
-        active = lengths.nonzero()[0]
-        self.order = active[np.argsort(-lengths[active], kind="stable")]
+        active = lengths.astype(bool).nonzero()[0]
+        self.order = active[(-lengths[active]).argsort(kind="stable")]
         self.sorted = lengths[self.order]
+        listed = self.sorted.tolist() or [0]
+        self.longest, self.shortest, self.total = listed[0], listed[-1], sum(listed)
 
 
 class Ragged:
@@ -69,17 +71,20 @@ class Ragged:
         self._lengths, self._steps, self._reverse = lengths, steps, reverse
         self.steps = len(steps)
 
-    @lazy
-    def counts(self) -> np.ndarray:
-        steps = np.arange(self._steps.start, self._steps.stop)
-        return np.searchsorted(-self._lengths.sorted, -steps).astype(np.int64)
+    @property
+    def counts(self) -> Counts:
+        return self._counts() if self._steps.stop > self._lengths.shortest else None
+
+    def _counts(self) -> np.ndarray:
+        negated = np.arange(-self._steps.start, -self._steps.stop, -1)
+        return (-self._lengths.sorted).searchsorted(negated).astype(np.int64, copy=False)
 
     @lazy
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
         """For each packed row, its step and its rank by length."""
-        firsts = np.cumsum(self.counts) - self.counts
-        steps = np.repeat(np.arange(len(firsts)), self.counts)
-        return steps, np.arange(len(steps)) - firsts[steps]
+        counts = self._counts()
+        steps = np.repeat(np.arange(self.steps), counts)
+        return steps, np.arange(len(steps)) - (np.cumsum(counts) - counts)[steps]
 
     @lazy
     def _key(self) -> tuple[np.ndarray, np.ndarray]:
@@ -98,10 +103,11 @@ class Ragged:
 
     def scattered(self, batch: np.ndarray) -> Scattered:
         """These steps where they lie."""
-        skipped = len(batch) - self._lengths.sorted if self._reverse else 0
-        oriented = batch[::-1] if self._reverse else batch
-        step, row = oriented.strides[:2]
-        return Scattered(oriented, (skipped + self._steps.start) * step + self._lengths.order * row)
+        (step, row, _), first = batch.strides, self._steps.start
+        starts = self._lengths.order * row
+        if self._reverse:
+            batch, starts = batch[::-1], starts - (len(batch) - self._lengths.sorted) * step
+        return Scattered(batch[first:], starts)
 
     def read(self, batch: Array) -> Array:
         return batch[self._key]
@@ -118,4 +124,4 @@ def _even(steps: int, batch: int, reverse: bool) -> Even:
 def schedule_for(steps: int, batch: int, lengths: Lengths | None, reverse: bool) -> Schedule:
     if lengths is None:
         return _even(steps, batch, reverse)
-    return Ragged(lengths, range(lengths.sorted[0]), reverse)
+    return Ragged(lengths, range(lengths.longest), reverse)

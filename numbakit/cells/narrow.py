@@ -14,7 +14,7 @@ def is_narrow(roots: Iterable[Node]) -> bool:
 
 
 def _is_wide(node: Node) -> bool:
-    if node.op in ("given", "view", "concatenate", "number"):
+    if node.op in ("given", "window", "view", "concatenate", "number"):
         return False
     return (
         node.op in ("product", "put")

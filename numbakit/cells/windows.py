@@ -73,10 +73,16 @@ def _shift_of(state: Node, node: Node, fewest: int) -> tuple[int, list[Piece]]:
     return (slide, rest) if is_worthwhile else (0, [everything])
 
 
+def source_of(node: Node) -> Piece:
+    """Where its items come from, through all the views and joins that one map can follow."""
+    at = whole(node.shape).squeezed()
+    while node.op in ("view", "concatenate") and (found := sources_of(node, at)):
+        ((node, at),) = found
+    return node, at
+
+
 def _distance(state: Node, piece: Node, target: IndexMap) -> int:
     """0 unless the piece is items of the state that all move alike."""
-    at = whole(piece.shape).squeezed()
-    while piece.op in ("view", "concatenate") and (found := sources_of(piece, at)):
-        ((piece, at),) = found
-    is_moved = piece == state and at.strides == target.squeezed().strides
+    source, at = source_of(piece)
+    is_moved = source == state and at.strides == target.squeezed().strides
     return at.offset - target.offset if is_moved else 0

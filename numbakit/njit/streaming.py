@@ -7,12 +7,13 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.choice import backend_of
-from numbakit.backends.cpu.rnn.recurrence import Job, Sequence, run_kernel
+from numbakit.backends.cpu.rnn.recurrence import Job, Sequence, run_kernel, sequence_of
+from numbakit.backends.cpu.rnn.rings import Rings
 from numbakit.backends.cpu.threads import KernelRoutine
+from numbakit.backends.engine import Run
 from numbakit.cells.recurrence import columns_of
-from numbakit.compiler import unboxing
 from numbakit.compiler.frame import ANY_FRAME, NULL, Kept, member_of
-from numbakit.compiler.pointer import Ints, copy_items, found_at, pointer_to
+from numbakit.compiler.pointer import Ints, address_of, copy_items, found_at, pointer_to
 from numbakit.compiler.unboxing import kept
 from numbakit.compiler.views import DType, View
 from numbakit.core.errors import BadIndexError, BadOverflowError, BadValueError
@@ -28,14 +29,18 @@ from numbakit.rnn import inputs
 _LONG = 1 << 20  # steps: a chunk's plan suits any number
 _FLOAT = ord("f")
 _WRONG_SHAPE = "array {} of the state must have shape {}, not {}"
+_BAD_INDEX = "index {:.15g} is not valid for a lookup of the step, in row {} of the batch"
+_BAD_INTEGER = "the step computed {:.15g} as an integer that does not fit, in row {} of the batch"
+# Among the words of a `Job` and of a `Sequence`.
+_STATE, _BATCH, _STEPS = map(Job._fields.index, ("state", "batch", "steps"))
+_ADDRESS, _STEP, _ROW = map(Sequence._fields.index, ("address", "step", "row"))
 
 
 class _Layer(NamedTuple):
     job: int  # for a step
     other_job: int  # for the next, since they are fastest in turn
-    plan: int  # for a chunk
-    weights: int
-    scratch: int
+    chunk_job: Kept[Job]  # which each call aims at its own arrays
+    ring_job: Kept[Job]  # the same, with any delay lines in their rings
 
 
 class _Part(NamedTuple):
@@ -64,7 +69,13 @@ class Program(NamedTuple):
     has_layer_axis: bool
     parts: Kept[_Part]  # the first of the state's
     part_count: int
+    # For delay lines that have `Rings`:
+    most_steps: int  # or 0
+    clock: Ints
+    mover: KernelRoutine
+    moves: Ints
     # For a step that has checks:
+    changing: int  # the bytes of a row that change, beside those rings
     before: int  # room for a copy of the state, or null
     fault: int  # the bytes to the number of a row's failed check, which the value follows
     are_of_indices: Ints  # for each check
@@ -74,21 +85,24 @@ def _part(first: int, shape: Shape, itemsize: int) -> _Part:
     return _Part(first * itemsize, math.prod(shape) * itemsize, len(shape), kept([*shape, 0]))
 
 
+def _layer(direction: Any, run: Run, rings: Rings | None) -> _Layer:
+    def chunk_job(recurrence: Any, run: Run) -> Any:
+        return kept(direction.engine.step_jobs(recurrence, run._replace(steps=_LONG), 1)[1])
+
+    own = rings.instead_of(run) if rings else (direction.inference, run)
+    _, *steps = direction.engine.step_jobs(*own, 1)
+    plain = chunk_job(direction.inference, run)
+    return _Layer(kept(steps[0]), kept(steps[1]), plain, chunk_job(*own) if rings else plain)
+
+
 def framed(stream: Any) -> tuple[int]:
     """The address of a stream's `Program`."""
     options, runs, items = stream._stack.options, stream._runs, stream._states.items
-    step, size, layers = options.steps[0], items.itemsize, []
-    for direction, run in zip(
-        stream._stack.directions, runs if stream.batch_size else (), strict=False
-    ):
-        _, *jobs = direction.engine.step_jobs(direction.inference, run, 1)
-        bound = direction.engine.bound(direction.inference, chunk := run._replace(steps=_LONG))
-        planned = bound.plan(chunk, 1)
-        scratch: Any = np.empty(planned.scratch, np.uint8)
-        layers.append(_Layer(kept(jobs[0]), kept(jobs[1]), planned.address, bound.weights, scratch))
+    step, size, rings = options.steps[0], items.itemsize, stream._rings
+    pairs = zip(stream._stack.directions, runs, strict=True) if stream.batch_size else ()
     program = Program(
         kernel=run_kernel(options.dtype),
-        layers=kept(layers),
+        layers=kept([_layer(direction, run, rings) for direction, run in pairs]),
         layer_count=len(runs),
         turn=np.zeros(1, np.int64),
         batch=stream.batch_size,
@@ -103,6 +117,11 @@ def framed(stream: Any) -> tuple[int]:
         has_layer_axis=bool(options.state_names),
         parts=kept([_part(columns_of(part).start, part.shape, size) for part in step.state]),
         part_count=len(step.state),
+        most_steps=rings.most_steps if rings else 0,
+        clock=rings.clock if rings else NULL,
+        mover=rings.mover if rings else NULL,
+        moves=kept(rings.moves if rings else []),
+        changing=(rings or step).changing_width * size,
         before=np.empty_like(items) if step.faults else NULL,
         fault=columns_of(step.fault_state[0]).start * size if step.faults else 0,
         are_of_indices=kept([fault.error is IndexError for fault in step.faults]),
@@ -151,9 +170,29 @@ def _result_shape(program: Program, x: Array) -> Any:
     return x.shape[: len(x.shape) - program.x_row.rank] + _shape_of(program.y_row)
 
 
-def _keep_state(program: Program) -> None:
+def _place_lines(program: Program, in_rings: bool) -> None:
+    if program.most_steps:
+        program.mover(found_at(ANY_FRAME, program.moves[1 if in_rings else 0]), 0, 1)
+
+
+@procedure
+def _copy_state(program: Program, target: int, source: int, in_rings: bool) -> None:
+    for row in range(program.batch):
+        at, count = row * program.state_row, program.changing if in_rings else program.state_row
+        _copy_bytes(target + at, source + at, count)
+
+
+def _begin(program: Program, in_rings: bool) -> None:
+    _place_lines(program, in_rings)
     if program.before:
-        _copy_bytes(program.before, program.state, program.batch * program.state_row)
+        _copy_state(program, program.before, program.state, in_rings)
+
+
+def _finish(program: Program, in_rings: bool, steps: int) -> None:
+    if program.before:
+        _raise_any_fault(program, in_rings)
+    if program.most_steps:
+        program.clock[0] += steps
 
 
 def _number_at(address: int, itemsize: int) -> float:
@@ -163,70 +202,54 @@ def _number_at(address: int, itemsize: int) -> float:
 
 
 @procedure
-def _raise_any_fault(program: Program) -> None:
+def _raise_any_fault(program: Program, in_rings: bool) -> None:
     """With the state as it was before."""
     for row in range(program.batch):
         at = program.state + row * program.state_row + program.fault
-        check, value = (
-            _number_at(at, program.itemsize),
-            _number_at(at + program.itemsize, program.itemsize),
-        )
+        check = int(_number_at(at, program.itemsize))
         if check:
-            _copy_bytes(program.state, program.before, program.batch * program.state_row)
-            if program.are_of_indices[int(check) - 1]:
-                message = (
-                    "index {:.15g} is not valid for a lookup of the step, in row {} of the batch"
-                )
-                raise BadIndexError(message, value, row)
-            message = (
-                "the step computed {:.15g} as an integer that does not fit, in row {} of the batch"
-            )
-            raise BadOverflowError(message, value, row)
+            value = _number_at(at + program.itemsize, program.itemsize)
+            _copy_state(program, program.state, program.before, in_rings)
+            if program.are_of_indices[check - 1]:
+                raise BadIndexError(_BAD_INDEX, value, row)
+            raise BadOverflowError(_BAD_INTEGER, value, row)
 
 
 def step(program: Program, x_t: Array, out: Any) -> View:
     inputs.check_step(x_t.shape, program.batch, _shape_of(program.x_row), "x_t")
     y = as_result(backend_of(), out, _result_shape(program, x_t), x_t.dtype)
     _read(program.x, x_t)
-    _keep_state(program)
+    _begin(program, True)
     turn = program.turn[0] = 1 - program.turn[0]
     for n in range(program.layer_count if program.batch else 0):
         layer = member_of(program.layers, n)
         program.kernel(found_at(ANY_FRAME, layer.job if turn else layer.other_job), 0, 1)
-    if program.before:
-        _raise_any_fault(program)
+    _finish(program, True, 1)
     _write(y, program.y)
     return y
 
 
-def _sequence(program: Program, array: View, part: _Part, row: int) -> Sequence:
-    if len(array.shape) == part.rank + 1:
-        return Sequence(array.address, part.size, 0, 0, False)
-    outer = array.shape[1] * part.size
-    step, stride = (part.size, outer) if program.batch_first else (outer, part.size)
-    return Sequence(array.address + row * stride, step, stride, 0, False)
+def _aim(program: Program, sequence: Sequence, array: View, part: _Part, row: int) -> None:
+    step, stride = part.size, 0
+    if len(array.shape) > part.rank + 1:
+        outer = array.shape[1] * part.size
+        step, stride = (part.size, outer) if program.batch_first else (outer, part.size)
+    words = pointer_to(types.int64, address_of(sequence))
+    words[_ADDRESS], words[_STEP], words[_ROW] = array.address + row * stride, step, stride
 
 
 @procedure
-def _run_rows(program: Program, n: int, x: View, y: View, row: int, rows: int, steps: int) -> None:
+def _run_rows(
+    program: Program, n: int, x: View, y: View, row: int, rows: int, steps: int, in_rings: bool
+) -> None:
     layer = member_of(program.layers, n)
-    job = Job(
-        plan=layer.plan,
-        weights=layer.weights,
-        scratch=layer.scratch,
-        board=0,
-        turn=0,
-        state=program.state + (n * program.batch + row) * program.state_row,
-        batch=rows,
-        steps=steps,
-        counts=0,
-        total=steps * rows,
-        backwards=False,
-        sequence_count=2,
-        x=_sequence(program, x, program.y_row if n else program.x_row, row),
-        y=_sequence(program, y, program.y_row, row),
-    )
-    program.kernel(found_at(ANY_FRAME, unboxing.kept(job)), 0, 1)
+    job = layer.ring_job if in_rings else layer.chunk_job
+    words = pointer_to(types.int64, address_of(job))
+    words[_STATE] = program.state + (n * program.batch + row) * program.state_row
+    words[_BATCH], words[_STEPS] = rows, steps
+    _aim(program, sequence_of(job, 0), x, program.y_row if n else program.x_row, row)
+    _aim(program, sequence_of(job, 1), y, program.y_row, row)
+    program.kernel(found_at(ANY_FRAME, job), 0, 1)
 
 
 def _checked_lengths(lengths: View, steps: int, batch: int) -> list[int]:
@@ -254,15 +277,15 @@ def advance(program: Program, x: Array, lengths: Any, out: Any) -> View:
     arrays = [_contiguous(x)]
     for _ in range(program.layer_count):
         arrays.append(np.empty(shape, x.dtype) if lengths is None else np.zeros(shape, x.dtype))
-    _keep_state(program)
+    in_rings = lengths is None and steps <= program.most_steps
+    _begin(program, in_rings)
     for n in range(program.layer_count if batch else 0):
         if lengths is None:
-            _run_rows(program, n, arrays[n], arrays[n + 1], 0, batch, steps)
+            _run_rows(program, n, arrays[n], arrays[n + 1], 0, batch, steps, in_rings)
         else:
             for row in range(batch):
-                _run_rows(program, n, arrays[n], arrays[n + 1], row, 1, numbers[row])
-    if program.before:
-        _raise_any_fault(program)
+                _run_rows(program, n, arrays[n], arrays[n + 1], row, 1, numbers[row], False)
+    _finish(program, in_rings, steps)
     if out is not None:
         _write(out, arrays[-1].address)
     return arrays[-1]
@@ -275,15 +298,16 @@ def _part_shape(program: Program, n: int, rows: Any) -> Any:
 
 
 @procedure
-def _move_part(program: Program, n: int, array: View, is_read: bool) -> None:
-    """Between a part of the state and a contiguous array."""
-    first, size = (
-        program.state + member_of(program.parts, n).first,
-        member_of(program.parts, n).size,
-    )
-    for row in range(program.layer_count * program.batch):
-        own, other = first + row * program.state_row, array.address + row * size
-        _copy_bytes(other if is_read else own, own if is_read else other, size)
+def _move_part(program: Program, n: int, array: View, rows: list[int], is_read: bool) -> None:
+    """Between a part of the state and a contiguous array, which may have one row for them all."""
+    _place_lines(program, False)
+    part = member_of(program.parts, n)
+    count = math.prod(array.shape) * program.itemsize // part.size // program.layer_count
+    for layer in range(program.layer_count):
+        for at, row in enumerate(rows):
+            own = program.state + part.first + (layer * program.batch + row) * program.state_row
+            other = array.address + (layer * count + at % count) * part.size
+            _copy_bytes(other if is_read else own, own if is_read else other, part.size)
 
 
 @procedure
@@ -293,7 +317,7 @@ def state_parts(program: Program) -> list[View]:
         np.empty(_part_shape(program, n, [program.batch]), dtype) for n in range(program.part_count)
     ]
     for n, part in enumerate(parts):
-        _move_part(program, n, part, True)
+        _move_part(program, n, part, all_rows(program), True)
     return parts
 
 
@@ -309,31 +333,21 @@ def set_state(program: Program, parts: list[View]) -> None:
         if part.shape != shape and (program.batch != 1 or part.shape != unbatched):
             raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
     for n, part in enumerate([_contiguous(each) for each in parts]):
-        _move_part(program, n, part, False)
+        _move_part(program, n, part, all_rows(program), False)
 
 
 def set_rows(program: Program, rows: list[int], parts: list[View]) -> None:
     for n, part in enumerate(parts):
         shape, one = _part_shape(program, n, [len(rows)]), _part_shape(program, n, [1])
-        if (
-            part.shape != shape
-            and part.shape != one
-            and part.shape != _part_shape(program, n, rows[:0])
-        ):
+        unbatched = _part_shape(program, n, rows[:0])
+        if part.shape != shape and part.shape != one and part.shape != unbatched:
             raise BadValueError(_WRONG_SHAPE, n, tuple(shape), tuple(part.shape))
     for n, part in enumerate([_contiguous(each) for each in parts]):
-        first, size = (
-            program.state + member_of(program.parts, n).first,
-            member_of(program.parts, n).size,
-        )
-        count = math.prod(part.shape) * program.itemsize // size // program.layer_count
-        for layer in range(program.layer_count):
-            for at, row in enumerate(rows):
-                own = first + (layer * program.batch + row) * program.state_row
-                _copy_bytes(own, part.address + (layer * count + at % count) * size, size)
+        _move_part(program, n, part, rows, False)
 
 
 def reset_rows(program: Program, rows: list[int]) -> None:
+    _place_lines(program, False)
     for layer in range(program.layer_count):
         for row in rows:
             at = program.state + (layer * program.batch + row) * program.state_row
@@ -341,7 +355,7 @@ def reset_rows(program: Program, rows: list[int]) -> None:
 
 
 def reset_all(program: Program) -> None:
-    zero_bytes(program.state, program.layer_count * program.batch * program.state_row)
+    reset_rows(program, all_rows(program))
 
 
 def all_rows(program: Program) -> list[int]:

@@ -60,6 +60,9 @@ class BlasEngine:
         bound = self._bind(recurrence, run.steps == 1)
         return functools.partial(_in_turn, self._calls(bound, run, self._memory(bound, run)))
 
+    def rings(self, recurrence: Recurrence, run: Run) -> None:
+        return None
+
     def _memory(self, bound: _Bound, run: Run) -> list[Array]:
         """For the next state, for the call, for a step and for a chunk."""
         widths, batch = bound.program.widths, len(run.state)

@@ -20,6 +20,7 @@ from numbakit.rnn.totals import summed
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 _SUMMED_STEPS = 1 << 13
+_FEW_ROWS = 64  # which are never cut into pieces
 
 Arrays = dict[str, Array]
 
@@ -71,42 +72,47 @@ class Direction:
 
     def infer(self, whole: Pass) -> None:
         _, sources, targets, schedule, state = whole
-        dtype, is_ready = state.dtype, True
-        for source in sources:
-            is_ready = is_ready and has_contiguous_rows(source, dtype)
-        if is_ready and type(schedule) is not Ragged:
-            self.engine.run(
-                self.inference, Run([*map(schedule.read, sources + targets)], state, schedule.steps)
-            )
-            return
-        width = max(sum(each.shape[2] for each in sources + targets), 64)  # indices take room too
-        steps = self._backend.steps().piece_items // (len(state) * width) or 1
-        lies_ready = is_ready and self.engine.takes_scattered
-        for piece in schedule.cut(_COUNTED_STEPS if lies_ready else steps):
-            self._run(self.inference, whole._replace(schedule=piece))
+        steps = schedule.steps  # at a time
+        if steps * len(state) > _FEW_ROWS and not self._lies_ready(whole):
+            width = max(sum(each.shape[2] for each in sources + targets), 64)  # indices take room
+            steps = self._backend.steps().piece_items // (len(state) * width) or 1
+        elif type(schedule) is Ragged:
+            steps = _COUNTED_STEPS
+        if steps >= schedule.steps:
+            self._run(self.inference, whole)
+        else:
+            for piece in schedule.cut(steps):
+                self._run(self.inference, whole._replace(schedule=piece))
+
+    def _lies_ready(self, run: Pass) -> bool:
+        """Whether the engine can take its arrays where they are."""
+        is_ready = self.engine.takes_scattered or type(run.schedule) is not Ragged
+        for each in run.sources:
+            is_ready = is_ready and has_contiguous_rows(each, run.state.dtype)
+        return is_ready
 
     def _run(
         self, recurrence: Recurrence, run: Pass, *more: Array, backwards: bool = False
     ) -> None:
         """`more` are packed sequences."""
-        (_, sources, targets, schedule, state), dtype = run, run.state.dtype
-        is_ragged, rooms = isinstance(schedule, Ragged), []
-        is_ready = all(has_contiguous_rows(each, dtype) for each in sources)
-        if isinstance(schedule, Ragged) and self.engine.takes_scattered and is_ready:
+        (_, sources, targets, schedule, state), rooms = run, []
+        if type(schedule) is Ragged and self._lies_ready(run):
             ends: list[Any] = list(map(schedule.scattered, sources + targets))
         else:
-            if is_ragged:
-                rooms = [
-                    self._backend.aligned_empty((*schedule.shape, y.shape[2]), dtype)
-                    for y in targets
-                ]
-            ends = [with_contiguous_rows(schedule.read(each), dtype) for each in sources]
-            ends += rooms or map(schedule.read, targets)
-        self.engine.run(
-            recurrence, Run([*ends, *more], state, schedule.steps, schedule.counts, backwards)
-        )
-        for target, room in zip(targets, rooms, strict=False):
-            schedule.write(target, room)
+            ends = []
+            for x in sources:
+                ends.append(with_contiguous_rows(schedule.read(x), state.dtype))
+            for y in targets:
+                if type(schedule) is Ragged:
+                    shape = *schedule.shape, y.shape[2]
+                    rooms.append((y, room := self._backend.aligned_empty(shape, y.dtype)))
+                    ends.append(room)
+                else:
+                    ends.append(schedule.read(y))
+        ends += more
+        self.engine.run(recurrence, Run(ends, state, schedule.steps, schedule.counts, backwards))
+        for y, room in rooms:
+            schedule.write(y, room)
 
     def _packed(self, run: Pass, width: int, allocate: Allocate, is_summed: bool) -> Array:
         """Rows that are summed over, or are long, are padded."""

@@ -71,12 +71,10 @@ def as_inputs(backend: Backend, options: Options, value: Any) -> list[Array]:
 def _as_input(backend: Backend, options: Options, value: Any, row: Shape, name: str) -> Array:
     x = as_reals(backend, value, name)
     check_input(x.shape, row, options.batch_first, name)
-    return flattened_rows(x, row)
+    return x if len(row) == 1 else flattened_rows(x, row)
 
 
 def flattened_rows(array: Array, row: Shape) -> Array:
-    if len(row) == 1:
-        return array
     return array.reshape(*array.shape[: array.ndim - len(row)], math.prod(row))
 
 
@@ -130,19 +128,14 @@ def as_lengths(value: Any, steps: int, batch: int) -> Lengths | None:
     lengths = on_host(value, "lengths")
     if lengths.dtype.kind not in "iu" and lengths.size:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
-    if np.atleast_1d(lengths).shape != (batch,):
+    if (lengths.shape or (1,)) != (batch,):
         raise ValueError(f"lengths must have shape {(batch,)}, not {lengths.shape}")
     lengths = lengths.reshape(batch)
     known = Lengths(lengths.astype(np.int64))  # a copy, which no other thread can change
-    longest, shortest = known.sorted[[0, -1]].tolist() if len(known.order) else (0, 0)
-    if longest > steps or shortest < 0:
-        row = known.order[0 if longest > steps else -1]
+    if known.longest > steps or known.shortest < 0:
+        row = known.order[0 if known.longest > steps else -1]
         raise ValueError(f"lengths[{row}] = {lengths[row]} is not in [0, {steps}]")
-    return (
-        None
-        if not (steps and batch) or (shortest == steps and len(known.order) == batch)
-        else known
-    )
+    return known if known.total < steps * batch else None
 
 
 def check_step(shape: Shape, batch: int, row: Shape, name: str) -> None:

@@ -141,8 +141,13 @@ class Options:
         return 2 if self.bidirectional else 1
 
     @lazy
-    def state_columns(self) -> list[slice]:
-        return list(map(columns_of, self.steps[0].state))
+    def state_keys(self) -> list[list[tuple[Any, Shape]]]:
+        """Without an axis for B and with one: each array's index in `States.items`, and its row."""
+        layers, parts = slice(None) if self.state_names else 0, self.steps[0].state
+        return [
+            [((layers, batch, columns_of(part)), part.shape) for part in parts]
+            for batch in (0, slice(None))
+        ]
 
     @lazy
     def state_width(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths, schedule_for
+from numbakit.cells.recurrence import columns_of
 from numbakit.core.host import Array
 from numbakit.core.scalars import Shape
 from numbakit.rnn.direction import Arrays, Direction, Pass
@@ -64,9 +65,9 @@ class Stack:
         trial.directions = self._directions(keyed)
         states = States(self.backend, options, None, x.shape[1:2])
         ends = np.cumsum([each.size for each in options.steps[0].inputs])[:-1]
-        ys = trial.advance(np.split(time_major(options, x), ends, axis=2), states, None)
+        ys = trial.infer(np.split(time_major(options, x), ends, axis=2), states, None, False)
         y = np.concatenate([x[..., :0], *(time_major(options, y) for y in ys)], axis=2)
-        return [y, *(states.items[..., at] for at in options.state_columns)]
+        return [y, *(states.items[..., columns_of(part)] for part in options.steps[0].state)]
 
     def keyed(self, named: Iterable[Arrays]) -> Arrays:
         pairs = zip(self.options.shapes, named, strict=True)
@@ -85,11 +86,14 @@ class Stack:
         self, outer: Shape, sizes: Iterable[int], lengths: Lengths | None
     ) -> list[Array]:
         """`outer` has the steps and the batch, and `sizes` the width of each array's rows."""
-        backend, dtype = self.backend, self.options.dtype
-        if not lengths:
-            return [backend.aligned_empty((*outer, size), dtype) for size in sizes]
-        rows = int(lengths.sorted.sum())
-        return [backend.steps().sparse_zeros((*outer, size), dtype, rows) for size in sizes]
+        backend, dtype, batches = self.backend, self.options.dtype, []
+        for size in sizes:
+            batches.append(
+                backend.steps().sparse_zeros((*outer, size), dtype, lengths.total)
+                if lengths
+                else backend.aligned_empty((*outer, size), dtype)
+            )
+        return batches
 
     def passes(
         self, layer: int, xs: list[Array], ys: list[Array], state: Array, lengths: Any
@@ -102,38 +106,32 @@ class Stack:
         forwards = schedule_for(steps, batch, lengths, options.reverse)
         if not options.bidirectional:
             return [Pass(layer, xs, ys, forwards, state[layer])]
-        backwards, n, size = (
-            schedule_for(steps, batch, lengths, True),
-            2 * layer,
-            ys[0].shape[2] // 2,
-        )
+        backwards = schedule_for(steps, batch, lengths, True)
+        n, size = 2 * layer, ys[0].shape[2] // 2
         return [
             Pass(n, xs, [ys[0][..., :size]], forwards, state[n]),
             Pass(n + 1, xs, [ys[0][..., size:]], backwards, state[n + 1]),
         ]
 
-    def infer(self, xs: list[Array], states: States, lengths: Lengths | None) -> list[Array]:
-        """Advance `states` over the inputs, and return the outputs."""
-        ys = self.advance(xs, states, lengths)
-        if self.options.steps[0].faults:
-            states.raise_any_fault(self.backend)
-        return ys
-
-    def advance(self, xs: list[Array], states: States, lengths: Lengths | None) -> list[Array]:
-        """Whatever the step's checks find."""
-        outer, sizes = xs[0].shape[:-1], self.options.outputs.sizes
+    def infer(
+        self, xs: list[Array], states: States, lengths: Lengths | None, raises: bool = True
+    ) -> list[Array]:
+        """Advance `states` over the inputs, and return the outputs. It `raises` any fault."""
+        options, outer = self.options, xs[0].shape[:-1]
         if has_no_steps(xs[0], lengths):
-            return self.new_batches(outer, sizes, lengths)
+            return self.new_batches(outer, options.outputs.sizes, lengths)
         state = states.sorted(lengths)
-        for layer in range(self.options.num_layers):
-            ys = self.new_batches(outer, sizes, lengths)
+        for layer in range(options.num_layers):
+            ys = self.new_batches(outer, options.outputs.sizes, lengths)
             for run in self.passes(layer, xs, ys, state, lengths):
                 self.directions[run.direction].infer(run)
             xs = ys
             del run  # lets go of the last layer's, before allocating
         states.unsort(state, lengths)
+        if raises and options.steps[0].faults:
+            states.raise_any_fault(self.backend)
         return xs
 
 
 def has_no_steps(x: Array, lengths: Lengths | None) -> bool:
-    return not x.size or bool(lengths and not len(lengths.order))
+    return not (lengths.total if lengths else x.size)

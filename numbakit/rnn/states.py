@@ -33,27 +33,33 @@ class States:
         self.items = backend.aligned_zeros(shape, options.dtype)
         if given is None:
             return
-        pairs = zip(self._parts(rows), options.state.parts(given, name, True), strict=True)
-        for n, (own, part) in enumerate(pairs):
-            if part is not None:
+        owns = self._parts(rows)
+        for n, part in enumerate(options.state.parts(given, name, True)):
+            own = owns[n]
+            if type(part) is type(own) is np.ndarray and (part.shape, part.dtype) == (
+                own.shape,
+                own.dtype,
+            ):
+                own[...] = part
+            elif part is not None:
                 own[...] = as_reals(backend, part, options.state.label(name, n), own.shape)
 
     def _parts(self, rows: tuple[int, ...]) -> list[Any]:
         """Views, with the shapes that the user knows."""
-        options, batch = self._options, slice(None) if rows else 0
-        if options.state_names:
-            return [self.items[:, batch, columns] for columns in options.state_columns]
-        pairs = zip(options.state_columns, options.state.shapes, strict=True)
-        return [self.items[0, batch, columns].reshape(rows + shape) for columns, shape in pairs]
+        parts = []
+        for key, shape in self._options.state_keys[len(rows)]:
+            parts.append(
+                self.items[key] if len(shape) == 1 else self.items[key].reshape(rows + shape)
+            )
+        return parts
 
     def raise_any_fault(self, backend: Backend) -> None:
         """For a step that has checks, once it has run."""
         step = self._options.steps[0]
         number, value = step.fault_state
         numbers = backend.to_host(self.items[0, :, number.settings[1]])
-        if np.count_nonzero(numbers):
-            row = int(numbers.nonzero()[0][0])
-            error, message = step.faults[int(numbers[row]) - 1]
+        if len(rows := numbers.nonzero()[0]):
+            error, message = step.faults[int(numbers[row := int(rows[0])]) - 1]
             at_fault = f"{backend.to_host(self.items[0, :, value.settings[1]])[row]:.15g}"
             raise error(f"{message.format(at_fault)}, in row {row} of the batch")
 

@@ -12,10 +12,8 @@ import numpy as np
 from numbakit.backends.choice import on_host
 from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
-from numbakit.backends.schedules import Lengths
-from numbakit.cells.structure import Structure, arrays_in
+from numbakit.cells.structure import arrays_in
 from numbakit.core.host import Array
-from numbakit.core.scalars import Shape
 from numbakit.ops.arguments import as_result
 from numbakit.rnn.inputs import (
     as_inputs,
@@ -33,21 +31,21 @@ from numbakit.rnn.inputs import (
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState
 
-_BOUND_ROWS = 128  # in a longer chunk, Python's share of the time is small
+_BOUND_ITEMS = 1 << 15  # of a chunk: copying more would cost what binding it saves
+_MOST_FORMS = 8  # of inputs that a stream remembers
 
 
 class _Several(NamedTuple):
     """The arrays of a dict, which a stream fills and copies as it would one."""
 
-    structure: Structure
-    arrays: list[Array]
+    arrays: dict[Any, Array] | None
 
-    def __setitem__(self, key: Any, given: list[Array]) -> None:
-        for own, each in zip(self.arrays, given, strict=True):
-            own[key] = each
+    def __setitem__(self, everything: Any, given: dict[Any, Array]) -> None:
+        for key, own in (self.arrays or {}).items():
+            own[everything] = given[key]
 
     def copy(self) -> Any:
-        return self.structure.joined([each.copy() for each in self.arrays])
+        return self.arrays and {key: each.copy() for key, each in self.arrays.items()}
 
 
 class _Bound(NamedTuple):
@@ -56,6 +54,21 @@ class _Bound(NamedTuple):
     x: Any  # an array, or several
     y: Any
     calls: list[Callable[[], object]]
+    steps: int
+
+
+def _form_of(x: Any) -> Any:
+    """All that the checks of an input look at, or None unless it is plain NumPy."""
+    if type(x) is np.ndarray:
+        return x.shape, x.dtype
+    if type(x) is not dict:
+        return None
+    form: list[Any] = []
+    for key, each in x.items():
+        if type(each) is not np.ndarray:
+            return None
+        form += key, each.shape, each.dtype
+    return tuple(form)
 
 
 class Stream:
@@ -82,20 +95,26 @@ class Stream:
         options, self._backend = self._stack.options, backend
         is_unbatched = batch == 1 and self._batch_of(state) == ()
         states = States(backend, options, state, () if is_unbatched else (batch,))
-        runs, changing = (
-            self._runs_of(1, states),
-            states.items[..., : options.steps[0].changing_width],
-        )
-        before = changing.copy()
-        calls, views = self._calls(runs, states), [np.s_[0], np.s_[0, 0]][: 1 + (batch == 1)]
-        steps = [_Bound(*self._ends(runs, operator.itemgetter(key)), calls) for key in views]
-        by_shape = {each.x.shape: each for each in steps if type(each.x) is np.ndarray}
+        runs, first = self._runs_of(1, states), self._stack.directions[0]
+        rings = first.engine.rings(first.inference, runs[0])
+        calls = self._calls(runs, states, rings)
+        views = [np.s_[0], np.s_[0, 0]][: 1 + (batch == 1)]
+        steps = [_Bound(*self._ends(runs, operator.itemgetter(key)), calls, 1) for key in views]
+        changing = states.items[..., : (rings or options.steps[0]).changing_width]
+        before, clock = changing.copy(), rings.clock.data if rings else [0]
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
         self._states, self._changing, self._before = states, changing, before
-        self._runs, self._steps, self._by_shape = runs, steps, by_shape
-        self._chunk_shape: Shape = ()  # of the last chunk, which is bound if it comes again
-        self._chunk: _Bound | None = None
+        self._runs, self._steps, self._rings, self._clock = runs, steps, rings, clock
+        # By the form of an input that has passed the checks. A chunk is bound when it comes again.
+        self._known_steps: dict[Any, _Bound] = {}
+        self._known_chunks: dict[Any, _Bound | None] = {}
+
+    def _whole_state(self) -> States:
+        """With its delay lines, which bound calls leave in their rings."""
+        if self._rings:
+            self._rings.give_back()
+        return self._states
 
     def _runs_of(self, steps: int, states: States) -> list[Run]:
         """Each layer's, over new arrays."""
@@ -108,9 +127,12 @@ class Stream:
             for n in range(options.num_layers)
         ]
 
-    def _calls(self, runs: list[Run], states: States) -> list[Callable[[], object]]:
+    def _calls(self, runs: list[Run], states: States, rings: Any) -> list[Callable[[], object]]:
         pairs = zip(self._stack.directions, runs, strict=True) if runs[0].total else ()
-        calls = [layer.engine.stepper(layer.inference, run) for layer, run in pairs]
+        calls = [rings.take] if rings else []
+        for layer, run in pairs:
+            own = rings.instead_of(run) if rings else (layer.inference, run)
+            calls.append(layer.engine.stepper(*own))
         if self._stack.options.steps[0].faults:
             calls.append(functools.partial(states.raise_any_fault, self._backend))
         return calls
@@ -124,7 +146,7 @@ class Stream:
             (options.outputs, runs[-1].sequences[count:]),
         ):
             arrays = list(map(with_row_shape, map(view, own), structure.shapes))
-            ends.append(arrays[0] if structure.is_one else _Several(structure, arrays))
+            ends.append(arrays[0] if structure.is_one else _Several(structure.joined(arrays)))
         return ends[0], ends[1]
 
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
@@ -145,7 +167,7 @@ class Stream:
 
     def _get_state(self) -> UserState:
         with self._backend.serving() as backend:
-            state = self._states.for_user(backend, (self.batch_size,))
+            state = self._whole_state().for_user(backend, (self.batch_size,))
         for part in () if backend.is_asynchronous else arrays_in(state):
             part.setflags(write=False)
         return state
@@ -156,7 +178,7 @@ class Stream:
         with self._backend.serving(state) as backend:
             if batch == self.batch_size:  # as in every step of a beam search, so keep the workspace
                 given = States(backend, self._stack.options, state, () if rows == () else (batch,))
-                self._states.items[...] = given.items
+                self._whole_state().items[...] = given.items
             else:
                 self._start(backend, batch, state)
 
@@ -186,7 +208,8 @@ class Stream:
             With one row for each of `rows`, in their order, or one for them all. By default, zeros.
         """
         if state is None:
-            self._states.items[:, slice(None) if rows is None else self._as_rows(rows)] = 0
+            chosen = slice(None) if rows is None else self._as_rows(rows)
+            self._whole_state().items[:, chosen] = 0
         else:
             self._set_rows(self._as_rows(range(self.batch_size) if rows is None else rows), state)
 
@@ -197,7 +220,8 @@ class Stream:
             given = States(backend, self._stack.options, state, wanted).items
             # The last of a repeated row counts, and a GPU writes in no set order.
             distinct, from_end = np.unique(rows[::-1], return_index=True)
-            self._states.items[:, distinct] = given[:, (len(rows) - 1 - from_end) % given.shape[1]]
+            last = given[:, (len(rows) - 1 - from_end) % given.shape[1]]
+            self._whole_state().items[:, distinct] = last
 
     def _as_rows(self, value: Any) -> np.ndarray:
         rows, batch = on_host(value, "rows"), self.batch_size
@@ -216,81 +240,81 @@ class Stream:
         The result is a new array, or `out`, which must have its shape and dtype. Where a step
         function has dicts, so do these.
         """
-        if type(x_t) is np.ndarray and x_t.dtype.kind == "f" and x_t.shape in self._by_shape:
-            return self._advance(self._by_shape[x_t.shape], x_t, out)
-        inputs, arrays, ranks = self._stack.options.inputs, [], set()
+        if bound := self._known_steps.get(form := _form_of(x_t)):
+            return self._advance(bound, x_t, out)
+        inputs, arrays, rank = self._stack.options.inputs, [], 0
         for n, part in enumerate(inputs.parts(x_t, "x_t")):
             arrays.append(as_reals(self._backend, part, name := inputs.label("x_t", n)))
             check_step(arrays[n].shape, self.batch_size, inputs.shapes[n], name)
-            ranks.add(arrays[n].ndim - len(inputs.shapes[n]))
-        return self._advance(
-            self._steps[1 - max(ranks)], arrays[0] if inputs.is_one else arrays, out
-        )
+            rank = max(rank, arrays[n].ndim - len(inputs.shapes[n]))
+        if form:
+            _remember(self._known_steps, form, self._steps[1 - rank])
+        return self._advance(self._steps[1 - rank], inputs.joined(arrays), out)
 
     def _advance(self, bound: _Bound, given: Array, out: Any) -> Array:
-        x, y, calls = bound
+        x, y, calls, steps = bound
         x[...] = given
         self._before[...] = self._changing
         try:
             for call in calls:
                 call()
-            return y.copy() if out is None else self._written(y, out)
+            result = y.copy() if out is None else self._written(y, out)
         except BaseException:
             self._changing[...] = self._before
             raise
+        self._clock[0] += steps  # only now do the slots that it wrote count
+        return result
 
     def _written(self, y: Any, out: Any) -> Any:
-        outputs = self._stack.options.outputs
-        arrays = y.arrays if type(y) is _Several else [y]
+        outputs, backend = self._stack.options.outputs, self._backend
+        arrays = outputs.parts(y.arrays if type(y) is _Several else y, "y")
         pairs = zip(outputs.parts(out, "out"), arrays, strict=True)
-        for own, each in [(as_result(self._backend, own, a.shape, a.dtype), a) for own, a in pairs]:
+        for own, each in [(as_result(backend, own, a.shape, a.dtype), a) for own, a in pairs]:
             own[...] = each
         return out
 
     def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
         """Advance over a chunk, in the layer's layout. A length of 0 leaves that row idle."""
-        is_plain = type(x) is np.ndarray and x.dtype.kind == "f" and lengths is None
-        if is_plain and self._chunk and x.shape == self._chunk.x.shape:
-            return self._advance(self._chunk, x, out)
-        before, outputs = None, self._stack.options.outputs
+        form = _form_of(x) if lengths is None else None
+        if bound := self._known_chunks.get(form):
+            return self._advance(bound, x, out)
+        options, before = self._stack.options, None
         try:
             with self._backend.serving(x, out) as backend:
-                xs, known = self._checked(backend, x, lengths)
-                has_idle = known and 0 < len(known.order) < self.batch_size and self._changing.size
+                xs, self._backend = as_inputs(backend, options, x), backend
+                steps, batch, _ = time_major(options, xs[0]).shape
+                check_batch(xs[0].shape[:-1] + options.inputs.shapes[0], batch, self.batch_size)
+                known = as_lengths(lengths, steps, batch)
+                if form:
+                    self._note_chunk(form, steps, is_batched=xs[0].ndim == 3)
+                states = self._whole_state()
+                changing = states.items[..., : options.steps[0].changing_width]
+                has_idle = known and 0 < len(known.order) < batch and changing.size
                 active = known.order if known and has_idle else slice(None)
-                before = self._changing[:, active].copy()  # idle rows cost nothing
-                ys = self._stack.infer(xs, self._states, known)
+                before = changing[:, active] if has_idle else changing.copy()
+                ys = self._stack.infer(xs, states, known)
                 if out is None:
-                    return for_user(backend, outputs, ys)
-                return self._written(
-                    _Several(outputs, list(map(with_row_shape, ys, outputs.shapes))), out
-                )
+                    return for_user(backend, options.outputs, ys)
+                ys = list(map(with_row_shape, ys, options.outputs.shapes))
+                return self._written(options.outputs.joined(ys), out)
         except BaseException:
             if before is not None:
-                self._changing[:, active] = before
+                changing[:, active] = before
             raise
 
-    def _checked(
-        self, backend: Backend, value: Any, lengths: Any
-    ) -> tuple[list[Array], Lengths | None]:
-        options = self._stack.options
-        xs, self._backend = as_inputs(backend, options, value), backend
-        steps, batch, _ = time_major(options, xs[0]).shape
-        shape = with_row_shape(xs[0], options.inputs.shapes[0]).shape
-        check_batch(shape, batch, self.batch_size)
-        is_short = 0 < steps * batch <= _BOUND_ROWS and not backend.is_asynchronous
-        if is_short and shape == self._chunk_shape and type(value) is np.ndarray:
-            self._bind_chunk(shape, steps, is_batched=xs[0].ndim == 3)
-        self._chunk_shape = shape
-        return xs, as_lengths(lengths, steps, batch)
-
-    def _bind_chunk(self, shape: Shape, steps: int, is_batched: bool) -> None:
-        if self._chunk and self._chunk.x.shape == shape:
+    def _note_chunk(self, form: Any, steps: int, is_batched: bool) -> None:
+        options, rings = self._stack.options, self._rings
+        most = _BOUND_ITEMS + (self._states.items.size if rings else 0)
+        items = steps * self.batch_size * (options.inputs.size + options.outputs.size)
+        if not 0 < items <= most or (rings and steps > rings.most_steps):
             return
-        runs = self._runs_of(steps, self._states)
-        view = functools.partial(time_major, self._stack.options)  # which is its own inverse
-        ends = self._ends(runs, view if is_batched else lambda array: array[:, 0])
-        self._chunk = _Bound(*ends, self._calls(runs, self._states))
+        bound = None
+        if form in self._known_chunks:
+            runs = self._runs_of(steps, self._states)
+            view = functools.partial(time_major, options)  # which is its own inverse
+            ends = self._ends(runs, view if is_batched else lambda array: array[:, 0])
+            bound = _Bound(*ends, self._calls(runs, self._states, rings), steps)
+        _remember(self._known_chunks, form, bound)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.
@@ -298,6 +322,12 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<Stream of {self._layer!r}, batch_size={self.batch_size}>"
+
+
+def _remember(known: dict[Any, Any], form: Any, bound: _Bound | None) -> None:
+    if len(known) >= _MOST_FORMS and form not in known:
+        del known[next(iter(known))]
+    known[form] = bound
 
 
 class DeviceStream(Stream):

@@ -12,6 +12,7 @@ from numbakit.backends.cpu.rnn import linear_grad
 from numbakit.backends.cpu.rnn.matrices import packed_form
 from numbakit.backends.cpu.rnn.planning import Planned, Planner, planners_of
 from numbakit.backends.cpu.rnn.recurrence import Job, run_kernel
+from numbakit.backends.cpu.rnn.rings import rings_for
 from numbakit.backends.cpu.rnn.teams import new_board
 from numbakit.backends.engine import Run, Scattered, Weights
 from numbakit.backends.pieces import pieces
@@ -19,8 +20,6 @@ from numbakit.cells.program import Matrix
 from numbakit.cells.recurrence import Recurrence
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.unboxing import kept
-
-_BOARD, _TURN = map(Job._fields.index, ("board", "turn"))
 
 
 class Bound(NamedTuple):
@@ -36,21 +35,27 @@ class Bound(NamedTuple):
         return self.planner.plan(steps, batch, rows, width, allowed)
 
     def job(self, planned: Planned, run: Run) -> tuple[Any, ...]:
-        """The fields of a `recurrence.Job`, as a plain tuple, which is quicker to make."""
+        """The frame of the kernel: a `Job`, and then its sequences."""
         sequences, state, steps, counts, backwards = run
-        memory = np.empty(planned.scratch, np.uint8), new_board(planned.teams), 0, state
-        batch = len(state)
-        times = (NULL, steps * batch) if counts is None else (counts, run.total)
-        sizes = batch, steps, *times, backwards, len(sequences)
-        return planned.address, self.weights, *memory, *sizes, *map(_described, sequences)
+        plan: Any = planned.address
+        scratch, board = np.empty(planned.scratch, np.uint8), new_board(planned.teams)
+        batch, count = len(state), len(sequences)
+        counts, total = (NULL, steps * batch) if counts is None else (counts, run.total)
+        job = Job(  # keywords would take a twentieth of a small call
+            plan, self.weights, scratch, board, state, batch, steps, counts, total, backwards, count
+        )
+        return job, *map(_described, sequences)
 
 
 def _described(sequence: Any) -> tuple[Any, ...]:
-    """The fields of a `recurrence.Sequence`."""
+    """The fields of a `recurrence.Sequence`, as a plain tuple, which is quicker to make."""
+    if type(sequence) is np.ndarray:
+        strides = sequence.strides
+        return sequence, strides[0], strides[-2], NULL, len(strides) == 2, 0, NULL, 0
     if type(sequence) is Scattered:
-        return sequence.batch, sequence.batch.strides[0], 0, sequence.starts, False
-    strides = sequence.strides
-    return sequence, strides[0], strides[-2], NULL, len(strides) == 2
+        return sequence.batch, sequence.batch.strides[0], 0, sequence.starts, False, 0, NULL, 0
+    slots, clock, first = sequence
+    return slots, *slots.strides[:2], NULL, False, len(slots), clock, first
 
 
 class PackedEngine:
@@ -58,6 +63,7 @@ class PackedEngine:
 
     takes_scattered = True
     sums = staticmethod(linear_grad.weight_gradients)
+    rings = staticmethod(rings_for)
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -105,12 +111,12 @@ class PackedEngine:
         """A plan, and two jobs that each make this run, and are fastest run in turn."""
         bound = self.bound(recurrence, run, is_one_step=run.steps == 1)
         planned = bound.plan(run, most_threads)
-        first = bound.job(planned, run)
-        return [planned, first, (*first[:_TURN], 1, *first[_TURN + 1 :])]
+        job, *sequences = bound.job(planned, run)
+        return [planned, (job, *sequences), (job._replace(turn=1), *sequences)]
 
     def stepper(self, recurrence: Recurrence, run: Run) -> Callable[[], object]:
         planned, *jobs = self.step_jobs(recurrence, run, threads.MOST)
-        teams, board, kernel = planned.teams, jobs[0][_BOARD], run_kernel(self._weights.dtype)
+        teams, board, kernel = planned.teams, jobs[0][0].board, run_kernel(self._weights.dtype)
         if 0 < planned.piece_rows * threads.MOST < run.total:
             return functools.partial(self.run, recurrence, run)
 

@@ -112,23 +112,39 @@ class Sequence(NamedTuple):
     row: int
     starts: Ints  # if not null, where each row's first step lies
     is_packed: bool
+    period: int  # if not 0, it is an `engine.Ring` of so many slots
+    clock: Ints
+    first: int
 
 
 class Job(NamedTuple):
+    """Each `Sequence` follows it."""
+
     plan: Kept[Plan]
     weights: Ints  # the addresses of the vectors, and then of each matrix's `Packed`
-    scratch: int  # with a cache line to spare
+    scratch: Bytes  # with a cache line to spare
     board: Ints
-    turn: int  # 1 to begin with the last weights, which the last call left in the cache
-    state: int
+    state: Bytes
     batch: int
     steps: int
     counts: Ints  # may be null
     total: int  # rows in all steps
     backwards: bool
     sequence_count: int
-    x: Sequence
-    y: Sequence  # any others follow
+    turn: int = 0  # 1 to begin with the last weights, which the last call left in the cache
+
+
+_SEQUENCE, _JOB_BYTES = numba_type(Sequence), 8 * len(Job._fields)
+
+
+@helper
+def sequence_of(job: Job, number: int) -> Sequence:
+    return member_of(found_at(_SEQUENCE, address_of(job) + _JOB_BYTES), number)
+
+
+@helper
+def _slot_at(ring: Sequence, done: int) -> int:
+    return (ring.clock[0] + ring.first + done) % ring.period
 
 
 class _Stretch(NamedTuple):
@@ -151,8 +167,13 @@ def _count_at(job: Job, done: int) -> int:
 
 @helper
 def _steps_alike(job: Job, done: int, most: int) -> int:
-    """How many steps from there on have the same rows, up to `most`."""
+    """How many steps from there on have the same rows and lie evenly, up to `most`."""
     steps = min(most, job.steps - done)
+    for n in range(job.sequence_count):
+        keep_rolled()
+        ring = sequence_of(job, n)
+        if ring.period:
+            steps = min(steps, ring.period - _slot_at(ring, done))
     if job.counts:
         for n in range(1, steps):
             keep_rolled()
@@ -204,8 +225,8 @@ def place_setter(dtype: np.dtype) -> Callable[..., None]:
 
     def set_out(job: Job, stretch: _Stretch, team: int) -> None:
         plan, places, spread = job.plan, stretch.places, job.plan.teams.spread
-        state = job.state + stretch.row * plan.state_row
-        memory = ceil_div(job.scratch, CACHE_LINE) * CACHE_LINE + team * plan.team_room
+        state = address_of(job.state) + stretch.row * plan.state_row
+        memory = ceil_div(address_of(job.scratch), CACHE_LINE) * CACHE_LINE + team * plan.team_room
         _set_place(places, STATE, state, 0, plan.state_row * spread, 0)
         _set_place(places, HELD, state, 0, plan.state_row * spread, 0)
         _set_place(places, NEXT_STATE, state, 0, plan.state_row * spread, 0)
@@ -222,13 +243,12 @@ def place_setter(dtype: np.dtype) -> Callable[..., None]:
             time, first, direction = job.steps - 1 - time, job.total - first - stretch.all_rows, -1
         for n in range(job.sequence_count):
             keep_rolled()
-            sequence = member_of(job.x, n)
-            address, step = sequence.address + time * sequence.step, sequence.step
+            sequence = sequence_of(job, n)
+            slot = _slot_at(sequence, time) if sequence.period else time
+            address, step = sequence.address + slot * sequence.step, sequence.step
             if sequence.is_packed:
-                address, step = (
-                    sequence.address + first * sequence.row,
-                    stretch.all_rows * sequence.row,
-                )
+                address = sequence.address + first * sequence.row
+                step = stretch.all_rows * sequence.row
             if sequence.starts:
                 starts, row = address_of(sequence.starts + stretch.row), 8 * spread
             else:
@@ -249,10 +269,8 @@ def _row_at(places: Ints, number: int, step: int) -> tuple[int, int]:
 @helper
 def _keep_state(stretch: _Stretch, mine: int, shares: int) -> None:
     """After an odd number of steps, the state lies in working memory."""
-    (state, row), (latest, size) = (
-        _row_at(stretch.places, STATE, 0),
-        _row_at(stretch.places, STATE, 1),
-    )
+    state, row = _row_at(stretch.places, STATE, 0)
+    latest, size = _row_at(stretch.places, STATE, 1)
     for n in range(mine, stretch.rows, shares):
         keep_rolled()
         target: Bytes = pointer_to(types.uint8, state + n * row)
