@@ -8,12 +8,13 @@ its readers unless that would repeat work. Whatever cannot pass a map on is stor
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbakit.cells.gates import units_of
-from numbakit.cells.graph import Kind, Node, is_reshape, number, viewed, with_rows, with_starts
+from numbakit.cells.graph import Kind, Node, beneath, number, viewed, with_rows, with_starts
+from numbakit.cells.loops import Turns, inside_loops
 from numbakit.cells.maps import IndexMap, combined, whole
-from numbakit.cells.program import Access, Lookup, Matrix, Product, Store, load
+from numbakit.cells.program import Access, Lookup, Loop, Matrix, Product, Store, load
 from numbakit.cells.recurrence import Write
 
 _MOST_READS = 8  # of one node, each of which is a copy of its code
@@ -30,11 +31,12 @@ class _Fill(NamedTuple):
     adds: bool = False
 
 
-def fused(writes: Sequence[Write]) -> list[Store | Product]:
+def fused(writes: Sequence[Write]) -> list[Store | Product | Loop]:
     """Each comes after those whose results it reads."""
     fuser = _Fuser(writes)
     values: dict[Read, Node] = {}
-    work: list[Store | Product] = []
+    work: list[Store | Product | Loop] = []
+    inside, bodies = inside_loops(fuser.nodes), defaultdict[Turns, list[Any]](list)
 
     def stores(fills: list[_Fill]) -> Iterator[Store]:
         return (Store(values[fill.source], *fill[1:]) for fill in fills)
@@ -42,10 +44,17 @@ def fused(writes: Sequence[Write]) -> list[Store | Product]:
     for node in fuser.nodes:
         for at in fuser.reads[node]:
             values[node, at] = _value(node, at, fuser.sources.get((node, at)), values)
+        own: list[Any] = bodies[inside[node]] if node in inside else work
         if node.kind is Kind.SCATTER:
             zeros = whole((node.size,)).squeezed()
-            work.append(Store(number(0, zeros.shape, True), Access(node, zeros)))
-        work += [_product(node)] if node.op == "product" else stores(fuser.fills[node])
+            own.append(Store(number(0, zeros.shape, True), Access(node, zeros)))
+        if node.op == "loop":
+            turns = node.settings[0]
+            own.append(Loop(turns.total, (*bodies[turns], *stores(fuser.fills[node]))))
+        elif node.op == "product":
+            own += [_product(node)] if fuser.is_needed(node) else []
+        else:
+            own += stores(fuser.fills[node])
     for write, fills in zip(writes, fuser.results, strict=True):
         for value, target, *_ in stores(fills):
             if not write.adds:
@@ -73,8 +82,11 @@ class _Fuser:
         for fills in self.results:
             self._note(fills)
         for node in reversed(self.nodes):
-            if self.reads[node] or node in self._forced:
+            if self.is_needed(node):
                 self._decide(node)
+
+    def is_needed(self, node: Node) -> bool:
+        return bool(self.reads[node]) or node in self._forced
 
     def _note(self, fills: list[_Fill]) -> None:
         for node, at in (fill.source for fill in fills):
@@ -84,13 +96,18 @@ class _Fuser:
         """All that read it have been decided."""
         if node.kind is Kind.LEAF or node.op == "lift":
             return
-        if node.kind in (Kind.POINTWISE, Kind.MOVE):
+        if node.kind in (Kind.POINTWISE, Kind.MOVE) or node.op == "turn":
             self._inline(node)
         else:
             self.fills[node] = self._own_fills(node)
             self._note(self.fills[node])
-        in_memory = {"take": node.args, "put": node.args[1:], "product": node.args[:1]}
-        self._forced.update(_home(arg).home for arg in in_memory.get(node.op, ()))
+        in_memory = {"take": node.args, "put": node.args[1:]}.get(node.op, ())
+        self._forced.update(_home(arg).home for arg in in_memory)
+        if node.op in ("product", "turn"):
+            base = beneath(node.args[0])[0] if node.op == "product" else node
+            self._forced.add(_array_of(base)[0] if base.op == "turn" else base)
+        if node.op in ("loop", "looped"):
+            self._forced.update(node.args[:: 2 if node.op == "loop" else 1])
 
     def _inline(self, node: Node) -> None:
         reads = self.reads[node]
@@ -119,7 +136,7 @@ class _Fuser:
         while waiting:
             each, at = waiting.pop()
             is_only_ours = each is node or self._users[each] == 1
-            if is_reshape(each) and (inner := whole(each.args[0].shape).through(at)):
+            if each.op == "view" and (inner := _of_source(each, at)):
                 waiting.append((each.args[0], inner))
             elif each.op == "concatenate" and is_only_ours:
                 axis = each.settings[0]
@@ -134,6 +151,8 @@ class _Fuser:
         return fills
 
     def _own_fills(self, node: Node) -> list[_Fill]:
+        if node.kind is Kind.LOOP:
+            return self._loop_fills(node)
         source = node.args[0]
         if node.kind is Kind.COPY:
             return self._filling(source, node, whole(node.shape))
@@ -149,6 +168,51 @@ class _Fuser:
         at = IndexMap(source.shape, tuple(stride * (size > 1) for size, stride in own.axes))
         return [_Fill(everything, Access(node, at.squeezed()), node.op)]
 
+    def _loop_fills(self, node: Node) -> list[_Fill]:
+        """A history gets its start, and the loop fills the other slots."""
+        if node.op == "looped":
+            return []
+        _, count, reverse = node.settings[0]
+        if node.op == "history":
+            start = count * reverse * (node.size // node.shape[0])
+            return [
+                f for n in node.args for f in self._filling(n, node, whole(n.shape).moved(start))
+            ]
+        fills = []
+        for history, value in zip(node.args[::2], node.args[1::2], strict=True):
+            first, turn = ((count - 1) * value.size, -value.size) if reverse else (value.size,) * 2
+            own = self._filling(value, history, whole(value.shape).moved(first))
+            fills += [fill._replace(target=fill.target._replace(turn=turn)) for fill in own]
+        return fills
+
+
+def _of_source(view: Node, at: IndexMap) -> IndexMap | None:
+    """If a view only rearranges its source: where that lies, once the view lies at `at`."""
+    own, source = view.settings[0], view.args[0]
+    order = sorted(range(len(own.shape)), key=lambda axis: -own.strides[axis])
+    is_all = own.size == source.size and own.permuted(order).is_contiguous
+    return whole(source.shape).through(at.permuted(order)) if is_all else None
+
+
+def _array_of(turn: Node) -> tuple[Node, IndexMap]:
+    """What holds its items, and a map whose first axis is the turns'."""
+    array = turn.args[0]
+    base, at = beneath(array)
+    inner = whole(array.shape).through(at)
+    return (base, inner) if inner else (array, whole(array.shape))
+
+
+def _at_each_turn(turn: Node, at: IndexMap) -> Access | None:
+    (base, array), (_, count, reverse) = _array_of(turn), turn.settings[0]
+    stride, item = array.strides[0], array.with_axes(array.axes[1:])
+    inner = at.through(item.moved(stride * (count - 1) * reverse))
+    return inner and Access(_holder(base), inner, turn=-stride if reverse else stride)
+
+
+def _holder(node: Node) -> Node:
+    """What has the memory of a node that is stored."""
+    return node.args[0] if node.op in ("lift", "looped") else node
+
 
 def sources_of(node: Node, at: IndexMap) -> list[Read] | None:
     """What these items of a node are computed from, or None if no maps can say that."""
@@ -159,6 +223,8 @@ def sources_of(node: Node, at: IndexMap) -> list[Read] | None:
         return inner and [(node.args[0], inner)]
     if node.op == "take":
         return None if at.coordinates(node.shape) is None else []
+    if node.op == "turn":
+        return _at_each_turn(node, at) and []
     axis = node.settings[0]
     item = math.prod(node.shape[axis + 1 :])
     width = node.shape[axis] * item
@@ -184,7 +250,9 @@ def _value(node: Node, at: IndexMap, sources: list[Read] | None, values: dict[Re
         vector = viewed(node.args[0], distinct.squeezed())
         return load(Access(vector, IndexMap(at.shape, tuple(strides))))
     if sources is None:
-        return load(Access(node, at))
+        return load(Access(_holder(node), at))
+    if node.op == "turn":
+        return load(_at_each_turn(node, at))  # type: ignore[arg-type]
     if node.op == "take":
         return load(_looked_up(node.args[0], node.args[1], node.shape, at))
     args = [values[source] for source in sources]
@@ -196,7 +264,7 @@ def _home(node: Node) -> Access:
     offset = 0
     while node.has_rows and node.op == "view" and node.settings[0].is_contiguous:
         node, offset = node.args[0], offset + node.settings[0].offset
-    return Access(node.args[0] if node.op == "lift" else node, IndexMap((), (), offset))
+    return Access(_holder(node), IndexMap((), (), offset))
 
 
 def _looked_up(table: Node, index: Node, shape: tuple[int, ...], at: IndexMap) -> Access:
@@ -208,9 +276,16 @@ def _looked_up(table: Node, index: Node, shape: tuple[int, ...], at: IndexMap) -
 
 
 def _product(node: Node) -> Product:
-    operand, matrix = node.args
-    (depth, width), home = matrix.shape, _home(operand)
-    lines = operand.size // depth
-    at = whole((lines, depth)).moved(home.at.offset)
+    (base, at), (depth, width), is_inline = (
+        beneath(node.args[0]),
+        node.args[1].shape,
+        node.settings[1],
+    )
+    lines = at.size // depth
+    operand = _at_each_turn(base, at) if base.op == "turn" else Access(_holder(base), at)
+    assert operand
+    if not is_inline:
+        stride = (operand.at.cut(depth)[0].strides or (depth,))[0]
+        operand = operand._replace(at=IndexMap((lines, depth), (stride, 1), operand.at.offset))
     result = Access(node, IndexMap((lines, width), (node.shape[-1], 1)))
-    return Product(home._replace(at=at), result, Matrix(matrix, 1, node.settings[1]))
+    return Product(operand, result, Matrix(node.args[1], 1, is_inline), is_inline)

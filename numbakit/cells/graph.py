@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     SCATTER = "adds items into zeros"
     PRODUCT = "multiplies by a matrix that has no rows"
     COPY = "is its argument, in memory of its own, to be read from some phase on"
+    LOOP = "is a part of a loop inside the step"
     TOTAL = "sums over all rows and steps, and so ends a weight's gradient"
 
 
@@ -189,6 +190,17 @@ def is_reshape(node: Node) -> bool:
     return node.op == "view" and node.size == node.args[0].size and node.settings[0].is_contiguous
 
 
+def beneath(node: Node) -> tuple[Node, IndexMap]:
+    """What it is a view of, as far down as one map goes. That has its items, in any shape."""
+    at = whole(node.shape)
+    while node.op == "view":
+        is_all = at.is_contiguous and at.size == node.size
+        if not (inner := node.settings[0] if is_all else at.through(node.settings[0])):
+            break
+        node, at = node.args[0], inner
+    return node, at
+
+
 def reshaped(node: Node, shape: Shape) -> Node:
     return node if node.shape == shape else viewed(node, whole(shape))
 
@@ -201,8 +213,7 @@ def broadcast(node: Node, shape: Shape) -> Node:
 
 
 def transposed(node: Node, order: Sequence[int] = (1, 0)) -> Node:
-    own = whole(node.shape)
-    return viewed(node, own.with_axes([own.axes[axis] for axis in order]))
+    return viewed(node, whole(node.shape).permuted(order))
 
 
 def sliced(node: Node, start: int, stop: int, axis: int = -1) -> Node:

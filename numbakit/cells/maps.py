@@ -63,6 +63,22 @@ class IndexMap(NamedTuple):
             axes.append((size * axes.pop()[0] if continues else size, stride))
         return self.with_axes(axes)
 
+    def permuted(self, order: Sequence[int]) -> "IndexMap":
+        axes = self.axes
+        return self.with_axes([axes[axis] for axis in order])
+
+    def cut(self, size: int) -> tuple["IndexMap", ...]:
+        """The axes outside each run of `size` points, and those inside. Nothing, if none fit."""
+        outer, inner = self.merged().axes, list[tuple[int, int]]()
+        while size > 1:
+            count, stride = outer.pop()
+            if max(count, size) % (taken := min(count, size)):
+                return ()
+            outer += [(count // taken, stride * taken)] * (count > taken)
+            inner.insert(0, (taken, stride))
+            size //= taken
+        return self.with_axes(outer), self.with_axes(inner)
+
     def moved(self, distance: int) -> "IndexMap":
         return self._replace(offset=self.offset + distance)
 

@@ -17,7 +17,7 @@ def _is_wide(node: Node) -> bool:
     if node.op in ("given", "window", "view", "concatenate", "number"):
         return False
     return (
-        node.op in ("product", "put")
+        node.op in ("product", "put", "loop")
         or node.size > _MOST_ITEMS
         or max(node.shape, default=1) > _WIDEST
     )

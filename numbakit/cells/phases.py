@@ -6,7 +6,18 @@ between it and its readers.
 
 from collections.abc import Sequence
 
-from numbakit.cells.graph import Kind, Node, copied, rewritten, sliced, with_rows
+from numbakit.cells.graph import (
+    Kind,
+    Node,
+    beneath,
+    copied,
+    reshaped,
+    rewritten,
+    sliced,
+    viewed,
+    with_rows,
+)
+from numbakit.cells.loops import inside_loops
 from numbakit.cells.program import Across, Form
 from numbakit.cells.recurrence import (
     AFTER,
@@ -50,12 +61,16 @@ class _Phases:
     def __init__(self, roots: list[Node], states: list[Node], form: Form) -> None:
         self._roots, nodes = roots, with_rows(roots)
         self._stateful, fed_back = needing_state(nodes), set(with_rows(states))
+        self._inside = inside_loops(nodes)
         self._varying = set(nodes) if form.is_one_step else varying(nodes)
         products = [node for node in nodes if node.op == "product" and node in self._varying]
         in_loop = [node for node in products if node in self._stateful and node in fed_back]
         is_small = bool(products) and _fit_inline(products, form)
         inline = products if is_small else in_loop
         self._inline = set(inline if _fit_inline(inline, form) else ())
+        # These use a matrix again and again, so it need only fit the cache by itself.
+        repeated = (node for node in products if _has_lines(node) or node in self._inside)
+        self._inline |= {node for node in repeated if node.args[1].size <= form.inline_items}
         self.hoists = not (is_small or form.is_one_step or form.lanes is not Across.UNITS)
         self._turns_rows = form.lanes is Across.ROWS
         self._early: set[Node] = set()
@@ -81,13 +96,28 @@ class _Phases:
         if node.op != "product":
             return node.on(args)
         (operand, matrix), phase = args, self._phase_of(node)
-        if not _lies_ready(operand, phase, self.hoists):
+        is_inline, (base, at) = node in self._inline, beneath(operand)
+        axes = at.cut(matrix.shape[0])
+        is_even = axes and len(axes[0].shape) < 2 and axes[1].is_contiguous
+        if not (_has_lines(node) or node in self._inside):
+            operand = operand if self._lies_ready(operand, phase) else copied(operand)
+        elif not (axes if is_inline else is_even) or not _can_be_read(base):
             operand = copied(operand)
-        width = ceil_div(matrix.shape[1], PANEL) * PANEL if _has_lines(node) else matrix.shape[1]
-        shape, is_inline = (*node.shape[:-1], width), node in self._inline
+        elif base.op == "given" and not (is_inline or self._lies_ready(base, phase)):
+            operand = reshaped(viewed(copied(base), at), operand.shape)
+        width = matrix.shape[1]
+        width = ceil_div(width, PANEL) * PANEL if _has_lines(node) and not is_inline else width
+        shape = *node.shape[:-1], width
         return sliced(
             Node("product", [operand, matrix], shape, phase, is_inline), 0, matrix.shape[1]
         )
+
+    def _lies_ready(self, operand: Node, phase: int) -> bool:
+        """Whether a product can read it where it is given. Only one step's rows lie evenly."""
+        base, at = beneath(operand)
+        if (place := place_of(base)) is None or phase not in (START, LOOP) or not at.is_contiguous:
+            return False
+        return place in (STATE, HELD) or (place >= SEQUENCES and not (self.hoists or self._inside))
 
     def _phase_of(self, product: Node) -> int:
         if product not in self._varying:
@@ -135,11 +165,8 @@ def _copy_for(phase: int, node: Node) -> Node:
     return Node("copy", [node], node.shape, phase)
 
 
-def _lies_ready(operand: Node, phase: int, hoists: bool) -> bool:
-    """Whether a product can read it where it is given. Only one step's rows lie evenly."""
-    while operand.op == "view" and operand.settings[0].is_contiguous:
-        operand = operand.args[0]
-    place = place_of(operand)
-    if place is None or phase not in (START, LOOP):
-        return False
-    return place in (STATE, HELD) or (place >= SEQUENCES and not hoists)
+def _can_be_read(base: Node) -> bool:
+    """By a product, where it lies. A loop's own state has a known layout, and its inputs do not."""
+    if base.op == "turn":
+        return beneath(base.args[0])[0].op == "history"
+    return base.op not in ("window", "lift", "number")

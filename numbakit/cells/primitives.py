@@ -97,6 +97,10 @@ def _none(g: Node, y: Node, *args: Node) -> list[None]:
     return [None] * len(args)
 
 
+def _refused(*_: Any) -> None:
+    raise TypeError("a step with a loop inside has no gradient; this model's is for inference")
+
+
 def _sigmoid(x: Any) -> Any:
     from scipy.special import expit  # slow to import
 
@@ -244,6 +248,7 @@ PRIMITIVES.update(
     # Engines compute these: `g.sum(0)`, `g.T @ a`, and a `put` of all rows into one table.
     **dict.fromkeys(["total", "outer", "tally"], Primitive(Kind.TOTAL)),
     copy=Primitive(Kind.COPY),
+    **dict.fromkeys(["history", "turn", "loop", "looped"], Primitive(Kind.LOOP, None, _refused)),
     # What a run is given, a state that is kept in place, and in a nest an item in memory.
     **dict.fromkeys(
         ["given", "window", "weight", "constant", "number", "load"], Primitive(Kind.LEAF)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from numbakit.cells.graph import Node, ordered
 from numbakit.cells.maps import IndexMap
-from numbakit.cells.program import Access, Kernel, Nest, Product, Program
+from numbakit.cells.program import Access, Kernel, Loop, Nest, Product, Program, Work
 from numbakit.cells.recurrence import SEQUENCES, Recurrence
 
 _PLACES = "state", "next_state", "held", "call", "step", "chunk", "vectors"
@@ -30,6 +30,7 @@ def _position(at: IndexMap) -> str:
 
 def _access(access: Access) -> str:
     position = _position(access.at) + f" + {access.slide}*step" * bool(access.slide)
+    position += f" + {access.turn}*turn" * bool(access.turn)
     if lookup := access.lookup:
         position += f" + {lookup.stride}*line({_access(lookup.source)}, {lookup.lines})"
     gate = f", gate {access.gate} of {access.gates}" * (access.gates > 1)
@@ -38,7 +39,10 @@ def _access(access: Access) -> str:
 
 def _product(product: Product) -> str:
     def span(access: Access) -> str:
-        start, (lines, size) = access.at.offset, access.at.shape
+        at = access.at
+        if access.turn or len(at.shape) != 2 or at.strides[1] != 1:
+            return f"{_access(access)} for {at.shape}"
+        start, (lines, size) = at.offset, at.shape
         repeats = f", {lines} lines {access.at.strides[0]} apart" * (lines > 1)
         return f"{_place(access.home)}[{start}:{start + size}{repeats}]"
 
@@ -62,9 +66,20 @@ def _nest(nest: Nest) -> Iterator[str]:
         yield f"    {_access(target)} {'+' * adds}= {result}"
 
 
+def _body(work: Iterable[Work]) -> str:
+    lines: list[str] = []
+    for each in work:
+        if isinstance(each, Loop):
+            lines += f"for turn < {each.turns}:", _body(each.work)
+        elif isinstance(each, Nest):
+            lines += _nest(each)
+        else:
+            lines.append(_product(each) + ", packed" * (not each.is_inline))
+    return textwrap.indent("\n".join(lines), "    ")
+
+
 def kernel_text(kernel: Kernel) -> str:
-    lines = [_nest(each) if isinstance(each, Nest) else [_product(each)] for each in kernel.work]
-    body = textwrap.indent("\n".join(line for each in lines for line in each), "    ")
+    body = _body(kernel.work)
     shared, registers = (
         "units" if kernel.by_units else "rows",
         ", in registers" * kernel.in_registers,

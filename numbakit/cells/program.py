@@ -8,7 +8,7 @@ A kernel is one compiled function, which runs some *nests* on each row.
 """
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Access(NamedTuple):
     gates: int = 1
     gate: int = 0
     slide: int = 0  # at each step
+    turn: int = 0  # the same, at each turn of a `Loop`
 
     @property
     def extent(self) -> int:
@@ -120,17 +121,18 @@ class Matrix(NamedTuple):
 class Product(NamedTuple):
     """Each line of the operand times a matrix."""
 
-    operand: Access  # (lines, depth)
+    operand: Access  # (lines, depth); if it is inline, each may be several axes
     result: Access  # (lines, gates * units)
     matrix: Any  # its number among the program's; until storage is planned, the `Matrix`
+    is_inline: bool = False
 
     @property
     def lines(self) -> int:
-        return self.operand.at.shape[0]
+        return self.result.at.shape[0]
 
     @property
     def depth(self) -> int:
-        return self.operand.at.shape[1]
+        return self.operand.at.size // self.lines
 
     @property
     def width(self) -> int:
@@ -147,9 +149,34 @@ class Product(NamedTuple):
         return [self.operand, self.result]
 
 
+class Loop(NamedTuple):
+    """A loop inside a step."""
+
+    turns: int
+    work: tuple[Any, ...]  # products and nests; until it is scheduled, stores in place of those
+
+    def reads(self) -> list[Access]:
+        return [access for each in self.work for access in each.reads()]
+
+    def accesses(self) -> list[Access]:
+        return [access for each in self.work for access in each.accesses()]
+
+
+Work = Product | Nest | Loop
+
+
+def unlooped(work: Iterable[Work]) -> Iterator[tuple[int, Product | Nest]]:
+    """Each product and nest, and how often it runs."""
+    for each in work:
+        if isinstance(each, Loop):
+            yield from ((each.turns, own) for own in each.work)
+        else:
+            yield 1, each
+
+
 @dataclass(frozen=True, eq=False)  # quick to hash
 class Kernel:
-    work: tuple[Product | Nest, ...]  # small products are part of its code
+    work: tuple[Work, ...]  # small products are part of its code
     by_units: bool  # whether a share of the units needs only that share of the stage's products
     lanes: Across = Across.UNITS
     in_registers: bool = False
@@ -185,7 +212,7 @@ class Program:
 
     @property
     def nests(self) -> list[Nest]:
-        return [each for kernel in self.kernels for each in kernel.work if type(each) is Nest]
+        return [n for kernel in self.kernels for _, n in unlooped(kernel.work) if type(n) is Nest]
 
 
 class Form(NamedTuple):

@@ -17,8 +17,8 @@ from numbakit.cells.graph import (
 )
 from numbakit.cells.recurrence import needing_state
 
-# The items of a matrix that repays no product: if all are so small, or its operand has many lines.
-_TINY, _SMALL = 64, 256
+# The items of a matrix that repays no product: if all are so small, or its operand has a few lines.
+_TINY, _SMALL, _FEW_LINES = 64, 256, 16
 
 
 def regrouped(outputs: Sequence[Node], next_state: Sequence[Node]) -> list[Node]:
@@ -49,8 +49,11 @@ def _products(roots: Sequence[Node]) -> list[Node]:
 def _small_ones_as_sums(roots: list[Node]) -> list[Node]:
     are_tiny = all(node.args[1].size <= _TINY for node in _products(roots))
 
+    def is_small(node: Node) -> bool:
+        return 1 < lines_of(node) <= _FEW_LINES and node.args[1].size <= _SMALL
+
     def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.op == "product" and (are_tiny or (lines_of(node) > 1 and args[1].size <= _SMALL)):
+        if node.op == "product" and (are_tiny or is_small(node)):
             return as_sums(*args)
         return None
 

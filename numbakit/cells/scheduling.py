@@ -5,12 +5,12 @@ the same time. A value that several nests need is computed in the first, which s
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numbakit.cells.graph import Kind, Node, copied, ordered, replaced, with_rows
 from numbakit.cells.maps import Shape, whole
-from numbakit.cells.program import Access, Nest, Product, Store, load
+from numbakit.cells.program import Access, Loop, Nest, Product, Store, Work, load
 from numbakit.cells.recurrence import HELD, LAST, LOOP, NEXT_STATE, STATE, place_of, varying
 
 _MOST_NODES = 160  # in a nest: LLVM's time grows faster than a function does
@@ -32,23 +32,29 @@ class _Box(NamedTuple):
     own: int = 0  # tells apart the nests that must not merge
 
 
-Timed = list[tuple[Time, Product | Nest]]
+Timed = list[tuple[Time, Work]]
 
 
-def scheduled(work: list[Store | Product], once: int, each_step: int) -> Timed:
+def scheduled(work: Sequence[Store | Product | Loop], once: int, each_step: int) -> Timed:
     """In the order in which they run.
 
     `once` is the first phase for what is the same in all steps, and `each_step` for all else.
     """
     timed: Timed = []
     boxes: dict[_Box, list[Store]] = defaultdict(list)
+    loops: dict[tuple[Time, int, int], list[Store | Product]] = defaultdict(list)
     for n, (time, each) in enumerate(_with_times(work, Time(once), Time(each_step))):
         if isinstance(each, Product):
             timed.append((time, each))
+        elif isinstance(each, Loop):  # small ones merge, and so hide each other's latency
+            is_large = any(type(own) is Product and not own.is_inline for own in each.work)
+            loops[time, each.turns, is_large * (n + 1)] += each.work
         else:
             boxes[_Box(time, each.target.at.shape, _serial(each), each.adds * (n + 1))].append(each)
     for box in [box for box in boxes if any(box.serial) and not box.own]:
         boxes[box] += boxes.pop(box._replace(serial=(False,) * len(box.shape)), [])
+    for (time, turns, _), body in loops.items():
+        timed.append((time, Loop(turns, tuple(each for _, each in scheduled(body, LOOP, LOOP)))))
     return sorted([*timed, *_nests(boxes)], key=lambda pair: pair[0])
 
 
@@ -59,7 +65,7 @@ def _serial(store: Store) -> tuple[bool, ...]:
     return tuple(not stride for stride in at.strides)
 
 
-def _with_times(work: list[Store | Product], once: Time, each_step: Time) -> list[tuple[Time, Any]]:
+def _with_times(work: Sequence[Any], once: Time, each_step: Time) -> list[tuple[Time, Any]]:
     ready: dict[Node, Time] = {}  # of homes
     changing = varying(with_rows(each.target.home for each in work if isinstance(each, Store)))
 
@@ -74,8 +80,14 @@ def _with_times(work: list[Store | Product], once: Time, each_step: Time) -> lis
     timed: list[tuple[Time, Any]] = []
     known: dict[Node, Time] = {}  # of the values in nests
     for each in work:
+        if isinstance(each, Loop):
+            timed.append((time := max(map(time_of, _accesses_in(each))), each))
+            targets = (own.target.home for own in each.work if isinstance(own, Store))
+            ready |= dict.fromkeys(targets, time.next_level())
+            continue
         if isinstance(each, Product):
             (phase, is_inline), time = each.result.home.settings, time_of(each.operand)
+            time = time.next_level() if each.operand.home.op == "product" else time
             if phase > time.phase:
                 time = Time(phase)
             elif time.level and not is_inline:
@@ -97,6 +109,12 @@ def _with_times(work: list[Store | Product], once: Time, each_step: Time) -> lis
             ready[home] = max(ready.get(home, readable), time.next_level())
     last = max([Time(LOOP), *(time for time, _ in timed if time.phase == LOOP)]).next_level()
     return [(last if getattr(each, "phase", 0) == LAST else time, each) for time, each in timed]
+
+
+def _accesses_in(loop: Loop) -> list[Access]:
+    stores = tuple(each for each in loop.work if isinstance(each, Store))
+    operands = [each.operand for each in loop.work if isinstance(each, Product)]
+    return [*Nest((), (), stores).accesses(), *operands]
 
 
 def _nests(boxes: dict[_Box, list[Store]]) -> Iterator[tuple[Time, Nest]]:

@@ -4,7 +4,19 @@ import itertools
 from collections import defaultdict
 
 from numbakit.cells.graph import Node
-from numbakit.cells.program import Access, Across, Form, Kernel, Nest, Phases, Product, Stage
+from numbakit.cells.program import (
+    Access,
+    Across,
+    Form,
+    Kernel,
+    Loop,
+    Nest,
+    Phases,
+    Product,
+    Stage,
+    Work,
+    unlooped,
+)
 from numbakit.cells.recurrence import AFTER, BEFORE, END, LOOP
 from numbakit.cells.scheduling import Timed
 
@@ -35,17 +47,17 @@ def in_stages(timed: Timed, form: Form) -> Phases:
     return tuple(map(tuple, phases))
 
 
-def _is_large(work: Product | Nest) -> bool:
-    return isinstance(work, Product) and not work.matrix.is_inline
+def _is_large(work: Work) -> bool:
+    return isinstance(work, Product) and not work.is_inline
 
 
 def _gates_of_products(timed: Timed) -> dict[Node, int]:
     """For the products that are only ever read a whole gate at a time, how many they have."""
     units: dict[Node, set[int]] = defaultdict(set)
-    for _, work in timed:
-        for home, at, lookup, *_ in work.reads():
+    for _, work in unlooped(each for _, each in timed):
+        for home, at, lookup, *_, turn in work.reads():
             if home.op == "product":
-                is_gate = isinstance(work, Nest) and work.is_plain and not lookup
+                is_gate = isinstance(work, Nest) and work.is_plain and not (lookup or turn)
                 is_gate = is_gate and at.strides == (1,) and home.size == home.shape[-1]
                 is_gate = is_gate and at.offset % at.size == home.size % at.size == 0
                 units[home].add(at.size * is_gate)
@@ -53,7 +65,7 @@ def _gates_of_products(timed: Timed) -> dict[Node, int]:
     return {home: home.size // size for home, size in alike.items()}
 
 
-def _interleaved(work: Product | Nest, gates: dict[Node, int]) -> Product | Nest:
+def _interleaved(work: Work, gates: dict[Node, int]) -> Work:
     def of_gate(access: Access) -> Access:
         if gates.get(access.home, 1) == 1:
             return access
@@ -64,15 +76,16 @@ def _interleaved(work: Product | Nest, gates: dict[Node, int]) -> Product | Nest
 
     if isinstance(work, Nest):
         return work.changed(of_gate) if any(each.home in gates for each in work.reads()) else work
+    if isinstance(work, Loop):
+        return work._replace(work=tuple(_interleaved(each, gates) for each in work.work))
     count = gates.get(work.result.home, 1)
-    return Product(
-        work.operand, work.result._replace(gates=count), work.matrix._replace(gates=count)
-    )
+    result, matrix = work.result._replace(gates=count), work.matrix._replace(gates=count)
+    return work._replace(result=result, matrix=matrix)
 
 
-def _follows_units(work: Product | Nest, products: tuple[Product, ...]) -> bool:
+def _follows_units(work: Work, products: tuple[Product, ...]) -> bool:
     """Whether it reads, of these products, only the units that it computes."""
-    if isinstance(work, Product) or not work.is_plain:
+    if not (isinstance(work, Nest) and work.is_plain):
         return False
     units = {each.result.home: each.units * (each.lines == 1) for each in products}
     return all(

@@ -110,16 +110,21 @@ BATCH = _Batch()
 
 
 class Trace:
-    """One run of a step function. `cast` makes a new array of each constant."""
+    """One run of a step function. `cast` makes a new array of each constant.
+
+    While it `hides_rows`, new values have no axis for B. A model is so traced for a single row.
+    """
+
+    hides_rows = is_looping = False
 
     def __init__(self, dtype: np.dtype, cast: Callable[[np.ndarray], Any] | None = None) -> None:
-        self.dtype, self._operations = dtype, 0
+        self.dtype, self.operations = dtype, 0
         self._cast = cast or (lambda array: array.astype(dtype, "C"))
         self.checks: dict[Check, None] = {}
         self.largest: dict[Node, float] = {}  # bounds on the sizes of integers
 
     def check_room(self, operations: int) -> None:
-        if (count := self._operations + operations) > MOST_OPERATIONS:
+        if (count := self.operations + operations) > MOST_OPERATIONS:
             raise ValueError(
                 f"step is too large: it has {count:,} operations or more, and the limit is "
                 f"{MOST_OPERATIONS:,}"
@@ -127,13 +132,13 @@ class Trace:
 
     def count(self, operations: int) -> None:
         self.check_room(operations)
-        self._operations += operations
+        self.operations += operations
 
     def result(self, node: Node, dtype: np.dtype | None = None) -> "Value":
         self.count(1)
         if node.size > MOST_ITEMS:
             weights = (each.size for each in graph.ordered([node]) if each.op == "weight")
-            check_size(node.size, node.has_rows, sum(weights))
+            check_size(node.size, node.has_rows and not self.hides_rows, sum(weights))
         return Value(self, node, dtype)
 
     def value_of(self, operand: Any) -> "Value":
@@ -146,6 +151,10 @@ class Trace:
             refuse(f"{operand!r:.80} as a constant", "it must hold real numbers")
         check_size(array.size, False)
         with np.errstate(all="ignore"):
+            if array.size > 1 and not any(array.strides):
+                return Value(
+                    self, graph.number(self._cast(array.flat[:1])[0], array.shape), array.dtype
+                )
             return Value(self, graph.constant(self._cast(array)), array.dtype)
 
     def as_array(self, value: Any, name: str) -> NoReturn:
@@ -194,7 +203,7 @@ class Value:
     def __init__(self, trace: Trace, node: Node, dtype: np.dtype | None = None) -> None:
         self.owner = self.backend = trace
         self.dtype = trace.dtype if dtype is None or dtype.kind == "f" else dtype
-        self._node, self.has_rows = node, node.has_rows
+        self._node, self.has_rows = node, node.has_rows and not trace.hides_rows
         self.view_of: tuple[Value, IndexMap] | None = None
         self._base_node: Node | None = None  # as it was when `_node` was made
 

@@ -12,12 +12,14 @@ from numbakit.cells.program import (
     Access,
     Across,
     Kernel,
+    Loop,
     Matrix,
     Nest,
     Phases,
     Product,
     Program,
     Stage,
+    Work,
 )
 from numbakit.cells.recurrence import (
     CALL,
@@ -53,13 +55,15 @@ def with_storage(phases: Phases) -> Program:
 
     def product(each: Product) -> Product:
         number = matrices.setdefault(each.matrix, len(matrices))
-        return Product(placed(each.operand), placed(each.result), number)
+        return Product(placed(each.operand), placed(each.result), number, each.is_inline)
+
+    def work(each: Work) -> Work:
+        if isinstance(each, Loop):
+            return each._replace(work=tuple(map(work, each.work)))
+        return each.changed(placed) if isinstance(each, Nest) else product(each)
 
     def kernel(own: Kernel) -> Kernel:
-        work = (
-            each.changed(placed) if isinstance(each, Nest) else product(each) for each in own.work
-        )
-        return dataclasses.replace(own, work=tuple(work))
+        return dataclasses.replace(own, work=tuple(map(work, own.work)))
 
     finished = tuple(
         tuple(Stage(tuple(map(product, s.products)), s.kernel and kernel(s.kernel)) for s in stages)
@@ -69,7 +73,7 @@ def with_storage(phases: Phases) -> Program:
     return Program(finished, tuple(matrices), vectors, widths, most_steps, plane)
 
 
-def _moments(phases: Phases) -> Iterator[tuple[int, list[Product | Nest]]]:
+def _moments(phases: Phases) -> Iterator[tuple[int, list[Work]]]:
     """Each phase's work, in groups that are wholly over for a row before the next begins."""
     for phase, stages in enumerate(phases):
         for products, kernel in stages:

@@ -185,6 +185,19 @@ class Function:
     def call(self, other: "Function", *arguments: Word) -> None:
         self.builder.call(other.builder.function, [each.value for each in arguments])
 
+    def call_at(self, address: Word, *arguments: Word) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [WORD] * len(arguments))
+        self.builder.call(address.pointer_to(kind), [each.value for each in arguments])
+
+    def frame(self, fields: Sequence[Any]) -> Word:
+        """The address of these words, on the stack."""
+        with self.builder.goto_entry_block():
+            slots = self.builder.ptrtoint(self.builder.alloca(WORD, len(fields)), WORD)
+        first = Word(self.builder, slots)
+        for n, field in enumerate(fields):
+            self.builder.store((self.word(0) + field).value, (first + 8 * n).pointer_to(WORD))
+        return first
+
     def finish(self) -> Any:
         """Gives its module."""
         self.builder.ret_void()

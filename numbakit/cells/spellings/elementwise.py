@@ -251,7 +251,7 @@ def cast(trace: Trace, x: Any, dtype: Any, *, copy: bool = True) -> Value:
 def _full_like(trace: Trace, a: Value, fill_value: Any, dtype: Any = None) -> Value:
     filling = cast(trace, fill_value, dtype or a.dtype)
     filled = broadcast_together(*lined_up([a, filling]))[1]
-    if filled.shape != a.row_shape or filled.has_rows != a.has_rows:
+    if filled.shape != a.row_shape or filling.has_rows > a.has_rows:
         raise ValueError(f"a fill_value of shape {filling.shape} does not fit the shape {a.shape}")
     return filling.like(filled)
 

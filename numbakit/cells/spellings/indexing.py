@@ -185,15 +185,15 @@ def _assign(trace: Trace, a: Value, value: Value, casting: Any) -> Value:
         corner, box = of_view(value.node, base.node, at)
         if at.overlaps or (box.op == "spread" and box.size == base.node.size):
             refuse("an assignment to a view with gaps", "join the parts with np.stack, and reshape")
-        base.node = _overwritten(base.node, corner, box)
+        base.node = overwritten(base.node, corner, box)
     return a
 
 
-def _overwritten(node: Node, corner: Shape, box: Node, axis: int = 0) -> Node:
+def overwritten(node: Node, corner: Sequence[int], box: Node, axis: int = 0) -> Node:
     if axis == len(corner):
         return box
     start, stop = corner[axis], corner[axis] + box.shape[axis]
-    middle = _overwritten(sliced(node, start, stop, axis), corner, box, axis + 1)
+    middle = overwritten(sliced(node, start, stop, axis), corner, box, axis + 1)
     return joined(
         [sliced(node, 0, start, axis), middle, sliced(node, stop, node.shape[axis], axis)], axis
     )

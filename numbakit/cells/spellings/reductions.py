@@ -11,7 +11,7 @@ from numbakit.cells.maps import Shape, resized
 from numbakit.cells.primitives import power
 from numbakit.cells.spellings.elementwise import arithmetic_result, dtype_of
 from numbakit.cells.spellings.moves import row_axes
-from numbakit.cells.standins import INTEGER, SPELLINGS, Trace, Value, refuse, spells
+from numbakit.cells.standins import INTEGER, SPELLINGS, Trace, Value, check_size, refuse, spells
 
 Reduction = Callable[[Node, Shape], Node]  # which keeps the axes
 _LOG_SUM = "logaddexp.reduce"
@@ -132,6 +132,7 @@ def _spell_position(function: Any, extreme: Reduction) -> None:
             shape = (1,) * len(x.shape)
             for own in axes:
                 shape = resized(shape, own, x.shape[own])
+            check_size(math.prod(shape), True)
             positions = trace.value_of(np.arange(count := math.prod(shape)).reshape(shape)).node
             is_extreme = where(pointwise("equal", x, x), pointwise("equal", x, extreme(x, axes)), 1)
             return _min(where(is_extreme, positions, count), axes) + 0

@@ -1,16 +1,16 @@
 """A program's kernels as machine code, with their sizes as constants. Both engines use these."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from numbakit.backends.cpu.rnn import elementary
 from numbakit.backends.cpu.rnn.narrow import AcrossRows, AcrossSteps, InRegisters
-from numbakit.backends.cpu.rnn.rows import Block, KernelWriter, Work
+from numbakit.backends.cpu.rnn.rows import Block, KernelWriter, takes_all_rows
 from numbakit.cells.primitives import FUNCTION_COST
 from numbakit.cells.printing import code_key
-from numbakit.cells.program import Across, Kernel, Nest, Program
+from numbakit.cells.program import Across, Kernel, Nest, Program, Work, unlooped
 from numbakit.compiler.building import shielded
 from numbakit.compiler.emitting import Function, loop
 from numbakit.compiler.loading import freeable_functions
@@ -20,6 +20,7 @@ from numbakit.core.lazy import kept_on_first
 
 _MOST_NODES = 400  # in a function: LLVM's time grows faster than a function does
 _MOST_INLINED = 100  # elementary functions in a program; with more, each is a call
+_ALL_ROWS = 1 << 40
 
 Code = Callable[[Ints, Ints, int, int, int, int, int, int], None]
 
@@ -59,6 +60,7 @@ def _write_kernel(function: Function, kernel: Kernel, library: Any) -> None:
     steps, rows = (
         lanes(function.dtype) if kernel.lanes is n else 1 for n in (Across.STEPS, Across.ROWS)
     )
+    rows = _ALL_ROWS if any(map(takes_all_rows, kernel.work)) else rows
     for step in loop(block.step, block.last_step, steps):
         for row in loop(block.row, block.last_row, rows):
             bounds = (
@@ -72,17 +74,18 @@ def _write_kernel(function: Function, kernel: Kernel, library: Any) -> None:
     function.finish()
 
 
-def _parts(work: Work) -> Iterator[Work]:
+def _parts(work: Sequence[Work]) -> Iterator[Sequence[Work]]:
     start = count = 0
     for n, each in enumerate(work):
-        count += len(each.nodes) + 4 * len(each.stores) if isinstance(each, Nest) else 20
+        for _, own in unlooped([each]):
+            count += len(own.nodes) + 4 * len(own.stores) if isinstance(own, Nest) else 20
         if count > _MOST_NODES or n + 1 == len(work):
             yield work[start : n + 1]
             start, count = n + 1, 0
 
 
 @shielded  # so that Ctrl-C ends a long program's compiling here
-def _write_part(function: Function, kernel: Kernel, work: Work, library: Any) -> None:
+def _write_part(function: Function, kernel: Kernel, work: Sequence[Work], library: Any) -> None:
     writer = {Across.ROWS: AcrossRows, Across.STEPS: AcrossSteps}.get(kernel.lanes, KernelWriter)
     if kernel.in_registers and work is kernel.work:
         writer = InRegisters

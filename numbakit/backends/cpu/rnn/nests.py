@@ -27,6 +27,7 @@ class Row(Protocol):
     library: Any  # the elementary functions
     shares: tuple[Word, Word] | None  # if the kernel goes by units: which share, of how many
     step: Word
+    turn: Number  # of a loop inside the step
 
     def address(self, place: int) -> Word: ...
 
@@ -215,7 +216,11 @@ class NestWriter:
     def _position(self, access: Access, point: Point, scale: int = 1) -> Number:
         """Of its first lane in a row, times `scale`."""
         moves = [(index, access.at.strides[axis] * access.gates) for axis, index in point.items()]
-        moves += (self._row.step, access.slide), (1, access.at.offset)
+        moves += (
+            (self._row.step, access.slide),
+            (self._row.turn, access.turn),
+            (1, access.at.offset),
+        )
         fixed = sum(index * stride for index, stride in moves if type(index) is int) * scale
         moving = [
             index * (stride * scale) for index, stride in moves if stride and type(index) is Word

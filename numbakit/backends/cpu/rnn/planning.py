@@ -17,7 +17,7 @@ from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.backends.pieces import PIECE_NS
 from numbakit.cells.compiling import program_of
 from numbakit.cells.narrow import is_narrow
-from numbakit.cells.program import Across, Form, Kernel, Nest, Product, Program, Stage
+from numbakit.cells.program import Across, Form, Kernel, Nest, Product, Program, Stage, unlooped
 from numbakit.cells.recurrence import (
     AFTER,
     BEFORE,
@@ -75,9 +75,15 @@ class Planner:
 
     def _cost(self, kernel: Kernel) -> float:
         """Of its nests, for a row or a vector of them, in additions of vectors."""
-        nests, width = [each for each in kernel.work if isinstance(each, Nest)], lanes(self._dtype)
+        repeated = [
+            (turns, each) for turns, each in unlooped(kernel.work) if isinstance(each, Nest)
+        ]
+        nests, width = [nest for _, nest in repeated], lanes(self._dtype)
         if kernel.lanes is Across.UNITS:
-            return sum(cost_of(nest, lane_axis(nest, width), width) + _NEST_COST for nest in nests)
+            return sum(
+                turns * (cost_of(nest, lane_axis(nest, width), width) + _NEST_COST)
+                for turns, nest in repeated
+            )
         accesses = (each for nest in nests for each in nest.accesses())
         gathers = sum(
             each.at.size for each in accesses if each.home not in (STEP, CALL, CHUNK, VECTORS)
@@ -122,8 +128,9 @@ class Planner:
     def _step_work(self, steps: int, rows: int) -> float:
         """The nanoseconds that a step of so many rows takes on one thread."""
         dtype, in_loop = self._dtype, _terms(self._products[LOOP])
-        inline = [p for k in self.program.kernels for p in k.work if isinstance(p, Product)]
-        others = _terms([*inline, *self._products[BEFORE], *self._products[AFTER]])
+        inside = (pair for kernel in self.program.kernels for pair in unlooped(kernel.work))
+        others = sum(turns * _terms([each]) for turns, each in inside if isinstance(each, Product))
+        others += _terms([*self._products[BEFORE], *self._products[AFTER]])
         work = product_work(rows, in_loop, dtype, self._stored_bytes)
         work += product_work(rows * steps, others, dtype, self._stored_bytes) / steps
         work += product_work(rows, _terms(self._products[START]), dtype, self._stored_bytes) / steps

@@ -1,22 +1,24 @@
-"""A kernel's loops over steps and rows, and its inline products."""
+"""A kernel's loops over steps and rows, and the products inside it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numbakit.backends.cpu.rnn.nests import NestWriter, Number, in_pairs
+from numbakit.backends.cpu.rnn.inline import InlineProduct
+from numbakit.backends.cpu.rnn.matrices import Packed
+from numbakit.backends.cpu.rnn.nests import NestWriter, Number
+from numbakit.backends.cpu.rnn.product import Task
 from numbakit.backends.cpu.rnn.tiles import panel_width
-from numbakit.cells.program import Access, Nest, Product
+from numbakit.cells.program import Access, Loop, Nest, Product, Work, unlooped
 from numbakit.cells.recurrence import LINE, NEXT_STATE, SEQUENCES, STATE
 from numbakit.compiler.emitting import Function, loop
-from numbakit.compiler.operands import Lanes, Word
+from numbakit.compiler.operands import Word
 from numbakit.compiler.pointer import CACHE_LINE
-from numbakit.compiler.target import lanes, vector_unit
+from numbakit.compiler.target import lanes
 from numbakit.core.lazy import lazy
 from numbakit.indexmath import ceil_div
 
-_CHAINS = 8  # of multiply-adds at once, which hide each other's latency
-
-Work = Sequence[Product | Nest]
+_MANY_LINES = 4
 
 
 class Place(NamedTuple):
@@ -45,8 +47,11 @@ class KernelWriter:
     """The `Row` of the nests that it writes."""
 
     step: Word
+    turn: Number = 0
 
-    def __init__(self, function: Function, work: Work, by_units: bool, library: Any) -> None:
+    def __init__(
+        self, function: Function, work: Sequence[Work], by_units: bool, library: Any
+    ) -> None:
         self.function, self.library, self.work = function, library, work
         self.block = block = Block(*function.arguments)
         self.shares = (block.share, block.shares) if by_units else None
@@ -61,12 +66,34 @@ class KernelWriter:
         for step in loop(block.step, block.last_step):
             self.step = step
             self.places = {number: self.place(number, step) for number in self.extents}
-            for row in loop(block.row, block.last_row):
-                self.rows = {number: self.row_address(number, step, row) for number in self.places}
-                for each in self.work:
-                    self._product(each) if isinstance(each, Product) else NestWriter(
-                        self, each
-                    ).write()
+            self._write_all_rows(self.work)
+
+    def _write_all_rows(self, work: Sequence[Work]) -> None:
+        for is_joint, group in itertools.groupby(work, takes_all_rows):
+            if is_joint:
+                for each in group:
+                    self._write(each, self._write_all_rows)
+                continue
+            for row in loop(self.block.row, self.block.last_row):
+                self.rows = {n: self.row_address(n, self.step, row) for n in self.places}
+                self._write_one_row(list(group))
+
+    def _write_one_row(self, work: Sequence[Work]) -> None:
+        for each in work:
+            self._write(each, self._write_one_row)
+
+    def _write(self, work: Work, write_body: Callable[[Sequence[Work]], None]) -> None:
+        if isinstance(work, Loop):
+            for self.turn in loop(0, self.function.word(work.turns)):  # noqa: B020
+                write_body(work.work)
+        elif isinstance(work, Nest):
+            NestWriter(self, work).write()
+        elif work.is_inline:
+            operand, result = (self._first_of(n, self.rows[n.home]) for n in work.accesses())
+            matrix = self.block.matrices[work.matrix][0]
+            InlineProduct(self.function, work, operand, matrix, result).write()
+        else:
+            self._packed(work)
 
     def place(self, number: int, step: Word) -> Place:
         is_state = number in (STATE, NEXT_STATE)
@@ -94,39 +121,35 @@ class KernelWriter:
     def _narrow(self) -> int:
         return (4 if any(isinstance(each, Product) for each in self.work) else 1) * LINE - 1
 
-    def _first_of(self, access: Access) -> Word:
-        return self.rows[access.home] + access.at.offset * self.size
+    def _first_of(self, access: Access, row: Word) -> Word:
+        first = row + access.at.offset * self.size
+        return first + self.turn * (access.turn * self.size) if access.turn else first
 
-    def _product(self, product: Product) -> None:
-        """One row times a packed matrix, as many columns at a time as the registers hold."""
-        vectors = ceil_div(product.width, self.lanes)
-        most = vector_unit().registers * 3 // 4
-        panels = ceil_div(vectors, 2)
-        at_once = 2 * ceil_div(panels, ceil_div(panels, most // 2))
-        whole, matrix = vectors // at_once, self.block.matrices[product.matrix][0]
-        for group in loop(0, self.function.word(whole)) if whole > 1 else range(whole):
-            self._columns(product, matrix, group * (at_once * self.lanes), at_once)
-        if vectors % at_once:
-            self._columns(product, matrix, whole * at_once * self.lanes, vectors % at_once)
+    def _packed(self, product: Product) -> None:
+        """A task takes the lines of one row, or if those are few the same line of all rows."""
+        block, ends = self.block, (product.operand, product.result)
+        matrix, (operand, result) = block.matrices[product.matrix], ends
+        lines = [each.at.strides[0] * self.size for each in ends]
+        rows = [self.places[each.home].row for each in ends]
+        by_rows, count = product.lines >= _MANY_LINES, block.last_row - block.row
+        for n in loop(0, count if by_rows else self.function.word(product.lines)):
+            (a_step, out_step), (a_row, out_row) = (rows, lines) if by_rows else (lines, rows)
+            a, out = (self.row_address(each.home, self.step, block.row) for each in ends)
+            task: dict[str, Any] = {
+                "rows": product.lines if by_rows else count,
+                "column": 0,
+                "columns": ceil_div(product.width, self._panel) * self._panel,
+                "a": self._first_of(operand, a) + n * a_step,
+                "a_row": a_row,
+                "out": self._first_of(result, out) + n * out_step,
+                "out_row": out_row,
+                "adds": 0,
+                "backwards": self.turn & 1,
+            }
+            multiply = matrix[Packed._fields.index("multiply")]
+            self.function.call_at(multiply, matrix, self.function.frame(Task(**task)))
 
-    def _columns(self, product: Product, matrix: Word, column: Number, vectors: int) -> None:
-        depth, widths, size = product.depth, [self.lanes] * vectors, self.size
-        operand, first = self._first_of(product.operand), matrix + column * (depth * size)
-        offsets = [n // 2 * depth * self._panel + n % 2 * self.lanes for n in range(vectors)]
 
-        def add_rows(totals: list[Lanes], k: Number, count: int) -> None:
-            items, rows = operand + k * size, first + k * (self._panel * size)
-            for n in range(count):
-                at = [rows + (n * self._panel + offset) * size for offset in offsets]
-                item, own = self.function.splat(items + n * size, widths), n % len(totals)
-                totals[own] = item.times_plus(self.function.load(at, widths), totals[own])
-
-        chains = min(ceil_div(_CHAINS, vectors), ceil_div(depth, 2))
-        totals = [self.function.number(0, widths)] * chains
-        at_once = chains * ceil_div(3 * _CHAINS, chains * vectors)
-        looped = depth // at_once * at_once if depth >= 2 * at_once else 0
-        for k in loop(0, self.function.word(looped), at_once, totals) if looped else ():
-            add_rows(totals, k, at_once)
-        add_rows(totals, looped, depth - looped)
-        result = self._first_of(product.result) + column * size
-        in_pairs("add", totals).store([result + n * self.lanes * size for n in range(vectors)])
+def takes_all_rows(work: Work) -> bool:
+    """Whether it has a packed product, which only a loop brings into a kernel."""
+    return any(type(each) is Product and not each.is_inline for _, each in unlooped([work]))
