@@ -3,6 +3,7 @@
 from numbakit import njit  # noqa: F401
 from numbakit.cells.standins import stop_gradient
 from numbakit.formats import load, load_all, load_arrays
+from numbakit.models import load_model
 from numbakit.ops.bags import gather_reduce, gather_reduce_grad
 from numbakit.ops.gather import gather, gather_grad
 from numbakit.ops.gemm import gemm
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "load_all",
     "load_arrays",
+    "load_model",
     "scatter",
     "scatter_add",
     "slice_key",

@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -120,18 +121,24 @@ def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def _opened(path: FilePath) -> Iterator[Contents]:
+    with readable(path, _FORMATS) as file, _FORMATS[file.suffix.lower()].opened(file) as contents:
+        yield contents
+
+
+@contextlib.contextmanager
+def readable(path: FilePath, suffixes: Collection[str]) -> Iterator[Path]:
+    """The path, once checked. Errors in the block then name it."""
     file = as_path(path)
     with blaming(f"cannot load {file}"):
         unread.check_path(file)
-    if (suffix := file.suffix.lower()) not in _FORMATS:
-        raise ValueError(f"path = {str(file)!r} must end in one of {', '.join(_FORMATS)}")
+    if file.suffix.lower() not in suffixes:
+        raise ValueError(f"path = {str(file)!r} must end in one of {', '.join(suffixes)}")
     with file.open("rb") as stream:  # one that cannot be opened gets the usual OSError
         start = stream.read(len(_LFS_POINTER))
     with blaming(f"cannot load {file}"):
         if start == _LFS_POINTER:
             raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
-        with _FORMATS[suffix].opened(file) as contents:
-            yield contents
+        yield file
 
 
 def _by_name(layers: list[Found]) -> dict[str, Found]:

@@ -48,6 +48,13 @@ _ATTRIBUTES |= {"output_sequence"}  # the first operator set could leave out Y
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Contents]:
+    onnx, model = parsed(path)
+    graph = Graph(onnx, model.graph, path)
+    yield Contents(lambda: _layers(graph, model), lambda: _arrays(graph))
+
+
+def parsed(path: Path) -> tuple[Any, Any]:
+    """The `onnx` package, and the model with its functions written out."""
     onnx, inliner = require("onnx", extra="onnx"), require("onnx.inliner", extra="onnx")
     with decoding():
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -56,8 +63,7 @@ def opened(path: Path) -> Iterator[Contents]:
             model = inliner.inline_local_functions(model)
     if not model.opset_import:  # it follows the graph, and a file cut before it still parses
         raise ValueError("the file is truncated or in another format: it names no operator set")
-    graph = Graph(onnx, model.graph, path)
-    yield Contents(lambda: _layers(graph, model), lambda: _arrays(graph))
+    return onnx, model
 
 
 def _layers(main: Graph, model: Any) -> list[Found]:

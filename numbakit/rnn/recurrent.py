@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from numbakit.backends import cpu
 from numbakit.backends.choice import backend_of, on_host
 from numbakit.cells.recurrence import Step
 from numbakit.cells.standins import Trace
@@ -264,3 +265,17 @@ class Recurrent(Layer):
     def _arguments(self) -> list[str]:
         options = self._changed_options(first=4, last=-2)
         return [self._options.name, "...", str(self.input_size), *options]
+
+
+def trusted(
+    step: StepFunction,
+    weights: Mapping[str, Any],
+    input_size: Any,
+    state_sizes: Any,
+    batch_first: bool,
+    dtype: np.dtype,
+) -> Recurrent:
+    """A layer from a step of our own, which need not be tried on made-up rows."""
+    tree, shapes = {key: key for key in weights}, {key: w.shape for key, w in weights.items()}
+    options = _StepOptions(step, tree, shapes, input_size, state_sizes, batch_first, dtype=dtype)
+    return Recurrent.__new__(Recurrent)._set_up(cpu, options, weights)
