@@ -19,7 +19,7 @@ from numbakit.rnn.quantizing import SmallWeights
 from numbakit.rnn.totals import summed
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
-_SUMMED_STEPS = 1 << 13
+_SUMMED_STEPS = {4: 1 << 13, 8: 1 << 24}  # by the size of a float
 _FEW_ROWS = 64  # which are never cut into pieces
 
 Arrays = dict[str, Array]
@@ -159,7 +159,7 @@ class Direction:
         first = self.step.changing_width
         last = min((own.start for _, own in training.held), default=training.state_width)
         growing, earlier, stop = state[:, first:last], None, len(tape.rows)
-        for piece in list(run.schedule.cut(_SUMMED_STEPS))[::-1]:
+        for piece in list(run.schedule.cut(_SUMMED_STEPS[dtype.itemsize]))[::-1]:
             if stop < len(tape.rows):  # so that no sum gets too many terms for its precision
                 earlier = growing.copy() if earlier is None else earlier + growing
                 growing[...] = 0

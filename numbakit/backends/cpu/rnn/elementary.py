@@ -23,6 +23,8 @@ _TANH_IS_ONE = 20.0
 # and float64 need.
 Series = tuple[Callable[[int], float], tuple[float, float], tuple[int, int]]
 _EXP: Series = lambda n: 1 / math.factorial(n + 2), (-_LN2 / 2, _LN2 / 2), (5, 11)
+_EXP2: Series = lambda n: _LN2 ** (n + 1) / math.factorial(n + 1), (-0.5, 0.5), (6, 12)
+_LOG2: Series = lambda n: -((-1) ** n) / ((n + 2) * _LN2), (-0.293, 0.415), (9, 20)
 _ATANH: Series = lambda n: 2 / (2 * n + 3), (0, 0.03), (3, 7)
 _SIN: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 3), (0, 0.62), (3, 6)
 _COS: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 2), (0, 0.62), (4, 7)
@@ -37,8 +39,9 @@ _ERF: Series = (
 def _coefficients(series: Series, dtype: np.dtype) -> Sequence[float]:
     """Nearly minimax, from the highest power down."""
     coefficient, domain, terms = series
-    taylor = Polynomial(list(map(coefficient, range(18))))
-    best = taylor.convert(kind=Chebyshev, domain=domain).truncate(terms[dtype == np.float64])
+    count = terms[dtype == np.float64]
+    taylor = Polynomial(list(map(coefficient, range(max(18, 3 * count - 16)))))
+    best = taylor.convert(kind=Chebyshev, domain=domain).truncate(count)
     return tuple(map(float, best.convert(kind=Polynomial).coef[::-1]))
 
 
@@ -52,6 +55,16 @@ def _horner(coefficients: Sequence[float], x: Lanes) -> Lanes:
     for coefficient in lower:
         total = total.times_plus(x, coefficient)
     return total
+
+
+def _estrin(coefficients: Sequence[float], x: Lanes) -> Lanes:
+    """As `_horner`, in pairs of pairs: a few more products, but far fewer to wait for."""
+    terms = [x.filled(each) for each in coefficients[::-1]]
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        terms = [high.times_plus(x, low) for low, high in pairs] + terms[len(terms) // 2 * 2 :]
+        x = x * x
+    return terms[0]
 
 
 def _within(x: Lanes, low: float, high: float) -> Lanes:
@@ -81,13 +94,13 @@ def _split_exp(x: Lanes, halvings: Lanes | int = 0) -> tuple[Lanes, Lanes]:
     return (biased.bits() << info.nmant).from_bits(), (r * r).times_plus(_sum_of(_EXP, r), r)
 
 
-def _exp_minus(x: Lanes, offset: int, factor: Any = 1) -> Lanes:
+def _exp_minus(x: Lanes, offset: int) -> Lanes:
     """A large result is doubled last, since its power of two alone might overflow."""
     info, is_large = np.finfo(x.dtype), x > 1
     x = _within(x, (info.minexp - 1) * _LN2, (info.maxexp + 0.25) * _LN2)
     power, small = _split_exp(x, is_large.select(1, 0))
     if not offset:  # without FMA, `power * small` could be flushed to zero
-        return power * (small + 1) * is_large.select(factor * 2, factor)
+        return power * (small + 1) * is_large.select(2, 1)
     start = power - is_large.select(offset / 2, offset)
     return power.times_plus(small, start) * is_large.select(2, 1)
 
@@ -112,13 +125,18 @@ def tanh(x: Lanes) -> Lanes:
     return (less_one / (less_one + 2)).intrinsic("copysign", x)
 
 
-def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-    """With x = 2**n * (1 + f), from n and log(1 + f) = 2 * atanh(f / (2 + f))."""
+def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
+    """A whole n and a small f, with x = 2**n * (1 + f), if x is positive and finite."""
     info = np.finfo(x.dtype)
     is_subnormal, root_half = x < float(info.tiny), x.filled(math.sqrt(0.5)).bits()
     shifted = is_subnormal.select(x * 2.0**info.nmant, x).bits() - root_half
     n = (shifted >> info.nmant).as_floats() - is_subnormal.select(info.nmant, 0)
-    f = ((shifted & (1 << info.nmant) - 1) + root_half).from_bits() - 1
+    return n, ((shifted & (1 << info.nmant) - 1) + root_half).from_bits() - 1
+
+
+def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """From n and log(1 + f) = 2 * atanh(f / (2 + f))."""
+    n, f = _split_log(x)
     s = f / (f + 2)
     finite = combine(n, s.times_plus((s * s).times_plus(_sum_of(_ATANH, s * s), f * -1), f))
     return (x > 0).select((x < math.inf).select(finite, x), x.equals(0).select(-math.inf, math.nan))
@@ -146,13 +164,27 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def power(x: Lanes, exponent: Lanes) -> Lanes:
-    """With C's special cases. They are worked out beside the usual one, which need not wait."""
-    is_whole, half, size = floor(exponent).equals(exponent), exponent * 0.5, abs(x)
-    is_odd, is_fraction = is_whole & (floor(half) < half), floor(exponent) < exponent
+    """As 2**t. A single row's next step waits for it, so C's special cases are worked out aside."""
+    info, size = np.finfo(x.dtype), abs(x)
+    y = _within(exponent, -(2.0**100), 2.0**100)  # as good as infinite, but 0 times it is 0
+    is_odd = floor(y).equals(y) & (floor(y * 0.5) < y * 0.5)
     sign = is_odd.select(x.filled(1).intrinsic("copysign", x), 1)
-    sign = ((x < 0) & (x > -math.inf) & is_fraction).select(math.nan, sign)
-    is_one = exponent.equals(0) | (size.equals(1) & ((x > 0) | is_whole))
-    return _exp_minus(is_one.select(0, exponent * log(size)), 0, sign)
+    sign = ((x < 0) & (x > -math.inf) & (floor(y) < y)).select(math.nan, sign)
+
+    n, f = _split_log(size)
+    n = (size < math.inf).select(size.equals(0).select(-math.inf, n), size)
+    square, series = f * f, _estrin(_coefficients(_LOG2, x.dtype), f)
+    rough = square.times_plus(series, f.times_plus(1 / _LN2, n))  # log2 |x|, and soon
+    t, rounder = y * rough, _rounder(x) + (info.maxexp - 1)
+    biased, is_large = y.times_plus(rough, rounder), t > 1  # a large result is doubled last
+    r = y.times_plus(f.times_plus(1 / _LN2, square * series), y.times_plus(n, rounder - biased))
+
+    first = is_large.select(sign * 2, sign)
+    scale = (biased.bits() << info.nmant) - is_large.select(float(info.tiny), 0).bits()
+    plain = (r * first).times_plus(_estrin(_coefficients(_EXP2, x.dtype), r), first)
+    extreme = (y.equals(0) | x.equals(1)).select(1, sign * (t < 0).select(0, t * math.inf))
+    is_plain = (t > info.minexp - 1) & (t < info.maxexp + 0.25)
+    return is_plain.select(plain * scale.from_bits(), extreme)
 
 
 def sqrt(x: Lanes) -> Lanes:
