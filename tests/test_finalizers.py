@@ -10,7 +10,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from numbakit.backends.cpu.memory import Arena
+from numbakit.backends.cpu.memory import Arena, recycled_result
 from tests.conftest import peer
 
 
@@ -35,6 +35,21 @@ def test_an_arena_gives_its_memory_back():
     with pytest.raises(KeyboardInterrupt):
         interrupt_while_dropping(owners)
     assert len(spares) == 1
+
+
+@pytest.mark.posix
+def test_a_large_result_is_recycled_only_after_its_last_view():
+    spares, size = deque(), 20 << 20
+    first = recycled_result(spares, (size,), np.dtype("f4"))
+    first[...], address = 1, first.ctypes.data
+    view, first = first[::1000], None
+    second = recycled_result(spares, (size,), np.dtype("f4"))
+    second[...] = 2
+    assert (view == 1).all()
+    del view
+    third = recycled_result(spares, (size,), np.dtype("f4"))
+    third[...] = 3
+    assert (third.ctypes.data, third.min(), second.max()) == (address, 3, 2)
 
 
 class Owner:

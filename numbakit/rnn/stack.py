@@ -9,7 +9,7 @@ import numpy as np
 from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths, schedule_for
 from numbakit.cells.recurrence import columns_of
-from numbakit.core.host import Array
+from numbakit.core.host import Allocate, Array
 from numbakit.core.scalars import Shape
 from numbakit.rnn.direction import Arrays, Direction, Pass
 from numbakit.rnn.inputs import time_major
@@ -83,7 +83,11 @@ class Stack:
         }
 
     def new_batches(
-        self, outer: Shape, sizes: Iterable[int], lengths: Lengths | None
+        self,
+        outer: Shape,
+        sizes: Iterable[int],
+        lengths: Lengths | None,
+        empty: Allocate | None = None,
     ) -> list[Array]:
         """`outer` has the steps and the batch, and `sizes` the width of each array's rows."""
         backend, dtype, batches = self.backend, self.options.dtype, []
@@ -91,7 +95,7 @@ class Stack:
             batches.append(
                 backend.steps().sparse_zeros((*outer, size), dtype, lengths.total)
                 if lengths
-                else backend.aligned_empty((*outer, size), dtype)
+                else (empty or backend.aligned_empty)((*outer, size), dtype)
             )
         return batches
 

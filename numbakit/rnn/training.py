@@ -5,9 +5,11 @@ from collections import deque
 
 import numpy as np
 
+from numbakit.backends import cpu
+from numbakit.backends.cpu.memory import recycled_result
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
-from numbakit.rnn.direction import Arrays, Tape
+from numbakit.rnn.direction import Arrays, Pass, Tape
 from numbakit.rnn.inputs import time_major
 from numbakit.rnn.stack import Stack, has_no_steps
 from numbakit.rnn.states import States
@@ -21,6 +23,7 @@ class Recording:
         self._backend = stack.backend
         self._allocator = functools.partial(self._backend.steps().allocator, spares)
         self._allocate = self._allocator()
+        self._empty = functools.partial(recycled_result, spares) if stack.backend is cpu else None
         self._tapes: list[Tape] = []
         self._masks: dict[int, Array] = {}  # by the layer whose input they multiply
 
@@ -39,7 +42,7 @@ class Recording:
                 draw = self._backend.steps().dropout_mask
                 self._masks[layer] = draw(rng, options.dropout, scale, xs[0])
                 xs[0] *= self._masks[layer]
-            ys = stack.new_batches(self._outer_shape, options.outputs.sizes, lengths)
+            ys = stack.new_batches(self._outer_shape, options.outputs.sizes, lengths, self._empty)
             for run in stack.passes(layer, xs, ys, state, lengths):
                 self._tapes.append(stack.directions[run.direction].record(run, self._allocate))
             xs = ys
@@ -59,24 +62,21 @@ class Recording:
         if not self._tapes:
             zeros, dtype = self._backend.aligned_zeros, options.dtype
             grads = {key: zeros(shape, dtype) for key, shape in options.keyed_shapes.items()}
-            return [
-                zeros((*self._outer_shape, x.size), dtype) for x in options.steps[0].inputs
-            ], grads
+            sizes = [x.size for x in options.steps[0].inputs]
+            return [zeros((*self._outer_shape, size), dtype) for size in sizes], grads
         named: list[Arrays] = [{}] * len(self._tapes)
         d_state = d_states.sorted(lengths)
         for layer in reversed(range(options.num_layers)):
             sizes = [x.size for x in options.steps[layer * options.directions].inputs]
             halves = [
-                stack.new_batches(self._outer_shape, sizes, lengths)
+                stack.new_batches(self._outer_shape, sizes, lengths, self._empty)
                 for _ in range(options.directions)
             ]
             is_needed = gives_dx or layer > 0
-            for run, dxs in zip(
-                stack.passes(layer, halves[0], dys, d_state, lengths), halves, strict=True
-            ):
-                back = run._replace(
-                    sources=run.targets, targets=[time_major(options, dx) for dx in dxs]
-                )
+            passes = stack.passes(layer, halves[0], dys, d_state, lengths)
+            for run, dxs in zip(passes, halves, strict=True):
+                targets = [time_major(options, dx) for dx in dxs]
+                back = Pass(run.direction, run.targets, targets, run.schedule, run.state)
                 direction = stack.directions[n := run.direction]
                 named[n] = direction.pull_back(back, self._tapes[n], self._allocator(), is_needed)
             dys = halves.pop()

@@ -1,11 +1,13 @@
 """Working memory. It starts on a cache line, so that no vector straddles two."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import mmap
 import operator
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,10 @@ from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.scalars import Shape
 from numbakit.indexmath import ceil_div
 
-_RECYCLED_BYTES = range(128 << 10, 64 << 20)  # malloc itself reuses less; more is too much to hoard
+# malloc itself reuses less than the first, and for a result less than the second.
+_RECYCLED_BYTES, _RECYCLED_RESULT_BYTES = 128 << 10, 32 << 20
+_HOARDED_BYTES = 64 << 20  # a larger spare block is the system's to take back, if it runs short
+_MADV_FREE = getattr(mmap, "MADV_FREE", None)
 _PAGE_COST, _MAPPING_BYTES = 4, 256 << 10  # over zeroing it; and what a mapping costs as much as
 _BYTE = np.dtype(np.uint8)
 
@@ -57,15 +62,18 @@ class Arena:
 
     def __init__(self, spares: deque[np.ndarray]) -> None:
         self.spares = spares
-        self._lent: list[np.ndarray] = []
-        self._give_back = functools.partial(spares.extend, self._lent)
+        self._last_calls: list[Callable[[], object]] = []
+        self._give_back = functools.partial(list, map(operator.call, self._last_calls))
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        is_recycled = math.prod(shape) * dtype.itemsize in _RECYCLED_BYTES
+        size = math.prod(shape) * dtype.itemsize
+        is_recycled = size >= _RECYCLED_BYTES and (size < _HOARDED_BYTES or _MADV_FREE)
         return aligned_empty(shape, dtype, self._lend if is_recycled else np.empty)
 
     def _lend(self, size: int, _: np.dtype) -> np.ndarray:
-        self._lent.append(block := self._spare(size))
+        block = self._spare(size)
+        offers = [_offer_of(block)] if _MADV_FREE and len(block) >= _HOARDED_BYTES else []
+        self._last_calls += *offers, functools.partial(self.spares.append, block)
         return block
 
     def _spare(self, size: int) -> np.ndarray:
@@ -78,6 +86,24 @@ class Arena:
                     return block
                 self.spares.append(block)
         return np.empty(size, _BYTE)
+
+
+def _offer_of(block: np.ndarray) -> Callable[[], object]:
+    """After that call the system may take its pages, until they are next written."""
+    start, stop = (block.ctypes.data + n for n in (mmap.PAGESIZE - 1, len(block)))
+    start, stop = (n - n % mmap.PAGESIZE for n in (start, stop))
+    pages = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
+    return functools.partial(ctypes.CDLL(None).madvise, *pages, _MADV_FREE)
+
+
+def recycled_result(spares: deque[np.ndarray], shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """An array for the user. A large one has an arena of its own, which dies with its views."""
+    if math.prod(shape) * dtype.itemsize < _RECYCLED_RESULT_BYTES:
+        return aligned_empty(shape, dtype)
+    arena: Any = Arena(spares)
+    arena.array = arena.allocate(shape, dtype)
+    arena.__array_interface__ = arena.array.__array_interface__
+    return np.asarray(arena)
 
 
 @compiled_once

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
