@@ -18,7 +18,7 @@ class LanguageModel:
         def step(token: Any, state: Any, w: Any) -> Any:
             h, state = lstm.step(w["embedding"][token.astype(int)], state, w["lstm"])
             logits = h @ w["readout"].T + w["readout_bias"]
-            shifted = logits - logits.max(axis=-1, keepdims=True)
+            shifted = logits - nk.stop_gradient(logits.max(axis=-1, keepdims=True))
             return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)), state
 
         embedding = rng.standard_normal((symbols, width), np.float32)

@@ -75,6 +75,8 @@ def run(kernel: KernelRoutine, job: tuple[Any, ...], workers: int = 1, parts: in
 
     With more parts than workers, a faster core takes more of them.
     """
+    if workers == 1:
+        return serial_form()(kernel, parts or 1, job)
     return runner(kernel, workers, parts)(job)
 
 
