@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,23 +14,33 @@ from typing import Any, NamedTuple
 from numbakit.core.extras import require
 from numbakit.formats import keras_cells, keras_lists, keras_paths, reading, unread
 from numbakit.formats.keras_calls import check_calls
-from numbakit.formats.keras_cells import GATES, Cell, cell_entry
+from numbakit.formats.keras_cells import GATES, WHOLE, cell_entry
 from numbakit.formats.keras_config import Entry, Place, class_of, kind_of, snake_case
 from numbakit.formats.keras_lists import text_of
-from numbakit.formats.keras_weights import Weights, attribute, gates_of
+from numbakit.formats.keras_weights import Weights, attribute, gates_of, read
 from numbakit.formats.reading import Contents, Found, Loaded, Options, decoding
 
 _DROPOUTS = "dropout", "recurrent_dropout"
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
     model: Place | None  # a file of weights alone has none
-    version: int  # of Keras
+    release: tuple[int, ...]  # of the Keras that wrote it
     weights: Weights
+
+    @property
+    def version(self) -> int:
+        return self.release[0]
 
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Contents]:
+    with file_at(path) as file:
+        yield Contents(lambda: _layers(file), lambda: _arrays(file))
+
+
+@contextlib.contextmanager
+def file_at(path: Path) -> Iterator[File]:
     unread.check_not_keras_shard(path)
     h5py = require("h5py", extra="keras")
     with path.open("rb") as stream, contextlib.ExitStack() as stack:
@@ -38,8 +49,7 @@ def opened(path: Path) -> Iterator[Contents]:
             is_archive = stream.read(2) == b"PK"
             hdf5, config, version = (_unzipped if is_archive else _with_attributes)(h5py, stream)
             stack.enter_context(hdf5)
-        file = _file_of(h5py, hdf5, config, version)
-        yield Contents(lambda: _layers(file), lambda: _arrays(file))
+        yield _file_of(h5py, hdf5, config, version)
 
 
 def _unzipped(h5py: Any, stream: Any) -> tuple[Any, Any, str]:
@@ -55,38 +65,40 @@ def _with_attributes(h5py: Any, stream: Any) -> tuple[Any, Any, str]:
     return hdf5, config, text_of(attribute(hdf5, "keras_version", "1" if config else "3"))
 
 
-def _file_of(h5py: Any, hdf5: Any, config: Any, version: str) -> _File:
+def _file_of(h5py: Any, hdf5: Any, config: Any, version: str) -> File:
     if (major := version.partition(".")[0]) not in ("2", "3"):
         way = "load it in Keras 2.2 and save it again" if major == "1" else "upgrade numbakit"
         raise ValueError(f"it is from Keras {version}, not from Keras 2 or 3; {way}")
     with decoding():
         model = Place(config) if config else None
+        release = tuple(map(int, re.findall(r"\d+", version)[:3]))
         root = hdf5.get("model_weights", hdf5)
         if any(name.startswith("layer_names") for name in root.attrs):
-            return _File(model, int(major), keras_lists.weights_in(h5py, root, model))
+            return File(model, release, keras_lists.weights_in(h5py, root, model))
         weights = keras_paths.weights_in(h5py, hdf5)
         if model and major == "2":
             keras_paths.renumber_as_in_keras_2(model, weights)
-        return _File(model, int(major), weights)
+        return File(model, release, weights)
 
 
-def _arrays(file: _File) -> reading.Arrays:
+def _arrays(file: File) -> reading.Arrays:
     with decoding():
-        arrays = file.weights.arrays(file.model)
-    if not arrays:
+        datasets = file.weights.by_key(file.model)
+    if not datasets:
         raise ValueError("it has no weights in a layout of Keras's")
-    return arrays
+    return {key: functools.partial(read, dataset) for key, dataset in datasets.items()}
 
 
-def _layers(file: _File) -> list[Found]:
+def _layers(file: File) -> list[Found]:
     with decoding():
         found = list(_found(file))
     if not found:
-        raise reading.no_layer("LSTM or GRU layer with weights, nor a SimpleRNN")
+        whole = f"; {WHOLE}" if file.model else ""
+        raise reading.no_layer(f"LSTM or GRU layer with weights, nor a SimpleRNN{whole}")
     return found
 
 
-def _found(file: _File) -> Iterator[Found]:
+def _found(file: File) -> Iterator[Found]:
     """Keras saves a shared layer or cell only at the first place where it meets it."""
     weights, cells = file.weights, defaultdict[str, list[str]](list)
     for match in weights.kernels:
@@ -110,14 +122,15 @@ def _are_plain(cells: list[str], weights: Weights) -> bool:
     return all(gates_of(weights.datasets[f"{cell}/vars/1"]) == 1 for cell in cells)
 
 
-def _build_described(places: list[Place], file: _File, stated: Options) -> Loaded:
+def _build_described(places: list[Place], file: File, stated: Options) -> Loaded:
     first, weights = places[0], file.weights
     try:
-        sides = keras_cells.sides_of(first.entry, file.version)
+        if len(sides := keras_cells.sides_of(first.entry)) > 1:
+            keras_cells.check_bidirectional(first.entry, file.version)
         cells = [keras_cells.described_cell(side, file.version) for side in sides.values()]
         reverse = next(iter(sides.values()))["config"]["go_backwards"]
         groups = [
-            _cell_group(side, first.group + path, cell, weights)
+            cell_group(side, first.group + path, cell.kind, cell.units, weights)
             for (path, side), cell in zip(sides.items(), cells, strict=True)
         ]
     except KeyError as error:
@@ -130,7 +143,7 @@ def _build_described(places: list[Place], file: _File, stated: Options) -> Loade
     return keras_cells.layer_of(cells, datasets, stated | {"reverse": reverse})
 
 
-def _cell_group(side: Entry, group: str, cell: Cell, weights: Weights) -> str:
+def cell_group(side: Entry, group: str, kind: str, units: int, weights: Weights) -> str:
     """Where a direction's weights lie. If it shares them, only names and shapes lead there."""
     if f"{group}/cell" in weights.groups:
         return f"{group}/cell"
@@ -140,7 +153,7 @@ def _cell_group(side: Entry, group: str, cell: Cell, weights: Weights) -> str:
         raise ValueError(
             "none of its nested model's weights is named after it; save the model as .keras"
         )
-    shape = cell.units, len(GATES[cell.kind]) * cell.units
+    shape = units, len(GATES[kind]) * units
     fitting = [each["cell"] for each in weights.kernels if weights.datasets[each[0]].shape == shape]
     if group in weights.groups:  # the layer is its own, so the cell is what it shares
         built_in = f"{snake_case(class_of(side))}_cell"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakit.formats import origins
-from numbakit.formats.keras_config import Entry, Place, class_of
+from numbakit.formats.keras_config import Entry, Link, Place, class_of, flattened, function_of
 from numbakit.formats.origins import FED, STORED, ZERO, Origin, Step, among, given
 from numbakit.formats.reading import decoding
 
@@ -24,7 +24,6 @@ _ELEMENTWISE |= {"Negative": np.negative, "Divide": np.divide, "TrueDivide": np.
 _KEEPING_ZERO = {"Sum", "Mean", "Max", "Min", "Relu", "relu", "tanh", "linear"}
 _FILLS = {"ZerosLike": ZERO, "OnesLike": origins.of_array(1), "Shape": STORED, "Size": STORED}
 _FILLS |= {"Zeros": ZERO, "Ones": origins.of_array(1)}
-_FROM_TENSORFLOW = {"Concat": "Concatenate", "Getitem": "GetItem", "ReduceSum": "Sum"}
 # An .h5 file does not say which classes are Keras's. These have weights.
 _WEIGHTED_BUILT_IN = re.compile(
     r"(Einsum)?Dense|Embedding|PReLU|TimeDistributed|Bidirectional|(Simple)?RNN|(CuDNN)?(LSTM|GRU)"
@@ -50,12 +49,13 @@ def check_calls(place: Place, weighted: set[str], has_dropout: bool) -> None:
     if not all(state.is_fed_or_zero for state in states):
         raise ValueError(
             "initial_state is stored in the file and is not zero, as far as numbakit can show, but "
-            "a layer has no initial state of its own; save the model with the state as an input"
+            "a layer has no initial state of its own; save the model with the state as an input, "
+            "or run it whole with nk.load_model"
         )
     if any(mask.fixed not in (None, True) for mask in masks):
         raise ValueError(
             "mask is stored in the file and hides some steps, but a layer has no mask of its own; "
-            "save the model without it, and pass lengths"
+            "save the model without it, and pass lengths, or run it whole with nk.load_model"
         )
     if is_training and has_dropout:
         raise ValueError(
@@ -76,24 +76,11 @@ def _passed(place: Place, keyword: str, position: int) -> Iterator[Hashable]:
 
 def _operands(argument: Any, place: Place) -> list[Hashable]:
     """For each tensor in an argument, the layer that gives it, or else its origin."""
-    match argument:
-        case {"class_name": "__keras_tensor__", "config": {"keras_history": [name, *_]}}:
-            return [_named(name, place.outer)]
-        case ["_CONSTANT_VALUE", -1, value, *_]:  # this and the next are Keras 2's
-            return _operands(value, place)
-        case [str(name), int(), int(), *_]:
-            return [_named(name, place.outer)]
-        case {"class_name": "__tensor__" | "__numpy__", "config": {"value": value}}:
-            return [origins.of_array(value)]
-        case {"class_name": "__tuple__", "config": {"value": items}} | [*items]:
-            return [each for item in items for each in _operands(item, place)]
-        case {"class_name": "__tuple__", "items": items}:
-            return _operands(items, place)
-        case {"class_name": _}:
-            return [STORED]
-        case dict():
-            return _operands([argument[key] for key in sorted(argument)], place)
-    return [] if argument is None else [origins.of_array(argument)]
+    return [
+        _named(leaf.layer, place.outer) if isinstance(leaf, Link) else origins.of_array(leaf)
+        for leaf in flattened(argument)
+        if leaf is not None
+    ]
 
 
 def _named(name: str, model: Any) -> Place:
@@ -105,16 +92,8 @@ def _named(name: str, model: Any) -> Place:
     return next(place for place in places if place.entry.get("name") == name)
 
 
-def _ends(names: Any, model: Place) -> list[Place]:
-    """The layers in a model's "input_layers" or "output_layers", in the order of `_operands`."""
-    match names:
-        case [str(name), int(), int()]:
-            return [_named(name, model)]
-        case {"class_name": "__tuple__", "config": {"value": items}}:
-            return _ends(items, model)
-        case dict():
-            return _ends([names[key] for key in sorted(names)], model)
-    return [place for item in names for place in _ends(item, model)]
+def _ends(model: Place, side: str) -> list[Place]:
+    return [_named(link.layer, model) for link in flattened(model.ends(side))]
 
 
 def _step_to(weighted: set[str], value: Any) -> Step:
@@ -124,7 +103,7 @@ def _step_to(weighted: set[str], value: Any) -> Step:
         return among, [_Call(value, n) for n in range(len(value.calls))]
     if not (model := value.outer).calls:
         return given(FED)
-    position = _ends(model.entry["config"]["input_layers"], model).index(value)
+    position = _ends(model, "input").index(value)
     return among, [_operands(call["args"][0], model)[position] for call in model.calls]
 
 
@@ -140,7 +119,7 @@ def _step_through(call: _Call, weighted: set[str]) -> Step:
     if kind == "Fill":
         return among, _operands(arguments["kwargs"].get("value"), place) or [STORED]
     if kind in ("Functional", "Model"):
-        return among, _ends(place.entry["config"]["output_layers"], place)
+        return among, _ends(place, "output")
     if kind in _SELECTING:
         return among, _operands(arguments["args"][:1], place) or operands
     if kind == "Where":
@@ -156,14 +135,10 @@ def _step_through(call: _Call, weighted: set[str]) -> Step:
 
 
 def _operation_of(entry: Entry) -> str:
-    """Keras 2 wraps TensorFlow's functions in layers. They get the names of Keras 3's."""
     kind, config = class_of(entry), entry["config"]
-    if kind in ("TFOpLambda", "SlicingOpLambda"):
-        name = config["function"].rpartition(".")[2].title().replace("_", "")
-        return str(_FROM_TENSORFLOW.get(name, name))
     if kind == "TensorFlowOpLayer" and config["node_def"]["op"] in _FILLS:
         return str(config["node_def"]["op"])
-    return kind
+    return function_of(entry) or kind
 
 
 def _elementwise(kind: str, operands: list[Origin]) -> Origin:

@@ -7,25 +7,21 @@ import numpy as np
 
 from numbakit.cells.equations import ACTIVATIONS
 from numbakit.formats import reading
-from numbakit.formats.keras_config import KINDS, Entry, class_of
+from numbakit.formats.keras_config import INERT_OPTION, KINDS, Entry, class_of
 from numbakit.formats.keras_weights import gates_of, read
 from numbakit.formats.reading import OUR_GATES, Loaded, Options
 
 GATES = {"LSTM": "ifco", "GRU": "zrn", "RNN": "h"}
 _THEIR_ACTIVATIONS = [name for name in ACTIVATIONS if name != "legacy_hard_sigmoid"]
-_FRAMEWORKS = "keras", "tf_keras", "tensorflow", "jax", "torch"
+_FRAMEWORKS = "keras", "tf_keras", "tensorflow"
 _CUDNN: Options = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 _CUDNN |= {"use_bias": True, "reset_after": True}
 _KNOWN_OPTION = re.compile(
-    # Those that are read here,
-    r"units|use_bias|reset_after|go_backwards|(recurrent_)?(activation|dropout)"
-    r"|cell|layer|backward_layer|merge_mode"
-    # those that choose what a call returns or how it is run,
-    r"|name|dtype|return_(sequences|state)|stateful|zero_output_for_mask|unroll|use_cudnn"
-    r"|implementation|autocast|input_(shape|dim|length)|batch_input_shape"
-    # and those that act only in training.
-    r"|trainable|seed|unit_forget_bias|\w+_(initializer|regularizer|constraint)"
+    # Those that are read here, and those that choose what a call returns.
+    r"units|use_bias|reset_after|go_backwards|(recurrent_)?activation|cell|layer|backward_layer"
+    r"|merge_mode|return_(sequences|state)|stateful|zero_output_for_mask|" + INERT_OPTION.pattern
 )
+WHOLE = "nk.load_model runs a whole model"
 
 
 class Cell(NamedTuple):
@@ -37,41 +33,50 @@ class Cell(NamedTuple):
     options: Options
 
 
-def sides_of(entry: Entry, version: int) -> dict[str, Entry]:
+def sides_of(entry: Entry) -> dict[str, Entry]:
     """A layer's directions, by their paths inside its group."""
     if class_of(entry) != "Bidirectional":
         return {"": entry}
-    _check_known(entry, version)
-    config = entry["config"]
-    if config["merge_mode"] not in ("concat", None):
-        raise ValueError(
-            f"merge_mode = {config['merge_mode']!r} is not supported; save it with 'concat', and "
-            "merge the two halves of the output yourself"
-        )
-    forward = config["layer"]
+    forward = entry["config"]["layer"]
     opposite = {"go_backwards": not forward["config"]["go_backwards"]}
     mirrored = forward | {"config": forward["config"] | opposite}
-    backward = config.get("backward_layer") or mirrored  # Keras 2 may leave it implied
-    flags = [side["config"]["go_backwards"] for side in (forward, backward)]
-    if flags != [False, True]:
-        raise reading.unsupported("go_backwards", flags, "a forward layer, then a backward one")
+    backward = entry["config"].get("backward_layer") or mirrored  # Keras 2 may leave it implied
     return {"/forward_layer": forward, "/backward_layer": backward}
+
+
+def check_bidirectional(entry: Entry, version: int) -> None:
+    _check_known(entry, version)
+    if (mode := entry["config"]["merge_mode"]) not in ("concat", None):
+        raise ValueError(
+            f"merge_mode = {mode!r} is not supported; save it with 'concat', and merge the two "
+            f"halves of the output yourself; {WHOLE}, with every merge_mode"
+        )
+    flags = [side["config"]["go_backwards"] for side in sides_of(entry).values()]
+    if flags != [False, True]:
+        raise _only_whole("go_backwards", flags, "a forward layer, then a backward one")
+
+
+def _only_whole(option: str, value: object, supported: object, which: str = "it") -> ValueError:
+    return ValueError(f"{reading.unsupported(option, value, supported)}; {WHOLE}, with {which}")
 
 
 def cell_entry(side: Entry) -> Entry:
     return side["config"]["cell"] if class_of(side) == "RNN" else side
 
 
-def described_cell(side: Entry, version: int) -> Cell:
-    entry = cell_entry(side)
+def cell_config(entry: Entry, version: int) -> dict[str, Any]:
+    """With the options that its class or its version implies."""
     name, config = class_of(entry).removesuffix("Cell"), entry["config"]
     if name not in KINDS:
         raise reading.unsupported("class", class_of(entry), "Keras's own LSTM, GRU and SimpleRNN")
     if name.startswith("CuDNN"):
-        config = config | _CUDNN
-    elif version == 2:
-        config = {"reset_after": False} | config  # the only form before Keras 2.1.5
-    kind = KINDS[name]
+        return dict(config | _CUDNN)
+    return {"reset_after": False} | config if version == 2 else config  # as before Keras 2.1.5
+
+
+def described_cell(side: Entry, version: int) -> Cell:
+    config = cell_config(entry := cell_entry(side), version)
+    kind = KINDS[class_of(entry).removesuffix("Cell")]
     options: Options = {"batch_first": not side["config"].get("time_major"), "cell_clip": None}
     options["activation"] = _activation(config, "activation", version)
     if kind != "RNN":
@@ -84,17 +89,20 @@ def described_cell(side: Entry, version: int) -> Cell:
     return cell
 
 
+def activation_name(value: Any, version: int) -> Any:
+    match value:  # a function that was given in place of its name
+        case {"module": str(module), "class_name": "function", "config": str(function)}:
+            # The others differ among frameworks.
+            is_alike = function in ("relu", "tanh", "sigmoid", "softsign")
+            if module.partition(".")[0] in _FRAMEWORKS + ("jax", "torch") * is_alike:
+                value = function
+    return "legacy_hard_sigmoid" if (value, version) == ("hard_sigmoid", 2) else value or "linear"
+
+
 def _activation(config: dict[str, Any], option: str, version: int) -> str:
-    name = config[option] or "linear"
-    match name:  # a function that was given in place of its name
-        case {
-            "module": str(module),
-            "config": "relu" | "tanh" | "sigmoid" | "softsign" as function,
-        }:
-            name = function if module.partition(".")[0] in _FRAMEWORKS else name
-    if name not in _THEIR_ACTIVATIONS:
-        raise reading.unsupported(option, name, _THEIR_ACTIVATIONS)
-    return "legacy_hard_sigmoid" if (name, version) == ("hard_sigmoid", 2) else str(name)
+    if (name := activation_name(config[option], version)) not in list(ACTIVATIONS):
+        raise _only_whole(option, name, _THEIR_ACTIVATIONS, "most of Keras's own")
+    return str(name)
 
 
 def _check_known(entry: Entry, version: int) -> None:
@@ -131,7 +139,7 @@ def layer_of(cells: list[Cell], datasets: list[list[Any]], options: Options) -> 
     """From each direction's cell and weights. The cells' options come before the others."""
     cell, *others = cells
     if others and others != [cell]:
-        raise reading.unsupported("its directions differ: cells", cells, "like ones")
+        raise _only_whole("its directions differ: cells", cells, "like ones", "them")
     weights = {
         name + end: array
         for end, own in zip(("_l0", "_l0_reverse"), datasets, strict=False)
@@ -157,7 +165,7 @@ def _weights(cell: Cell, datasets: list[Any]) -> dict[str, np.ndarray]:
     resets_after = cell.options.get("reset_after", False)
     for bias in biases:
         if bias.shape == (2 * columns,) and (cell.kind == "LSTM" or resets_after):
-            named = {name: _from_cudnn(matrix.T, gates) for name, matrix in named.items()}
+            named = {name: from_cudnn(matrix.T, gates) for name, matrix in named.items()}
             pair = reading.as_weight(bias, "bias").reshape(2, columns)
         elif resets_after:
             pair = reading.as_weight(bias, "bias", (2, columns))
@@ -168,6 +176,6 @@ def _weights(cell: Cell, datasets: list[Any]) -> dict[str, np.ndarray]:
     return {name: reading.reordered(array, *orders) for name, array in named.items()}
 
 
-def _from_cudnn(kernel: np.ndarray, gates: int) -> np.ndarray:
+def from_cudnn(kernel: Any, gates: int) -> Any:
     """Each gate's block has Keras's shape, (I, H), but holds the elements of an (H, I) matrix."""
-    return np.concatenate([block.reshape(-1, len(kernel)) for block in np.hsplit(kernel, gates)])
+    return np.concatenate([block.reshape(-1, len(kernel)) for block in np.split(kernel, gates, 1)])

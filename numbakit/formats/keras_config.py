@@ -6,18 +6,80 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from numbakit.core.lazy import lazy
 
 Entry = dict[str, Any]  # a layer in the config: its "class_name", its "config", maybe its "module"
 Call = dict[str, Any]  # its "args" and "kwargs"
 
 KINDS = {"LSTM": "LSTM", "GRU": "GRU", "SimpleRNN": "RNN", "CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU"}
+INERT_OPTION = re.compile(
+    # Those that say how a layer is built or run,
+    r"name|dtype|autocast|unroll|use_cudnn|implementation|input_(shape|dim|length)"
+    r"|batch_input_shape|use_one_hot_matmul|robust_masking"
+    # and those that act only in training.
+    r"|trainable|seed|unit_forget_bias|\w+_(initializer|regularizer|constraint)|l1|l2"
+    r"|(recurrent_)?dropout|rate|noise_shape|stddev|(renorm_)?momentum|synchronized"
+)
+_FROM_TENSORFLOW = {"Concat": "Concatenate", "Getitem": "GetItem"}
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor in a model: which output, of which call, of which layer."""
+
+    layer: str
+    call: int
+    output: int
 
 
 def class_of(entry: Entry) -> str:
     """A user's class keeps its module, so that it is never taken for one of Keras's."""
     module, name = str(entry.get("module", "keras")), str(entry["class_name"])
     return name if module.partition(".")[0] in ("keras", "tf_keras") else f"{module}.{name}"
+
+
+def function_of(entry: Entry) -> str | None:
+    """Keras 2 wraps TensorFlow's functions in layers. They get the names of Keras 3's."""
+    if class_of(entry) not in ("TFOpLambda", "SlicingOpLambda"):
+        return None
+    name = entry["config"]["function"].rpartition(".")[2].removeprefix("reduce_")
+    name = name.title().replace("_", "")
+    return str(_FROM_TENSORFLOW.get(name, name))
+
+
+def decoded(value: Any) -> Any:
+    """Arguments or options, with links, arrays and slices in place of their JSON."""
+    match value:
+        case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
+            return Link(*history)
+        case ["_CONSTANT_VALUE", -1, constant, *_]:  # this and the next are Keras 2's
+            return decoded(constant)
+        case [str(name), int(call), int(output), *_]:
+            return Link(name, call, output)
+        case {"class_name": "__tensor__" | "__numpy__", "config": {"value": numbers}}:
+            return np.asarray(numbers)
+        case {"class_name": "__tuple__", "config": {"value": items}} | [*items]:
+            return list(map(decoded, items))
+        case {"class_name": "__tuple__", "items": items}:
+            return decoded(items)
+        case {"class_name": "__slice__", "config": ends} | ({"start": _, "stop": _} as ends):
+            return slice(*(decoded(ends[end]) for end in ("start", "stop", "step")))
+        case {"class_name": "__ellipsis__"}:
+            return ...
+        case dict() if "class_name" not in value:
+            return {key: decoded(item) for key, item in value.items()}
+    return value
+
+
+def flattened(value: Any) -> list[Any]:
+    """The leaves of a decoded value, in Keras's order."""
+    if isinstance(value, dict) and "class_name" not in value:
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        return [leaf for item in value for leaf in flattened(item)]
+    return [value.start, value.stop, value.step] if isinstance(value, slice) else [value]
 
 
 def kind_of(entry: Entry) -> str | None:
@@ -55,7 +117,11 @@ class Place:
     @lazy
     def calls(self) -> list[Call]:
         nodes = self.entry.get("inbound_nodes", [])
-        return [node if "args" in node else _as_call(node) for node in nodes]
+        return [decoded(node if "args" in node else _as_call(node)) for node in nodes]
+
+    def ends(self, side: str) -> Any:
+        """The links to a Functional model's "input" or "output"."""
+        return decoded(self.entry["config"][f"{side}_layers"])
 
     @lazy
     def inner(self) -> list["Place"]:

@@ -80,6 +80,8 @@ def _owners(listed: Listed, leaves: list[Place], numbers: str) -> dict[str, Plac
     for name in listed:
         for place in leaves:
             scope = re.match(rf"(.*?/)??{re.escape(place.name)}{numbers}/", name)
+            if place.unwrapped.entry["class_name"] == "Normalization":  # `adapt` gives no scope
+                scope = scope or re.match(r"(?=(mean|variance|count)(:0)?$)", name)
             if scope and scopes.setdefault(place, scope[0]) == scope[0]:
                 owners[name] = place
                 break

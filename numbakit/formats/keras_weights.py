@@ -1,6 +1,5 @@
 """A Keras file's weights, under the paths that Keras 3 gives them, whichever Keras wrote it."""
 
-import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 from numbakit.core.lazy import lazy
 from numbakit.formats import reading
 from numbakit.formats.keras_config import Place
-from numbakit.formats.reading import Arrays, decoding
+from numbakit.formats.reading import decoding
 
 Datasets = dict[str, Any]  # by paths like "layers/gru/cell/vars/0"
 
@@ -53,7 +52,8 @@ class Weights:
     def may_be_named(self, group: str, name: str) -> bool:
         return self.groups.get(group) in (None, name)
 
-    def arrays(self, model: Place | None) -> Arrays:
+    def by_key(self, model: Place | None) -> Datasets:
+        """By their layers' names and their positions, as in "head.0"."""
         described = {place.group: place.name for place in model.leaves()} if model else {}
         layers = defaultdict[str, Datasets](dict)
         for path, dataset in self.datasets.items():
@@ -64,7 +64,7 @@ class Weights:
         groups = [group for group in described | dict(layers) if group in layers]
         names = (described.get(group) or self.groups.get(group) or group for group in groups)
         return {
-            f"{name}.{position}": functools.partial(read, dataset)
+            f"{name}.{position}": dataset
             for group, name in zip(groups, reading.numbered(names), strict=True)
             for position, dataset in self._by_position(layers[group]).items()
         }
