@@ -4,14 +4,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from numbakit.formats import readable
-from numbakit.models import onnx_file
+from numbakit.models import keras, onnx_file
 from numbakit.models.model import Model
 from numbakit.models.source import Source
 from numbakit.rnn.saving import FilePath
 
 __all__ = ["Model", "load_model"]
 
-_READERS: dict[str, Callable[[Path], Source]] = {".onnx": onnx_file.read}
+_READERS: dict[str, Callable[[Path], Source]] = {
+    ".onnx": onnx_file.read,
+    **dict.fromkeys([".keras", ".h5", ".hdf5"], keras.KerasSource),
+}
 
 
 def load_model(path: FilePath) -> Model:
