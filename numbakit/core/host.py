@@ -25,6 +25,8 @@ def device_kind(value: Any) -> str | None:
     kind = type(value)
     if kind in HOST_TYPES:
         return None
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):  # its interface takes a while
+        return "cuda"
     if is_tensor(value):  # whose array interface may refuse to answer
         return "cuda" if value.is_cuda else None
     if hasattr(kind, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__"):
