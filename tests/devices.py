@@ -56,14 +56,18 @@ class Cuda:
     def __init__(self):
         self.backend = backend_named("cuda")
         from numba import cuda
+        from numba.cuda import simulator
 
-        self.cuda = cuda
+        from numbakit.backends.cuda.hosted import HostQueue
+
+        self.is_hosted = isinstance(self.backend.queue, HostQueue)
+        self.cuda = simulator if self.is_hosted else cuda
 
     def supports(self, array):
         return not array.dtype.hasobject and array.dtype.char not in "gG"
 
     def upload(self, memory):
-        if not IS_SIMULATED:
+        if not self.is_hosted:
             return self.cuda.to_device(memory)
         room = np.empty(len(memory) + _PAGE, np.uint8)
         room = room[-room.ctypes.data % _PAGE :][: len(memory)]
@@ -71,7 +75,7 @@ class Cuda:
         return self.cuda.devicearray.FakeCUDAArray(room)
 
     def view(self, memory, offset, like):
-        if IS_SIMULATED:
+        if self.is_hosted:
             view = np.ndarray(like.shape, like.dtype, memory._ary, offset, like.strides)
             return self.cuda.devicearray.FakeCUDAArray(view)
         layout = like.shape, like.strides, like.dtype

@@ -23,7 +23,7 @@ except (ImportError, RuntimeError) as error:
 
 def test_a_missing_package_is_named():
     output = run_python(_ASK_FOR_A_GPU.format("sys.modules['numba_cuda'] = None"))
-    assert "install numbakit with its 'cuda' extra" in output
+    assert "install numbakit with its 'cuda' extra, or 'cuda12'" in output
 
 
 def test_a_missing_driver_is_named():

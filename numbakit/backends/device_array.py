@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -29,9 +30,17 @@ _c_strides = functools.lru_cache(maxsize=1024)(lambda *layout: tuple(c_strides(*
 
 
 @functools.lru_cache(maxsize=1024)
-def _contiguity(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, bool]:
-    flags = _over(0, shape, strides, itemsize).flags
-    return flags.c_contiguous, flags.forc
+def _flags(shape: Shape, strides: Shape, dtype: np.dtype, misalignment: int) -> Any:
+    flags = _over(0, shape, strides, dtype.itemsize).flags
+    aligned = math.gcd(misalignment, *strides) % dtype.alignment == 0
+    return SimpleNamespace(c_contiguous=flags.c_contiguous, forc=flags.forc, aligned=aligned)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The offsets of the lowest item and of the highest."""
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(n for n in spans if n < 0), sum(n for n in spans if n > 0)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,8 +84,8 @@ class DeviceArray:
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
-    itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
+    itemsize = property(operator.attrgetter("dtype.itemsize"))
+    nbytes = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
     T = property(lambda self: self._viewed(np.transpose))
     _numbakit_kind = property(lambda self: self.backend.kind)
 
@@ -92,22 +101,15 @@ class DeviceArray:
 
     def bounds(self) -> tuple[int, int]:
         """The addresses of its first byte and of the one after its last, unless it is empty."""
-        start, stop = self.address, self.address + self.dtype.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride
-            else:
-                stop += (size - 1) * stride
-        return start, stop
+        before, after = _reach(self.shape, self.strides)
+        return self.address + before, self.address + after + self.dtype.itemsize
 
     def description(self) -> tuple[Any, ...]:
         return self.address, self.shape, self.strides, self.dtype
 
     @property
     def flags(self) -> Any:
-        aligned = math.gcd(self.address, *self.strides) % self.dtype.alignment == 0
-        c_contiguous, forc = _contiguity(self.shape, self.strides, self.dtype.itemsize)
-        return SimpleNamespace(c_contiguous=c_contiguous, forc=forc, aligned=aligned)
+        return _flags(self.shape, self.strides, self.dtype, self.address % self.dtype.alignment)
 
     def at(
         self, offset: int, shape: Shape, strides: Shape | None, dtype: np.dtype | None = None
@@ -137,7 +139,7 @@ class DeviceArray:
         if key and type(key[-1]) is np.ndarray:
             return self.backend.take(*self._lookup(key))
         entries = [(k.start, k.stop, k.step) if type(k) is slice else k for k in key]
-        return self._viewed(_indexed, *entries)
+        return self.at(*_view(self.shape, self.strides, _indexed, *entries))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key = key if type(key) is tuple else (key,)

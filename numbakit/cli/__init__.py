@@ -33,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="FILE_OR_NAME",
         help=f"a weight file, or one of {', '.join(warmup.BY_NAME)} (default: all those names)",
     )
+    warmer.add_argument(
+        "--gpu", metavar="SM", help="compile for this GPU instead, as sm_90; none need be here"
+    )
     args = parser.parse_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -42,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             demo.run(args.text, args.steps)
         elif args.command == "info":
             info.run()
-        else:
+        elif args.gpu is None:
             warmup.run(args.targets)
+        else:
+            warmup.run_for_gpu(args.gpu, args.targets)
     except KeyboardInterrupt:
         sys.exit(130)

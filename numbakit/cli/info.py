@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import version
+from typing import Any
 
 import numba
 import scipy
@@ -14,9 +15,10 @@ from numbakit.compiler.target import cpu_name, vector_unit
 
 def _device(kind: str) -> str:
     try:
-        return backend_named(kind).device
+        backend: Any = backend_named(kind)
     except (ImportError, RuntimeError) as error:
         return f"none: {error}"
+    return f"{backend.device} ({backend.queue.title})" if kind == "cuda" else backend.device
 
 
 def run() -> None:

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,6 +15,7 @@ import numbakit as nk
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.lookup import walker
+from numbakit.cli import gpu_warmup
 from numbakit.compiler import cache
 
 _FLOATS, _INDICES = (np.float32, np.float64), (np.int32, np.int64)
@@ -145,26 +147,43 @@ BY_NAME: dict[str, list[Job]] = {
 }
 
 
-def _jobs_for(target: str) -> Iterator[Job]:
-    if target in BY_NAME:
-        yield from BY_NAME[target]
+def _jobs_for(
+    target: str, by_name: dict[str, list[Job]], for_layer: Callable[[Any], None]
+) -> Iterator[Job]:
+    if target in by_name:
+        yield from by_name[target]
         return
     try:
         found = nk.load_all(target)
     except (OSError, ValueError, ImportError) as error:
-        sys.exit(f"error: {target} is not one of {', '.join(BY_NAME)}, and as a file: {error}")
-    yield from (partial(inference, layer) for layer in found.values())
+        sys.exit(f"error: {target} is not one of {', '.join(by_name)}, and as a file: {error}")
+    yield from (partial(for_layer, layer) for layer in found.values())
+
+
+def _fill(folder: Path, jobs: list[Job]) -> None:
+    if trouble := cache.trouble(folder):
+        sys.exit(f"error: {trouble}")
+    for job in tqdm(dict.fromkeys(jobs), desc="Compiling", unit="group"):
+        job()
+    print(f"{len(list(folder.glob('*.bin')))} kernels are in {folder}")
 
 
 def run(targets: Sequence[str]) -> None:
-    if trouble := cache.trouble():
-        sys.exit(f"error: {trouble}")
-    jobs = dict.fromkeys(job for target in targets or BY_NAME for job in _jobs_for(target))
+    jobs = [job for target in targets or BY_NAME for job in _jobs_for(target, BY_NAME, inference)]
     before, shortcuts.forced = shortcuts.forced, False
     try:
-        for job in tqdm([threads.parallel_form, *jobs], desc="Compiling", unit="group"):
-            job()
+        _fill(cache.directory(), [threads.parallel_form, *jobs])
     finally:
         shortcuts.forced = before
-    folder = cache.directory()
-    print(f"{len(list(folder.glob('*.bin')))} kernels are in {folder}")
+
+
+def run_for_gpu(gpu: str, targets: Sequence[str]) -> None:
+    by_name, for_layer = gpu_warmup.BY_NAME, gpu_warmup.inference
+    jobs = [job for target in targets or by_name for job in _jobs_for(target, by_name, for_layer)]
+    try:
+        from numbakit.backends.cuda import compiling_for
+
+        with compiling_for(gpu) as queue:
+            _fill(queue.folder, jobs)
+    except (ImportError, RuntimeError, ValueError) as error:
+        sys.exit(f"error: {error}")

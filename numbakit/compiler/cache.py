@@ -46,9 +46,15 @@ def _sources(folder: Traversable) -> Iterator[bytes]:
 SOURCE_HASH = hashlib.sha256(b"\0".join(_sources(resources.files("numbakit")))).hexdigest()
 
 
+def folder_for(*shapers: object, prefix: str = "") -> Path:
+    """For code that depends on nothing but these and numbakit's source."""
+    key = hashlib.sha256(repr((SOURCE_HASH, *shapers)).encode()).hexdigest()[:20]
+    return Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir(), "numbakit", prefix + key)
+
+
 @functools.cache
 def directory() -> Path:
-    """The folder for this source, toolchain and CPU."""
+    """The folder of the CPU's code, for this toolchain and processor."""
     toolchain = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     machine = (
         cpu_target.target_context.codegen().magic_tuple(),
@@ -57,55 +63,56 @@ def directory() -> Path:
         byte_dots(),
     )
     settings = [getattr(numba.config, name) for name in _CODE_SETTINGS]
-    key = hashlib.sha256(repr((SOURCE_HASH, toolchain, machine, settings)).encode())
-    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
-    return Path(root, "numbakit", key.hexdigest()[:20])
+    return folder_for(toolchain, machine, settings)
 
 
-def read_entry(name: str) -> bytes | None:
+def read(path: Path) -> bytes | None:
     """None if it is missing or damaged."""
     try:
-        content = (directory() / f"{name}.bin").read_bytes()
+        content = path.read_bytes()
     except OSError:
         return None
     checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     return payload if hashlib.sha256(payload).digest() == checksum else None
 
 
-def _write(name: str, content: bytes) -> None:
-    draft = directory() / f"{name}.{uuid.uuid4().hex}.tmp"
-    directory().mkdir(parents=True, exist_ok=True)
+def _try_writing(path: Path, content: bytes) -> str | None:
+    """What went wrong, if anything."""
+    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content)
-        draft.replace(directory() / name)
-    finally:
-        draft.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        return (
+            f"cannot write to {path.parent} ({error.strerror}), so every process compiles anew; "
+            "set NUMBA_CACHE_DIR to a writable folder"
+        )
+    return None
 
 
-def _complaint(error: OSError) -> str:
-    return (
-        f"cannot write to {directory()} ({error.strerror}), so every process compiles anew; "
-        "set NUMBA_CACHE_DIR to a writable folder"
-    )
+def write(path: Path, payload: bytes) -> None:
+    global _has_warned
+    problem = _try_writing(path, hashlib.sha256(payload).digest() + payload)
+    if problem and not _has_warned:  # Numba resets Python's own record of what it has shown
+        _has_warned = True
+        warnings.warn(f"numbakit {problem}", stacklevel=1)
+
+
+def read_entry(name: str) -> bytes | None:
+    return read(directory() / f"{name}.bin")
 
 
 def write_entry(name: str, payload: bytes) -> None:
-    global _has_warned
-    try:
-        _write(f"{name}.bin", hashlib.sha256(payload).digest() + payload)
-    except OSError as error:
-        if not _has_warned:  # Numba resets Python's own record of what it has shown
-            _has_warned = True
-            warnings.warn(f"numbakit {_complaint(error)}", stacklevel=1)
+    write(directory() / f"{name}.bin", payload)
 
 
-def trouble() -> str | None:
+def trouble(folder: Path | None = None) -> str | None:
     """Why nothing can be stored, if that is so."""
-    try:
-        _write("probe", b"writable")
-    except OSError as error:
-        return _complaint(error)
-    return None
+    return _try_writing((folder or directory()) / "probe", b"writable")
 
 
 class KernelCache(NullCache):

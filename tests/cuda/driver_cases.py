@@ -1,12 +1,14 @@
 """What the backend asks of the driver. `test_driver` runs these, in a process of their own."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
 
 import numbakit as nk
-from tests.cuda.driver_double import MEMORY, Driver
+from numbakit.cli import main
+from tests.cuda.driver_double import CONTEXT, MEMORY, Driver
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +130,88 @@ def test_launches_grow_neither_with_the_steps_nor_in_a_first_call(driver):
         launches_of(driver, lambda: train(800)) <= short + 6 < 200
     )  # a longer sum has a round more
     short = launches_of(driver, lambda: plain(driver.array((20, 1, 8))))
-    assert launches_of(driver, lambda: plain(driver.array((20_000, 1, 8)))) <= short
+    assert launches_of(driver, lambda: plain(driver.array((10_000, 1, 8)))) <= short
+
+
+def test_no_launch_is_long_enough_for_a_displays_watchdog(driver):
+    """No step takes under 50 ns, so each of these would last for over 2 s in one launch."""
+    steps = 50_000_000
+    narrow = nk.Recurrent(lambda x, s, w: (s[0], (np.tanh(s[0] + x),)), {}, 1, (1,)).to("cuda")
+    assert launches_of(driver, lambda: narrow(driver.array((steps, 1, 1)))) > 50
+    wide = nk.Recurrent(lambda x, s, w: (x, (s[0] @ w["w"],)), {"w": np.eye(64)}, 1, (64,))
+    assert launches_of(driver, lambda: wide.to("cuda")(driver.array((steps, 1, 1)))) > 50
+
+
+def test_a_warm_call_asks_the_driver_for_little_but_its_launch(driver, monkeypatch):
+    x, at, out = driver.array((4, 6)), driver.array(2, "i8"), driver.array((8, 6))
+    rows = driver.array((2, 6))
+    monkeypatch.setattr(driver, "contexts", [CONTEXT])  # as CuPy and PyTorch leave it
+    for call, more in (
+        (lambda: nk.concat([x, x], out=out), []),
+        (lambda: nk.gather(x, at), ["cuMemcpyDtoHAsync", "cuStreamSynchronize"]),
+        (lambda: nk.gather(x, at, mode="clip", out=rows), []),
+    ):
+        call()
+        driver.calls.clear()
+        call()
+        asked = [name for name in driver.calls if not re.search("Get|PushCurrent|PopCurrent", name)]
+        assert asked == ["cuLaunchKernel", *more]
+    assert "cuCtxPushCurrent" not in driver.calls
+
+
+def test_a_launch_gets_its_words_and_leaves_the_callers_context(driver, monkeypatch):
+    monkeypatch.setattr(driver, "contexts", [CONTEXT + 1])
+    x, out = driver.array(12), driver.array(12)
+    nk.strided_slice(x, ..., out=out)
+    addresses = [array.__cuda_array_interface__["data"][0] for array in (out, x)]
+    assert [driver.parameters[n][0] for n in range(1, 5)] == [1, 3, *addresses]
+    assert driver.contexts == [CONTEXT + 1]
+
+
+@pytest.fixture
+def first_use(driver, monkeypatch):
+    """The driver and the card are examined anew at each call."""
+    from numbakit.backends.cuda import backend
+    from numbakit.backends.cuda import driver as ours
+
+    monkeypatch.setattr(ours, "gpu_count", ours.gpu_count.__wrapped__)
+    monkeypatch.setattr(ours, "_gpu", ours._Gpu)
+    monkeypatch.setattr(backend, "_default_queue", backend._default_queue.__wrapped__)
+    monkeypatch.setattr(backend, "_uncaptured", backend._uncaptured.__wrapped__)
+
+
+def cuda_line(capsys):
+    main(["info"])
+    return re.search("CUDA +(.*)", capsys.readouterr().out)[1]
+
+
+def test_info_names_the_card_as_warmup_takes_it(first_use, capsys):
+    assert cuda_line(capsys).startswith("cuda:0 (Double, sm_90:132, CUDA 1")
+
+
+@pytest.mark.parametrize(
+    ("release", "capability", "with_13", "with_12"),
+    [
+        (12040, (9, 0), "for CUDA 12.4.* 580 on, or .* 'cuda12' extra in a new", None),
+        (11080, (8, 0), "for CUDA 11.8.* driver from version 580 on$", "version 525 on$"),
+        (13000, (7, 0), r"\(Double\) .* 7.0, which CUDA 13 has dropped.*'cuda12'", None),
+        (13000, (6, 1), "6.1, but numbakit needs 7.0", "6.1, but numbakit needs 7.0"),
+        (13000, (19, 0), "19.0, which CUDA 13.* does not know", "'cuda' extra in a new"),
+        (13000, (9, 9), None, None),  # it runs the code of sm_90
+    ],
+)
+def test_the_first_use_says_what_to_install(
+    driver, first_use, monkeypatch, capsys, release, capability, with_13, with_12
+):
+    from numbakit.backends.cuda.toolkit import MAJOR
+
+    monkeypatch.setattr(driver, "release", release)
+    monkeypatch.setitem(driver.card, "MAJOR", capability[0])
+    monkeypatch.setitem(driver.card, "MINOR", capability[1])
+    if advice := with_13 if MAJOR == 13 else with_12:
+        with pytest.raises(RuntimeError, match=advice):
+            nk.GRU(1, 1).to("cuda")
+    assert re.search(advice or "^cuda:0", cuda_line(capsys))
 
 
 def test_working_memory_beyond_a_sixteenth_is_freed_at_once(driver):

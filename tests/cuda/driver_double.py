@@ -7,17 +7,19 @@ from types import SimpleNamespace
 import numpy as np
 
 MEMORY = 80 << 30
-_ATTRIBUTES = {"MAJOR": 9, "MINOR": 0, "MULTIPROCESSOR_COUNT": 132, "OPTIN": 227 << 10}
+CONTEXT = 7
 
 
 class Driver:
     def __init__(self):
         self.log = []  # (what, stream, ...)
         self.live = {}  # sizes, by address
+        self.calls, self.contexts, self.release = [], [], 13000
+        self.card = {"MAJOR": 9, "MINOR": 0, "MULTIPROCESSOR_COUNT": 132, "OPTIN": 227 << 10}
         self.destroyed, self.captures, self.endings = set(), {}, {}
         self._numbers, self._events = itertools.count(1 << 40, 1 << 36), {}
 
-    def install(self):
+    def install(self, compiles=False):
         from cuda.bindings import driver
 
         from numbakit.backends.cuda import cublas, kernels
@@ -29,13 +31,15 @@ class Driver:
         kernels.cuda.device_array = self.array
         kernels.cuda.legacy_default_stream = lambda: self.new_stream(1)
         kernels.cuda.external_stream = self.new_stream
-        kernels.CudaKernel.cached = lambda kernel, capability: (kernel.name, b"")
+        if not compiles:
+            kernels.CudaKernel.cached = lambda kernel, capability: (kernel.name, b"")
         cublas._call = lambda name, *arguments: self.log.append((name, None))
 
     def _answering(self, name):
         method = getattr(self, name, lambda *arguments: next(self._numbers))
 
         def answer(*arguments):
+            self.calls.append(name)
             result = method(*arguments)
             results = result if isinstance(result, tuple) else (result,)
             return self._binding.CUresult.CUDA_SUCCESS, *results
@@ -44,6 +48,7 @@ class Driver:
 
     def _note(self, what, stream, *more):
         assert int(stream) not in self.destroyed, f"{what} on a stream that has been destroyed"
+        assert what == "array" or self.cuCtxGetCurrent() == CONTEXT, f"{what} in another context"
         self.log.append((what, int(stream), *more))
 
     def new_stream(self, handle=None):
@@ -65,7 +70,25 @@ class Driver:
     def cuDeviceGetCount(self):
         return 1
 
+    def cuDriverGetVersion(self):
+        return self.release
+
+    def cuDeviceGetName(self, length, device):
+        return b"Double".ljust(length, b"\0")
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return CONTEXT
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self):
+        return self.contexts.pop()
+
     def cuCtxGetCurrent(self):
+        return self.contexts[-1] if self.contexts else 0
+
+    def cuCtxGetDevice(self):
         return 0
 
     def cuPointerGetAttribute(self, attribute, address):
@@ -75,7 +98,7 @@ class Driver:
         return MEMORY
 
     def cuDeviceGetAttribute(self, attribute, device):
-        return next(value for end, value in _ATTRIBUTES.items() if attribute.name.endswith(end))
+        return next(value for end, value in self.card.items() if attribute.name.endswith(end))
 
     def cuMemAlloc(self, size):
         self.live[address := next(self._numbers)] = size
@@ -86,11 +109,20 @@ class Driver:
 
     def cuLaunchKernel(self, *arguments):
         self._note("launch", arguments[8])
+        self.parameters = ctypes.cast(arguments[9], ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
 
     cuLaunchCooperativeKernel = cuLaunchKernel
 
     def cuMemcpyHtoDAsync(self, address, source, size, stream):
         self._note("upload", stream, address)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        self._note("fill", stream)
+
+    def cuMemcpyDtoHAsync(self, target, address, size, stream):
+        """As from a status that no kernel has lowered."""
+        self._note("download", stream)
+        ctypes.memset(target, 0xFF, size)
 
     def cuEventRecord(self, event, stream):
         self._note("record", stream)

@@ -138,6 +138,7 @@ def test_a_long_input_goes_in_chunks(gpu, rng, monkeypatch):
     monkeypatch.setattr(backend, "_WORKSPACE_ITEMS", 128)
     # A backend keeps that size, so these must neither be reused nor outlive the test.
     monkeypatch.setattr(backend, "_backend", functools.cache(backend.CudaBackend))
+    monkeypatch.setattr(backend, "_uncaptured", backend._uncaptured.__wrapped__)
     host, x = nk.GRU(3, 5, bidirectional=True, dtype="f8"), rng.standard_normal((9, 2, 3))
     for lengths in (None, gpu.to_device(np.array([9, 4]))):
         y = host.to("cuda")(gpu.to_device(x), lengths=lengths)[0]

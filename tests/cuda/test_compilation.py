@@ -1,10 +1,9 @@
-"""Every kernel compiles for Ampere and Hopper, to the code that it is meant to. Needs no GPU."""
+"""Every kernel compiles, to the code that it is meant to. Needs no GPU."""
 
 import importlib
 import itertools
 import pkgutil
 import re
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -171,11 +170,11 @@ def kernels(variants):
     return found
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
-def test_every_kernel(kernels, variants, capability, monkeypatch):
-    # Numba asks the GPU what it is whenever it compiles a helper.
-    gpu = SimpleNamespace(compute_capability=capability)
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
+@pytest.mark.parametrize("age", ["older", "hopper"])
+def test_every_kernel(kernels, variants, age):
+    from numbakit.backends.cuda.toolkit import MAJOR
+
+    capability = (9, 0) if age == "hopper" else (7, 0) if MAJOR == 12 else (8, 0)
     assert kernels.keys() == variants.keys()
     for kernel in (kernels[name](*each) for name in kernels for each in variants[name]):
         name, (_, _, ptx, log) = kernel.name, kernel.compile(capability)
@@ -195,7 +194,7 @@ def test_every_kernel(kernels, variants, capability, monkeypatch):
 
 
 def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
-    monkeypatch.setattr("numbakit.compiler.cache.directory", lambda: tmp_path)
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
     kernel = kernels["tally"]()
     entry, cubin = kernel.cached((8, 0))
     assert cubin.startswith(b"\x7fELF")
@@ -203,6 +202,29 @@ def test_a_kernel_is_compiled_once_for_each_gpu(kernels, monkeypatch, tmp_path):
     assert kernel.cached((9, 0)) != (entry, cubin)
     monkeypatch.setattr(kernel, "compile", None)
     assert kernel.cached((8, 0)) == (entry, cubin)
+
+
+def test_compiling_asks_for_no_gpu(kernels, monkeypatch):
+    """Asking opens a context on the first one, wherever the data is."""
+    from numba.cuda import dispatcher
+
+    from numbakit.backends.cuda.kernels import CudaKernel, helper
+
+    monkeypatch.setattr(dispatcher, "get_current_device", ask := lambda: pytest.fail("it asked"))
+    doubled = helper(lambda n: 2 * n)
+
+    def run(n):
+        doubled(n)
+
+    assert CudaKernel("with_a_new_helper", run).compile((8, 0)).cubin.startswith(b"\x7fELF")
+    assert dispatcher.get_current_device is ask
+
+
+def test_the_assemblers_complaint_is_passed_on(kernels):
+    from numbakit.backends.cuda.toolkit import assemble
+
+    with pytest.raises(RuntimeError, match=r"(?s)Unsupported .version 99.*of several releases"):
+        assemble(".version 99.0\n.target sm_80\n.address_size 64\n", (8, 0))
 
 
 def test_those_programs_have_every_primitive_and_kind_of_nest():
@@ -217,12 +239,9 @@ def test_those_programs_have_every_primitive_and_kind_of_nest():
 
 
 @pytest.fixture
-def compiled_nests(kernels, monkeypatch):
+def compiled_nests(kernels):
     """Gives the binaries of a step that has no weights."""
     from numbakit.backends.cuda.nests import written_out
-
-    gpu = SimpleNamespace(compute_capability=(8, 0))
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
 
     def binaries(step, input_size, dtype=F4):
         layer = nk.Recurrent(step, {}, input_size)

@@ -90,6 +90,21 @@ def test_long_steps_are_left_to_cublas(gpu, monkeypatch, launches, name):
     assert not any(name.startswith("loop") for name in launches)
 
 
+def test_a_long_loop_is_cut_into_launches_with_the_same_bits(gpu, monkeypatch, launches):
+    """A display's watchdog would end a long one."""
+    from numbakit.backends.cuda import teams
+
+    plans(
+        gpu, monkeypatch, lambda possible: max(possible, key=lambda p: (p.members < 20, p.members))
+    )
+    whole = check_against_the_cpu("amp", monkeypatch)
+    loops = sum(name.startswith("loop") for name in launches)
+    launches.clear()
+    monkeypatch.setattr(teams, "_LONGEST_LAUNCH", 1)
+    np.testing.assert_equal(check_against_the_cpu("amp", monkeypatch), whole)
+    assert sum(name.startswith("loop") for name in launches) == loops * SIZES[0]
+
+
 def test_launches_do_not_grow_with_the_steps(gpu, launches):
     layer, counts = nk.LSTM(2, 5, 3, bidirectional=True).to("cuda"), []
     for steps in (2, 6 if devices.IS_SIMULATED else 800):
@@ -119,7 +134,10 @@ def test_a_long_step_keeps_to_the_limit_on_parameters(gpu, monkeypatch, rng, has
     assert max(arities) <= 512
 
 
-def test_a_narrow_step_is_one_launch_with_a_thread_for_each_row(gpu, launches, rng):
+@pytest.mark.parametrize(("cycles", "count"), [(1 << 26, 1), (1, 5)], ids=["whole", "cut"])
+def test_a_narrow_step_has_a_thread_for_each_row(gpu, launches, monkeypatch, rng, cycles, count):
+    monkeypatch.setattr("numbakit.backends.cuda.teams._LONGEST_LAUNCH", cycles)
+
     def step(x, state, w):
         past, rate = state
         y = np.tanh(x[:, 0] - (x[:, 1:] * past).sum(axis=1) * np.exp(rate))
@@ -128,7 +146,7 @@ def test_a_narrow_step_is_one_launch_with_a_thread_for_each_row(gpu, launches, r
     x, state = rng.standard_normal((5, 7, 4)), (rng.standard_normal((7, 3)), rng.random(7))
     layer = nk.Recurrent(step, {}, 4, (3, ()), dtype="f8").to("cuda")
     y, last = layer(gpu.to_device(x), tuple(map(gpu.to_device, state)))
-    assert sum(name.startswith(("loop", "nest")) for name in launches) == 1
+    assert sum(name.startswith(("loop", "nest")) for name in launches) == count
     expected = looped(step, {}, x, state)
     for ours, theirs in zip((y, *last), (expected[0], *expected[1]), strict=True):
         assert_near(ours.copy_to_host(), theirs, 1e-12)

@@ -1,6 +1,7 @@
 """Reading and writing at addresses, inside kernels. The simulator's addresses are the host's."""
 
 import ctypes
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -31,6 +32,7 @@ class Access(NamedTuple):
     is_shared: bool = False  # its addresses count from the start of the block's shared memory
 
     @classmethod
+    @functools.cache
     def of(cls, dtype: np.dtype, lanes: int = 1, is_aligned: bool = True) -> "Access":
         if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or dtype.itemsize > 8:
             raise TypeError(f"a GPU moves {dtype}, but neither casts nor adds it")

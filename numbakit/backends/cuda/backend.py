@@ -10,19 +10,24 @@ import numpy as np
 
 from numbakit.backends.cuda import (
     bags,
+    capture,
     copies,
     cublas,
+    driver,
     elementwise,
     gathering,
+    libraries,
     loops,
     nests,
     scatter,
     sums,
 )
-from numbakit.backends.cuda.gpu import Gpu, default_library, library_of
+from numbakit.backends.cuda.gpu import Gpu
+from numbakit.backends.cuda.hosted import CompilingQueue, HostArrays
 from numbakit.backends.cuda.kernels import IS_SIMULATED
-from numbakit.backends.cuda.libraries import Origin, WithCurrentStream
-from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
+from numbakit.backends.cuda.libraries import Origin, library_of
+from numbakit.backends.cuda.queues import DEFAULT_STREAM
+from numbakit.backends.cuda.simulator import SimulatedQueue
 from numbakit.backends.device_array import DeviceArray
 from numbakit.cells.structure import arrays_in
 from numbakit.core.host import Kernel, device_kind
@@ -31,10 +36,7 @@ from numbakit.indexmath import REDUCTIONS
 from numbakit.plans.lookups import LookupPlan
 
 if IS_SIMULATED:
-    from numbakit.backends.cuda.simulator import SimulatedQueue as StreamQueue
-else:
-    from numbakit.backends.cuda import capture, driver
-    from numbakit.backends.cuda.driver import DriverQueue as StreamQueue  # type: ignore[assignment]
+    libraries.replace_own(HostArrays(SimulatedQueue()))
 
 _WORKSPACE_ITEMS = 1 << 24  # of a layer's, for one input product or one piece of a ragged batch
 
@@ -51,7 +53,7 @@ class CudaBackend(Gpu):
         arrays = [array for value in values for array in arrays_in(value)]
         origins = [origin for origin in _origins(arrays) if origin.gpu == self.queue.number]
         origins = origins or [self.origin.library.renewed(self.origin)]
-        with _backend_among(origins, DEFAULT_STREAM) as waiting:
+        with _backend_among(tuple(origins), DEFAULT_STREAM) as waiting:
             yield _backend(waiting.origin, waiting.queue, outlives_call=True)
 
     def lookup_kernel(self, action: str, plan: LookupPlan, dtype: np.dtype) -> Kernel:
@@ -87,45 +89,63 @@ class CudaBackend(Gpu):
 
 
 def _origins(values: Sequence[Any]) -> list[Origin]:
-    origins, asked = [], set()
+    origins, asked = [], [DeviceArray, type(None)]
     for value in values:
-        if (
-            type(value) not in asked
-            and type(value) is not DeviceArray
-            and device_kind(value) == "cuda"
-        ):
-            library = library_of(value)
+        if (kind := type(value)) not in asked and device_kind(value) == "cuda":
+            library = library_of(kind)
             origins.append(library.origin(value))
-            if isinstance(library, WithCurrentStream):  # asking takes microseconds
-                asked.add(type(value))
+            if library.has_current_stream:  # asking takes microseconds
+                asked.append(kind)
     return origins
 
 
-_default_queue = functools.cache(lambda gpu: StreamQueue(gpu, DEFAULT_STREAM))
-_other_queue = functools.lru_cache(maxsize=64)(StreamQueue)
+_default_queue = functools.cache(lambda gpu: driver.DriverQueue(gpu, DEFAULT_STREAM))
+_other_queue = functools.lru_cache(maxsize=64)(driver.DriverQueue)
 _backend = functools.lru_cache(maxsize=64)(CudaBackend)
 
 
-def _backend_among(origins: list[Origin], stream: int | None = None) -> CudaBackend:
-    """It works on `stream`, or else on that of its results, in order with all the others."""
+@functools.lru_cache(maxsize=64)
+def _uncaptured(origins: tuple[Origin, ...], stream: int | None) -> CudaBackend:
     origin = origins[0].library.for_results(origins[0])
+    if isinstance(origin.library, HostArrays):
+        return _backend(origin, origin.library.queue, ())
     stream = origin.stream if stream is None else stream
     others = sorted({each.stream for each in origins if each.gpu == origin.gpu} - {stream})
-    queue: Queue | None = None
-    if stream or others:  # the default stream cannot be captured
-        queue, others = capture.queue_among(origin.gpu, stream, others)
-    if not (IS_SIMULATED or queue) and capture.queues:
-        capture.free_ended()
-    queue = queue or (_other_queue(origin.gpu, stream) if stream else _default_queue(origin.gpu))
+    queue = _other_queue(origin.gpu, stream) if stream else _default_queue(origin.gpu)
     return _backend(origin, queue, tuple(others))
+
+
+def _backend_among(origins: tuple[Origin, ...], stream: int | None = None) -> CudaBackend:
+    """It works on `stream`, or else on that of its results, in order with all the others."""
+    backend = _uncaptured(origins, stream)
+    may_be_captured = backend.queue.stream or backend.others  # the default stream cannot be
+    if may_be_captured and (captured := capture.queue_among(backend.queue, backend.others)):
+        return _backend(backend.origin, *captured)
+    if capture.queues:
+        capture.free_ended()
+    return backend
 
 
 def backend_for(values: Sequence[Any]) -> CudaBackend:
     """The first CUDA array among the values decides the GPU, the stream and the library."""
-    return _backend_among(_origins(values))
+    return _backend_among(tuple(_origins(values)))
 
 
 def backend_on(gpu: int | None) -> CudaBackend:
+    if isinstance(libraries.own, HostArrays) and gpu:
+        raise ValueError(f"there is no device 'cuda:{gpu}' in {libraries.own.queue.title}")
     if gpu is None:
-        gpu = 0 if IS_SIMULATED else driver.current_gpu()
-    return _backend_among([Origin(default_library, gpu, DEFAULT_STREAM)])
+        gpu = 0 if isinstance(libraries.own, HostArrays) else driver.current_gpu()
+    return _backend_among((Origin(libraries.own, gpu, DEFAULT_STREAM),))
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: str) -> Iterator[CompilingQueue]:
+    """Within this, calls on the device "cuda" only compile, and their results mean nothing."""
+    if IS_SIMULATED:
+        raise RuntimeError("the simulator compiles nothing: unset NUMBA_ENABLE_CUDASIM")
+    before = libraries.replace_own(HostArrays(queue := CompilingQueue(gpu)))
+    try:
+        yield queue
+    finally:
+        libraries.replace_own(before)

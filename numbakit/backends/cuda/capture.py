@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from numbakit.backends.cuda.driver import DriverQueue, call
-from numbakit.backends.cuda.queues import Block
+from numbakit.backends.cuda.queues import Block, Queue
 
 _ACTIVE = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
 
@@ -79,19 +79,21 @@ def _capture_of(stream: int) -> tuple[int, Any]:
     return int(number), graph
 
 
-def queue_among(gpu: int, stream: int, others: list[int]) -> tuple[CapturedQueue | None, list[int]]:
-    """The stream's queue if it is being captured, and those of `others` that it can wait for."""
-    number, graph = _capture_of(stream)
-    captured = [other for other in others if _capture_of(other)[0]]
+def queue_among(
+    usual: Queue, others: tuple[int, ...]
+) -> tuple[CapturedQueue, tuple[int, ...]] | None:
+    """If its stream is being captured: that capture's queue, and the `others` it can wait for."""
+    number, graph = _capture_of(stream := usual.stream)
+    captured = tuple([other for other in others if _capture_of(other)[0]])
     if not number:
         if captured:
             raise RuntimeError(
                 "a CUDA graph is being captured on the stream of an argument, but this call runs "
                 "on another: layers cannot be captured, and operations follow their first array"
             )
-        return None, others
+        return None
     if (number, stream) not in queues:
-        queues[number, stream] = CapturedQueue(gpu, stream, graph)
+        queues[number, stream] = CapturedQueue(usual.number, stream, graph)
     return queues[number, stream], captured
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ TILE = 32
 _PADDED_TILE = TILE, TILE + 1  # so that a column lies in different banks
 _MOST_TASKS = 1 << 14
 _LEG_WORDS = 5  # an array's number and an offset for the target and the source, then the rank
+_address_of = operator.attrgetter("address")
 
 
 @once
@@ -107,24 +109,29 @@ def strided_copy(backend: Gpu, plans: Sequence[CopyPlan]) -> Kernel:
 
     @functools.cache
     def by_units(unit: int) -> Kernel:
+        """It takes the arrays' addresses."""
         if len(plans) > 1:
             return _many(backend, plans, unit)
         return _transposing(backend, plans[0], unit) or _single(backend, plans[0], unit)
 
-    return lambda arrays: by_units(math.gcd(widest, *[each.address for each in arrays]))(arrays)
+    def copy_arrays(arrays: Sequence[DeviceArray]) -> None:
+        addresses = tuple(map(_address_of, arrays))
+        by_units(math.gcd(widest, *addresses))(addresses)
 
-
-def _ends(plan: CopyPlan, arrays: Sequence[DeviceArray]) -> tuple[int, int]:
-    target, source = arrays[plan.target], arrays[plan.source]
-    return target.address + plan.target_at, source.address + plan.source_at
+    return copy_arrays
 
 
 def _single(backend: Gpu, plan: CopyPlan, unit: int) -> Kernel:
     axes = in_units(plan.axes, plan.width, unit)
     walk, count = Walk.over([axes], unit), count_elements(axes)
     table, blocks = backend.table(walk.table(axes)), ceil_div(count, BLOCK * IN_FLIGHT)
-    run = copy(walk)
-    return lambda arrays: backend.launch(run, blocks, table, len(axes), count, *_ends(plan, arrays))
+    run, rank = copy(walk), len(axes)
+
+    def copy_one(at: Sequence[int]) -> None:
+        target, source = at[plan.target] + plan.target_at, at[plan.source] + plan.source_at
+        backend.launch(run, blocks, table, rank, count, target, source)
+
+    return copy_one
 
 
 def _many(backend: Gpu, plans: Sequence[CopyPlan], unit: int) -> Kernel:
@@ -142,12 +149,9 @@ def _many(backend: Gpu, plans: Sequence[CopyPlan], unit: int) -> Kernel:
     # Legs that interleave in memory then meet in the cache, which writes whole lines.
     task_table = backend.table([word for task in sorted(tasks) for word in task[1:]])
     run, legs, total = copy_many(walk), backend.table(rows), len(tasks)
-
-    def copy_all(arrays: Sequence[DeviceArray]) -> None:
-        addresses = backend.table([array.address for array in arrays])
-        backend.launch(run, total, task_table, total, legs, addresses)
-
-    return copy_all
+    # In a loop, a library's allocator soon repeats its addresses, which then need no upload.
+    table_of = functools.lru_cache(maxsize=4)(backend.table)
+    return lambda at: backend.launch(run, total, task_table, total, legs, table_of(at))
 
 
 def _transposing(backend: Gpu, plan: CopyPlan, unit: int) -> Kernel | None:
@@ -170,8 +174,8 @@ def _transposing(backend: Gpu, plan: CopyPlan, unit: int) -> Kernel | None:
     walk, tiles = Walk.over([places, corners], unit), count_elements(places)
     tables = backend.table(walk.table(places)), backend.table(walk.table(corners))
 
-    def copy_tiles(arrays: Sequence[DeviceArray]) -> None:
-        target, source = _ends(plan, arrays)
+    def copy_tiles(at: Sequence[int]) -> None:
+        target, source = at[plan.target] + plan.target_at, at[plan.source] + plan.source_at
         ends = target, target_line, source, source_step, source_line
         backend.launch(transpose(walk), tiles, *tables, len(places), tiles, down, along, *ends)
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import TYPE_CHECKING, Any
 
-from cuda import pathfinder
-
+from numbakit.backends.cuda import toolkit
 from numbakit.backends.device_array import DeviceArray
 from numbakit.plans.matrices import matrix_layout
 
@@ -40,10 +39,7 @@ PROTOTYPES: dict[str, list[Any]] = {
 
 @functools.cache
 def library() -> Any:
-    try:
-        found = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-    except pathfinder.DynamicLibNotFoundError:
-        raise ImportError("cuBLAS is missing: install numbakit with its 'cuda' extra") from None
+    found = toolkit.library("cublas")
     for name, arguments in PROTOTYPES.items():
         getattr(found, name).argtypes = arguments
     found.cublasGetStatusName.restype = c_char_p
@@ -75,18 +71,12 @@ class Handle:
             _call(name, self._handle, *arguments)
 
 
-def _in_place(matrix: DeviceArray) -> tuple[int, int] | None:
-    """Its leading dimension and whether it is transposed, if cuBLAS can use it where it lies."""
+def _usable(matrix: DeviceArray) -> tuple[DeviceArray, int, int]:
+    """Itself if cuBLAS can use it where it lies, with its leading dimension and its order."""
     stride, is_transposed = matrix_layout(matrix.shape, matrix.strides, matrix.itemsize)
     if not stride or matrix.address % matrix.itemsize or not matrix.dtype.isnative:
-        return None
-    return stride, _TRANSPOSED if is_transposed else _PLAIN
-
-
-def _usable(matrix: DeviceArray) -> tuple[DeviceArray, int, int]:
-    if layout := _in_place(matrix):
-        return matrix, *layout
-    return matrix.astype(matrix.dtype.type), matrix.shape[1], _PLAIN
+        return matrix.astype(matrix.dtype.type), matrix.shape[1], _PLAIN
+    return matrix, stride, _TRANSPOSED if is_transposed else _PLAIN
 
 
 def bind_gemm(
@@ -110,7 +100,7 @@ def bind_gemm(
 
     def multiply() -> None:
         # Column-major cuBLAS sees our matrices transposed, so it computes out.T = b.T @ a.T.
-        with backend:
+        with backend, backend.queue:
             handle(
                 name, b_order, a_order, n, m, k,
                 factors[0], b.address, b_row, a.address, a_row,

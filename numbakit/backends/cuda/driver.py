@@ -1,32 +1,34 @@
 """Queues on a real GPU, through NVIDIA's driver API. Every status is checked."""
 
-import array
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
+from numbakit.backends.cuda import toolkit
 from numbakit.backends.cuda.finalizing import when_gone
-from numbakit.backends.cuda.kernels import BLOCK, CudaKernel
-from numbakit.backends.cuda.queues import Block, Card, Grid, Queue
+from numbakit.backends.cuda.kernels import BLOCK, MOST_PARAMETERS, CudaKernel
+from numbakit.backends.cuda.queues import Block, Card, Queue
 from numbakit.compiler.building import once
 
-_BLOCKS_PER_PROCESSOR = 32  # several times what fits at once, so that the last wave is short
 _SPARE_FRACTION = 16
-_STATIC_SHARED_BYTES = 8 * BLOCK  # at most, in a kernel that asks for more
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def _failure(function: Callable[..., Any], status: Any) -> Exception:
+    kind = MemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+    return kind(f"{function.__name__} failed: {status.name}")
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Its result, or a tuple of them."""
     answer = function(*arguments)
     if answer[0] != _SUCCESS:
-        is_full = answer[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        kind = MemoryError if is_full else RuntimeError
-        raise kind(f"{function.__name__} failed: {answer[0].name}")
+        raise _failure(function, answer[0])
     return answer[1] if len(answer) == 2 else answer[1:]
 
 
@@ -35,7 +37,9 @@ def gpu_count() -> int:
     try:
         call(driver.cuInit, 0)
     except (RuntimeError, OSError) as error:
-        raise RuntimeError(f"there is no NVIDIA driver, or no GPU for it: {error}") from None
+        needed = f"NVIDIA driver from version {toolkit.LEAST_DRIVER} on"
+        raise RuntimeError(f"there is no {needed}, or no GPU for it: {error}") from None
+    toolkit.check_driver(call(driver.cuDriverGetVersion))
     return call(driver.cuDeviceGetCount)
 
 
@@ -60,12 +64,15 @@ class _Gpu:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return call(driver.cuDeviceGetAttribute, which, device)
 
+        name = call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = toolkit.architecture_for(capability, f"cuda:{number} ({name})")
         self.context = call(driver.cuDevicePrimaryCtxRetain, device)  # that of every library
-        self.capability = tuple(attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.memory = call(driver.cuDeviceTotalMem, device)
-        processors = attribute("MULTIPROCESSOR_COUNT")
-        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - _STATIC_SHARED_BYTES
-        self.card = Card(processors, shared_bytes, processors * _BLOCKS_PER_PROCESSOR)
+        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.card = Card.of(attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+        kind = "sm_{}{}:{}".format(*capability, self.card.processors)  # as `warmup` takes it
+        self.title = f"{name}, {kind}, CUDA {toolkit.version()}"
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -88,7 +95,7 @@ _gpu = once(_Gpu)
 
 @once
 def _loaded(gpu: _Gpu, kernel: CudaKernel, asks_for_shared: bool) -> Any:
-    entry, cubin = kernel.cached(gpu.capability)
+    entry, cubin = kernel.cached(gpu.architecture)
     with gpu.setting_up():
         module = call(driver.cuModuleLoadData, cubin)
         function = call(driver.cuModuleGetFunction, module, entry.encode())
@@ -102,17 +109,40 @@ class _Memory:
     """What an allocation lives as long as."""
 
 
+class _Parameters:
+    """Room for a launch's words. The driver reads them through the pointers at `address`."""
+
+    def __init__(self) -> None:
+        self.words = (ctypes.c_int64 * MOST_PARAMETERS)()
+        self._pointers = ctypes.addressof(self.words) + 8 * np.arange(MOST_PARAMETERS)
+        self.address = self._pointers.ctypes.data
+
+
+_spare_parameters: list[_Parameters] = []  # making them takes longer than a launch
+
+
 class DriverQueue(Queue):
     def __init__(self, number: int, stream: int) -> None:
         super().__init__(number, stream)
         self._gpu, self._handle = _gpu(number), driver.CUstream(stream)
         self.card, self.most_spare_bytes = self._gpu.card, self._gpu.memory // _SPARE_FRACTION
+        self.title = self._gpu.title
 
     def __enter__(self) -> None:
         call(driver.cuCtxPushCurrent, self._gpu.context)
 
     def __exit__(self, *error: object) -> None:
         call(driver.cuCtxPopCurrent)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """In the GPU's context, which the array's library has mostly made current already."""
+        if driver.cuCtxGetCurrent()[1] != self._gpu.context:
+            with self:
+                return call(function, *arguments)
+        answer = function(*arguments)
+        if answer[0] != _SUCCESS:
+            raise _failure(function, answer[0])
+        return answer[-1]
 
     def setting_up(self) -> contextlib.AbstractContextManager[None]:
         return self._gpu.setting_up()
@@ -129,34 +159,40 @@ class DriverQueue(Queue):
         self.finalize(memory := _Memory(), functools.partial(call, driver.cuMemFree, address))
         return memory, address
 
-    def launch(self, kernel: CudaKernel, grid: Grid, arguments: Sequence[int]) -> None:
-        blocks, shared_bytes, is_together = grid
-        values = array.array("q", arguments)
-        start = values.buffer_info()[0]
-        pointers = array.array("q", range(start, start + 8 * kernel.arity, 8))
+    def launch(
+        self, kernel: CudaKernel, blocks: int, words: list[int], shared_bytes: int, meet: bool
+    ) -> None:
         function = _loaded(self._gpu, kernel, shared_bytes > 0)
-        launch = function, blocks, 1, 1, BLOCK, 1, 1, shared_bytes, self._handle
-        if is_together:
-            call(driver.cuLaunchCooperativeKernel, *launch, pointers.buffer_info()[0])
+        try:
+            parameters = _spare_parameters.pop()
+        except IndexError:
+            parameters = _Parameters()
+        kernel.packing.pack_into(parameters.words, 0, *words)
+        launch = function, blocks, 1, 1, BLOCK, 1, 1, shared_bytes, self._handle, parameters.address
+        if meet:
+            self._call(driver.cuLaunchCooperativeKernel, *launch)
         else:
-            call(driver.cuLaunchKernel, *launch, pointers.buffer_info()[0], 0)
+            self._call(driver.cuLaunchKernel, *launch, 0)
+        _spare_parameters.append(parameters)
 
     def fill(self, address: int, size: int, byte: int) -> None:
-        call(driver.cuMemsetD8Async, address, byte, size, self._handle)
+        self._call(driver.cuMemsetD8Async, address, byte, size, self._handle)
 
     def upload(self, array: np.ndarray) -> Block:
         block = self.pool.take(array.nbytes)
-        call(driver.cuMemcpyHtoDAsync, block.address, array.ctypes.data, array.nbytes, self._handle)
+        ends = block.address, array.ctypes.data
+        self._call(driver.cuMemcpyHtoDAsync, *ends, array.nbytes, self._handle)
         return block
 
     def download(self, array: np.ndarray, address: int) -> None:
-        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self._handle)
-        call(driver.cuStreamSynchronize, self._handle)
+        self._call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self._handle)
+        self._call(driver.cuStreamSynchronize, self._handle)
 
     def order(self, earlier: int, later: int) -> None:
-        event = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        try:
-            call(driver.cuEventRecord, event, earlier)
-            call(driver.cuStreamWaitEvent, later, event, 0)
-        finally:
-            call(driver.cuEventDestroy, event)  # the driver keeps it until it has happened
+        with self:
+            event = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            try:
+                call(driver.cuEventRecord, event, earlier)
+                call(driver.cuStreamWaitEvent, later, event, 0)
+            finally:
+                call(driver.cuEventDestroy, event)  # the driver keeps it until it has happened

@@ -11,7 +11,7 @@ from numba import cuda
 from numbakit import indexmath
 from numbakit.backends.cuda.access import Access, access_to, loader, lower_to, storer, words, zeros
 from numbakit.backends.cuda.gpu import Gpu
-from numbakit.backends.cuda.kernels import BLOCK, helper, kernel
+from numbakit.backends.cuda.kernels import BLOCK, CudaKernel, helper, kernel
 from numbakit.backends.cuda.walks import IN_FLIGHT, Walk, in_units, mover, walker, widest_unit
 from numbakit.backends.device_array import DeviceArray
 from numbakit.compiler.building import once
@@ -110,13 +110,21 @@ def copy_rows(walk: Walk, index: Access, action: str, wraps: bool) -> Callable[.
 
 def new_status(backend: Gpu, plan: LookupPlan) -> DeviceArray | int:
     """Ones for kernels to lower, or null if no index can be bad: reading it means waiting."""
-    may_fail = indexmath.may_refuse(plan.size, plan.mode)
-    return backend.filled((2,), PAIR.dtype, 0xFF)[0] if may_fail else 0  # room for any unit
+    if not indexmath.may_refuse(plan.size, plan.mode):
+        return 0
+    try:
+        return backend.clean_statuses.pop()
+    except IndexError:
+        return backend.filled((2,), PAIR.dtype, 0xFF)[0]  # room for any unit
 
 
 def bad_position(status: DeviceArray | int) -> int:
-    position = status.item() if isinstance(status, DeviceArray) else -1
-    return ALL_GOOD if position == -1 else position
+    """This ends the status's use."""
+    if isinstance(status, DeviceArray):
+        if (position := status.item()) != -1:
+            return position
+        status.backend.clean_statuses.append(status)
+    return ALL_GOOD
 
 
 def row_reading(backend: Gpu, plan: LookupPlan) -> Callable[..., None]:
@@ -176,19 +184,20 @@ def indexed_copy(backend: Gpu, plan: LookupPlan, action: str) -> Kernel:
     widest = widest_unit(points, plan.width, plan.stride)
 
     @functools.cache
-    def by_units(unit: int) -> tuple[Walk, DeviceArray, int, int]:
+    def laid_out(unit: int, index: Access) -> tuple[CudaKernel, int, Any]:
         axes = in_units(points, plan.width, unit)
-        walk = Walk.over([axes], unit)
-        return walk, backend.table(walk.table(axes)), len(axes), count_elements(axes)
+        walk, count, batch = Walk.over([axes], unit), count_elements(axes), BLOCK * IN_FLIGHT
+        span = batch * ceil_div(count, batch * backend.queue.card.most_blocks)
+        run = copy_rows(walk, index, action, plan.mode == WRAP)
+        return run, ceil_div(count, span), (backend.table(walk.table(axes)), len(axes), count, span)
 
     def copy(arrays: Sequence[DeviceArray]) -> int:
         table, indices, rows = arrays
-        walk, axes, rank, count = by_units(math.gcd(widest, table.address, rows.address))
-        run = copy_rows(walk, access_to(indices), action, plan.mode == WRAP)
-        status, batch = new_status(backend, plan), BLOCK * IN_FLIGHT
-        span = batch * ceil_div(count, batch * backend.queue.card.most_blocks)
-        arguments = axes, rank, count, span, table, rows, indices, plan.size, plan.stride, plan.mode
-        backend.launch(run, ceil_div(count, span), *arguments, status)
+        unit, status = math.gcd(widest, table.address, rows.address), new_status(backend, plan)
+        run, blocks, layout = laid_out(unit, access_to(indices))
+        backend.launch(
+            run, blocks, *layout, table, rows, indices, plan.size, plan.stride, plan.mode, status
+        )
         return ALL_GOOD if bad_position(status) == ALL_GOOD else check(arrays)
 
     return copy

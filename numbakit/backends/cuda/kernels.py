@@ -5,10 +5,15 @@ A *helper* is compiled into its callers, and a *builtin* is LLVM IR. In Numba's 
 plain Python.
 """
 
+import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +28,8 @@ from numba.cuda.extending import lower_builtin, register_jitable
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from numbakit import indexmath
-from numbakit.backends.cuda import assembler
+from numbakit.backends.cuda import toolkit
+from numbakit.backends.cuda.toolkit import Capability
 from numbakit.compiler import cache
 from numbakit.compiler.building import once, shielded
 from numbakit.compiler.jit import variant_name
@@ -32,6 +38,7 @@ from numbakit.core.marks import Function
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 BLOCK = 4 if IS_SIMULATED else 256  # threads; the simulator starts a Python thread for each
 WARP = 2 if IS_SIMULATED else 32
+MOST_PARAMETERS = 512
 
 
 class Binary(NamedTuple):
@@ -41,27 +48,48 @@ class Binary(NamedTuple):
     log: str  # the assembler's, with registers and spills
 
 
+def cache_folder(capability: Capability) -> Path:
+    """It depends on nothing of the host's, so another machine can fill it."""
+    settings = int(cuda.config.OPT), bool(cuda.config.CUDA_DEBUGINFO_DEFAULT)
+    prefix = "cuda{}-sm_{}{}-".format(toolkit.version(), *capability)
+    return cache.folder_for(numba_cuda.__version__, settings, prefix=prefix)
+
+
+@contextlib.contextmanager
+def _assuming(capability: Capability) -> Iterator[None]:
+    """For each helper numba-cuda asks what the GPU is, which would open a context on the first."""
+    ask, compiler = cuda.dispatcher.get_current_device, threading.get_ident()
+    assumed = SimpleNamespace(compute_capability=capability)
+    cuda.dispatcher.get_current_device = lambda: (
+        assumed if threading.get_ident() == compiler else ask()
+    )
+    try:
+        yield
+    finally:
+        cuda.dispatcher.get_current_device = ask
+
+
 class CudaKernel:
     def __init__(self, name: str, function: Callable[..., None]) -> None:
         function.__name__ = function.__qualname__ = self.name = name
         self.arity = len(inspect.signature(function).parameters)
-        self.dispatcher = cuda.jit(function)
+        self.dispatcher, self.packing = cuda.jit(function), struct.Struct(f"{self.arity}q")
 
     @shielded
-    def compile(self, capability: tuple[int, ...]) -> Binary:
+    def compile(self, capability: Capability) -> Binary:
         signature = types.void(*[types.int64] * self.arity)
-        ptx, _ = cuda.compile_ptx(self.dispatcher, signature, cc=capability)
-        cubin, log = assembler.assemble(ptx, capability)
+        with _assuming(capability):
+            ptx, _ = cuda.compile_ptx(self.dispatcher, signature, cc=capability)
+        cubin, log = toolkit.assemble(ptx, capability)
         (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
         return Binary(entry, cubin, ptx, log)
 
-    def cached(self, capability: tuple[int, ...]) -> tuple[str, bytes]:
+    def cached(self, capability: Capability) -> tuple[str, bytes]:
         """The entry's name and the cubin, from the disk if they are there."""
-        versions = "_".join(map(str, (*capability, *assembler.version(), numba_cuda.__version__)))
-        name = f"cuda_{self.name}_{versions}"
-        if (stored := cache.read_entry(name)) is None:
+        path = cache_folder(capability) / f"{self.name}.bin"
+        if (stored := cache.read(path)) is None:
             binary = self.compile(capability)
-            cache.write_entry(name, stored := binary.entry.encode() + b"\0" + binary.cubin)
+            cache.write(path, stored := binary.entry.encode() + b"\0" + binary.cubin)
         entry, _, cubin = stored.partition(b"\0")
         return entry.decode(), cubin
 

@@ -1,6 +1,7 @@
 """Each library's CUDA arrays: where they lie, which stream they follow, and how to make more."""
 
 import functools
+import operator
 import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ import ml_dtypes  # noqa: F401  (gives NumPy the names of PyTorch's short floats
 import numpy as np
 from numba import cuda
 
-from numbakit.backends.cuda.queues import DEFAULT_STREAM
+from numbakit.backends.cuda.driver import current_gpu, gpu_holding
+from numbakit.backends.cuda.queues import DEFAULT_STREAM, Queue
 from numbakit.backends.device_array import DeviceArray
 from numbakit.core.scalars import Shape
 
@@ -30,15 +32,12 @@ class Origin(NamedTuple):
         return self.handle if self.handle > _PER_THREAD_STREAM else DEFAULT_STREAM
 
 
-class Description(NamedTuple):
-    owner: Any
-    address: int
-    shape: Shape
-    dtype: np.dtype
-    strides: Shape | None
+Description = tuple[int, Shape, np.dtype, Shape | None]  # with the address and the strides
 
 
 class Library(ABC):
+    has_current_stream = False  # its work goes to a stream of the thread's, not of the array's
+
     @abstractmethod
     def origin(self, value: Any) -> Origin: ...
 
@@ -57,7 +56,7 @@ class Library(ABC):
     def describe(self, value: Any, name: str, writes: bool) -> Description: ...
 
     @abstractmethod
-    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+    def empty(self, origin: Origin, queue: Queue, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
         """An array, and its address."""
 
     @abstractmethod
@@ -66,7 +65,7 @@ class Library(ABC):
 
 
 class WithCurrentStream(Library):
-    """A library whose work goes to a stream of the thread's, not of the array's."""
+    has_current_stream = True
 
     @abstractmethod
     def current(self, gpu: int) -> Origin: ...
@@ -78,17 +77,22 @@ class WithCurrentStream(Library):
         return self.current(origin.gpu)
 
 
-_numpy_dtype = functools.cache(lambda dtype: np.dtype(str(dtype).removeprefix("torch.")))
+_origin = functools.lru_cache(maxsize=64)(Origin)  # quicker than making one
 _torch_dtype = functools.cache(lambda dtype: getattr(sys.modules["torch"], dtype.name))
 
 
+@functools.lru_cache(maxsize=1024)
+def _in_numpys_terms(torch_dtype: Any, strides: Shape) -> tuple[np.dtype, Shape]:
+    dtype = np.dtype(str(torch_dtype).removeprefix("torch."))
+    return dtype, tuple(stride * dtype.itemsize for stride in strides)
+
+
 class PyTorch(WithCurrentStream):
-    def gpu(self, value: Any) -> int:
-        return value.get_device()
+    gpu: Any = operator.methodcaller("get_device")
 
     def current(self, gpu: int) -> Origin:
         # As Triton asks for it: the public way takes longer than a launch.
-        return Origin(self, gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
+        return _origin(self, gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
 
     def describe(self, value: Any, name: str, writes: bool) -> Description:
         if value.requires_grad:
@@ -98,13 +102,12 @@ class PyTorch(WithCurrentStream):
         if value.is_conj() or value.is_neg():
             raise TypeError(f"{name} has a pending sign; pass {name}.resolve_conj().resolve_neg()")
         try:
-            dtype = _numpy_dtype(value.dtype)
+            dtype, strides = _in_numpys_terms(value.dtype, value.stride())
         except TypeError:
             raise TypeError(f"{name} has the dtype {value.dtype}, which NumPy lacks") from None
-        strides = tuple([stride * dtype.itemsize for stride in value.stride()])
-        return Description(value, value.data_ptr(), tuple(value.shape), dtype, strides)
+        return value.data_ptr(), tuple(value.shape), dtype, strides
 
-    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+    def empty(self, origin: Origin, queue: Queue, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
         tensor = sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=origin.gpu)
         return tensor, tensor.data_ptr()
 
@@ -115,16 +118,15 @@ class PyTorch(WithCurrentStream):
 
 
 class CuPy(WithCurrentStream):
-    def gpu(self, value: Any) -> int:
-        return value.data.device_id
+    gpu: Any = operator.attrgetter("data.device_id")
 
     def current(self, gpu: int) -> Origin:
-        return Origin(self, gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
+        return _origin(self, gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
     def describe(self, value: Any, name: str, writes: bool) -> Description:
-        return Description(value, value.data.ptr, value.shape, value.dtype, value.strides)
+        return value.data.ptr, value.shape, value.dtype, value.strides
 
-    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+    def empty(self, origin: Origin, queue: Queue, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
         with cupy.cuda.Device(origin.gpu):
             array = cupy.ndarray(shape, dtype)
@@ -137,8 +139,6 @@ class CuPy(WithCurrentStream):
 
 class Numba(Library):
     def origin(self, value: Any) -> Origin:
-        from numbakit.backends.cuda.driver import current_gpu, gpu_holding
-
         interface = value.__cuda_array_interface__
         address, handle = interface["data"][0], interface.get("stream") or DEFAULT_STREAM
         holder = value.stream if hasattr(value, "__cuda_ndarray__") else None
@@ -152,18 +152,18 @@ class Numba(Library):
         if writes and is_read_only:
             raise ValueError(f"{name} is read-only")
         if hasattr(value, "__cuda_ndarray__"):  # its interface calls a broadcast array contiguous
-            return Description(value, address, value.shape, value.dtype, value.strides)
+            return address, value.shape, value.dtype, value.strides
         dtype = getattr(value, "dtype", None)  # the interface has no name for bfloat16
         dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
         strides = interface.get("strides")
-        shape = tuple(interface["shape"])
-        return Description(value, address, shape, dtype, strides and tuple(strides))
+        return address, tuple(interface["shape"]), dtype, strides and tuple(strides)
 
     def _stream(self, origin: Origin) -> Any:
         return (origin.holder or cuda.legacy_default_stream()) if origin.handle else 0
 
-    def empty(self, origin: Origin, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
-        array = cuda.device_array(shape, dtype, stream=self._stream(origin))
+    def empty(self, origin: Origin, queue: Queue, shape: Shape, dtype: np.dtype) -> tuple[Any, int]:
+        with queue:  # Numba allocates in the current context
+            array = cuda.device_array(shape, dtype, stream=self._stream(origin))
         return array, array.__cuda_array_interface__["data"][0]
 
     def view(self, origin: Origin, array: DeviceArray) -> Any:
@@ -185,3 +185,26 @@ class Foreign(Numba):
     def for_results(self, origin: Origin) -> Origin:
         """Its stream need not outlive it, so nothing may keep that beyond the call."""
         return Origin(self, origin.gpu, _LEGACY_STREAM)
+
+
+_OTHERS = {("torch", "Tensor"): PyTorch(), ("cupy", "ndarray"): CuPy()}
+_FOREIGN = Foreign()
+own: Library = Numba()  # or a stand-in's, whose arrays pass for Numba's
+
+
+def _library_of(kind: type) -> Library:
+    for (module, name), library in _OTHERS.items():
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return library
+    return own if hasattr(kind, "__cuda_ndarray__") else _FOREIGN
+
+
+library_of: Any = functools.lru_cache(maxsize=64)(_library_of)
+
+
+def replace_own(library: Library) -> Library:
+    """Gives the one before."""
+    global own
+    before, own = own, library
+    library_of.cache_clear()
+    return before

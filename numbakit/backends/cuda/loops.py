@@ -11,22 +11,23 @@ import numpy as np
 from numbakit.backends.cuda import narrow, nests, products, teams
 from numbakit.backends.cuda.access import WIDEST, anew
 from numbakit.backends.cuda.gpu import Gpu
-from numbakit.backends.cuda.kernels import CudaKernel, kernel
+from numbakit.backends.cuda.kernels import MOST_PARAMETERS, CudaKernel, kernel
 from numbakit.backends.cuda.nests import Addresses, Source, indented
 from numbakit.backends.cuda.products import Panel, Tile
-from numbakit.backends.cuda.queues import Grid
 from numbakit.backends.cuda.teams import Plan, Share
 from numbakit.backends.device_array import DeviceArray
 from numbakit.cells.program import Nest, Product, Stage
 from numbakit.cells.recurrence import STATE
 from numbakit.indexmath import ceil_div, chunk, prepare_divisor
 
-_MOST_PARAMETERS = 512
 _COUNTER_BYTES = 128  # a cache line for each team
 _BYTE = np.dtype(np.uint8)
 
 _LOOP = """
-def run(steps, rows, team_rows, own_rows, members, counters, panels, panel_bytes, {parameters}):
+def run(
+    first_step, last_step, rows, team_rows, own_rows, members, counters, panels, panel_bytes,
+    {parameters}
+):
     partial, thread = cuda.shared.array(BLOCK, real), cuda.threadIdx.x
     team, member = divmod(cuda.blockIdx.x, members)
     first_row, last_row = chunk(rows, team_rows, team)
@@ -35,7 +36,7 @@ def run(steps, rows, team_rows, own_rows, members, counters, panels, panel_bytes
     panels += cuda.blockIdx.x * panel_bytes
 {packing}
     arrivals = 0
-    for step in range(steps):
+    for step in range(first_step, last_step):
 {stages}
 """
 _PACK = """
@@ -186,21 +187,26 @@ def bind_loop(
         return None
     own = teams.products_of(stages)
     run, writer = written_out(stages, plan, dtype, tuple(_is_aligned(p, places) for p in own))
-    if run.arity > _MOST_PARAMETERS:
+    if run.arity > MOST_PARAMETERS:
         return None
     arguments = list(writer.sizes.values())
     for product in own:
         arguments += matrices[product.matrix].address, *matrices[product.matrix].strides
     arguments += writer.addresses.arguments(places)
-    sizes = steps, rows, plan.rows, ceil_div(plan.rows, plan.members), plan.members
-    shared_bytes = plan.staged_bytes + plan.is_resident * plan.panel_bytes
-    grid = Grid(plan.teams * plan.members, shared_bytes, is_together=plan.members > 1)
+    sizes, meet = (
+        (rows, plan.rows, ceil_div(plan.rows, plan.members), plan.members),
+        plan.members > 1,
+    )
+    shared = plan.staged_bytes + plan.is_resident * plan.panel_bytes
+    blocks, spans = plan.teams * plan.members, teams.spans_of(steps, plan.cycles)
 
     def launch(kept_alive: Any = (matrices, places)) -> None:
-        counters = grid.is_together and backend.filled((plan.teams, _COUNTER_BYTES), _BYTE)
         panels: tuple[Any, int] = plan.staged_bytes, 0
         if not plan.is_resident:
-            panels = backend.aligned_empty((grid.blocks, plan.panel_bytes), _BYTE), plan.panel_bytes
-        backend.launch(run, grid, *sizes, counters, *panels, *arguments)
+            panels = backend.aligned_empty((blocks, plan.panel_bytes), _BYTE), plan.panel_bytes
+        for span in spans:
+            counters = meet and backend.filled((plan.teams, _COUNTER_BYTES), _BYTE)
+            words = *span, *sizes, counters, *panels, *arguments
+            backend.launch(run, blocks, *words, shared=shared, meet=meet)
 
     return launch

@@ -4,18 +4,20 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakit.backends.cuda import cublas
 from numbakit.backends.cuda.finalizing import when_gone
-from numbakit.backends.cuda.kernels import CudaKernel
+from numbakit.backends.cuda.kernels import BLOCK, CudaKernel
 from numbakit.core.lazy import lazy
 
 DEFAULT_STREAM = 0
 _LEAST_BLOCK = 512
+_BLOCKS_PER_PROCESSOR = 32  # several times what fits at once, so that the last wave is short
+_STATIC_SHARED_BYTES = 8 * BLOCK  # at most, in a kernel that asks for more
 
 
 class Card(NamedTuple):
@@ -23,16 +25,16 @@ class Card(NamedTuple):
     shared_bytes: int  # that a block may ask for
     most_blocks: int  # in a grid; kernels stride over any more work
 
-
-class Grid(NamedTuple):
-    blocks: int
-    shared_bytes: int = 0
-    is_together: bool = False  # all blocks run at once, so they may wait for each other
+    @classmethod
+    def of(cls, processors: int, shared_bytes: int) -> "Card":
+        usable = shared_bytes - _STATIC_SHARED_BYTES
+        return cls(processors, usable, processors * _BLOCKS_PER_PROCESSOR)
 
 
 class Queue(ABC):
-    """Its methods are for use inside `with queue:`, which makes the GPU's context current."""
+    """`with queue:` makes the GPU's context current, for other libraries and for `allocate`."""
 
+    title: str
     card: Card
     most_spare_bytes: float
 
@@ -63,7 +65,10 @@ class Queue(ABC):
         """What keeps the memory alive, and its address."""
 
     @abstractmethod
-    def launch(self, kernel: CudaKernel, grid: Grid, arguments: Sequence[int]) -> None: ...
+    def launch(
+        self, kernel: CudaKernel, blocks: int, words: list[int], shared_bytes: int, meet: bool
+    ) -> None:
+        """Blocks that `meet` all run at once, so they may wait for each other."""
 
     @abstractmethod
     def fill(self, address: int, size: int, byte: int) -> None: ...

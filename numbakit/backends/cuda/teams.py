@@ -26,6 +26,8 @@ _TILES = {4: [(1, 2), (1, 16), (4, 4), (8, 8)], 8: [(1, 2), (1, 16), (4, 4)]}
 # Estimates, in a processor's cycles.
 _MEETING, _TRIP_TO_MEMORY, _LAUNCH = 1800, 500, 20_000
 _BYTES_A_CYCLE = 24  # from the second-level cache to one processor
+# Some 40 ms. A display's watchdog ends a launch after 2 s, and float64 can be 30 times slower.
+_LONGEST_LAUNCH = 1 << 26
 
 
 class Share(NamedTuple):
@@ -54,6 +56,12 @@ class Plan(NamedTuple):
     @property
     def panel_bytes(self) -> int:
         return sum(share.panel_bytes for share in self.shares)
+
+
+def spans_of(steps: int, cycles: float) -> list[tuple[int, int]]:
+    """The steps of each launch, if one step takes so many cycles."""
+    most = max(int(_LONGEST_LAUNCH // max(cycles, 1)), 1)
+    return [(first, min(first + most, steps)) for first in range(0, steps, most)]
 
 
 def unit_bits(width: int, members: int) -> int:
