@@ -1,5 +1,6 @@
 """Where a race is run: how data gets there, who takes part, and how a call is timed."""
 
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _ARRAY_JOBS = [
     *("gather", "gather_grad", "strided_slice", "slice_grad", "slice_assign"),
     *("tile", "tile_grad", "split", "concat", "gemm"),
 ]
+_STEP_JOBS = "cell", "cell_training", "recurrence", "recurrence_training"
 
 
 class Cpu:
@@ -63,7 +65,7 @@ class Device(Cpu):
     xp: Any
 
     def place(self, data: Any) -> Any:
-        if isinstance(data, list | tuple):
+        if type(data) in (list, tuple):  # a named tuple describes a step
             return type(data)(map(self.place, data))
         if isinstance(data, dict):
             return {key: self.place(value) for key, value in data.items()}
@@ -97,9 +99,9 @@ class Device(Cpu):
 
 
 class Cuda(Device):
-    """Everyone works on the default stream, in full float32."""
+    """Everyone works in full float32, and on the default stream but JAX, whose calls wait."""
 
-    suites, peer_names = DEVICE_SUITES["cuda"], ["CuPy", "PyTorch"]
+    suites, peer_names = DEVICE_SUITES["cuda"], ["CuPy", "PyTorch", "JAX"]
     pause_seconds, turn_seconds = 0.0, 0.01
     _CALLS = 10  # in a row, so that launching one overlaps running the last, as in real use
 
@@ -109,8 +111,14 @@ class Cuda(Device):
         self.xp = cupy
 
     def rivals(self, names: list[str]) -> dict[str, Any]:
-        rivals = peers.installed([name for name in names if name == "PyTorch"])
-        if rivals:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most
+        rivals: dict[str, Any] = peers.installed([name for name in names if name != "CuPy"])
+        if with_jax := rivals.pop("JAX", None):
+            with_jax.jax.config.update("jax_default_matmul_precision", "highest")
+            if with_jax.jax.default_backend() == "gpu":
+                jobs = {name: getattr(with_jax, name) for name in _STEP_JOBS}
+                rivals["JAX"] = SimpleNamespace(VERSION=with_jax.VERSION, **jobs)
+        if "PyTorch" in rivals:
             import torch
 
             torch.set_default_device("cuda")

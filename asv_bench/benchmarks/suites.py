@@ -285,6 +285,10 @@ def _large_moves(side: int) -> list[Workload]:
     ]
 
 
+_MOST_GPU_STEPS = 1000  # JAX launches each, so longer rows would take minutes to race
+_GPU_STEPS = [row for row in _STEPS if row[1][0] <= _MOST_GPU_STEPS]
+_GPU_NARROW = [row for row in _NARROW if row[1] <= _MOST_GPU_STEPS]
+
 DEVICE_SUITES: dict[str, dict[str, list[Workload]]] = {
     "cuda": {
         "large-moves": _large_moves(16384),
@@ -294,6 +298,11 @@ DEVICE_SUITES: dict[str, dict[str, list[Workload]]] = {
             name: SUITES[name]
             for name in ("gather", "copies", "lstm", "lstm-training", "gru", "gru-training")
         },
+        "cells": [cell_inference(*row) for row in _GPU_STEPS],
+        "cells-training": [cell_training(*row) for row in _GPU_STEPS],
+        "narrow": inference_rows(_GPU_NARROW),
+        "narrow-training": training_rows(_GPU_NARROW),
+        "tensor": inference_rows([row for row in _TENSOR if row[1] <= _MOST_GPU_STEPS]),
     },
     "sycl": {"large-moves": _large_moves(4096), "gemm": [gemm(2048)]},
 }

@@ -169,12 +169,12 @@ class Ours:
 
     @staticmethod
     def recurrence(recurrence: Any, x: Any, state: Any, weights: Weights) -> Call:
-        layer = recurrence.layer(weights)
+        layer = _beside(x, recurrence.layer(weights))
         return lambda: first(layer(x, state)[0])
 
     @staticmethod
     def recurrence_training(recurrence: Any, x: Any, state: Any, weights: Weights, dy: Any) -> Call:
-        return _training_step(recurrence.layer(weights), weights, x, dy, state)
+        return _training_step(_beside(x, recurrence.layer(weights)), weights, x, dy, state)
 
     @staticmethod
     def module_training(cell: str, weights: Weights, x: np.ndarray, dy: np.ndarray) -> Call:
@@ -204,6 +204,11 @@ def in_turn(operation: Callable[..., Any], cases: list[tuple[Any, ...]]) -> Call
         return result[-1] if isinstance(result, list | tuple) else result
 
     return call
+
+
+def _beside(x: Any, layer: Any) -> Any:
+    """A layer with no weights begins on the CPU."""
+    return layer if isinstance(first(x), np.ndarray) else layer.to("cuda")
 
 
 def _training_step(layer: Any, weights: Weights, x: Any, dy: Any, state: Any = None) -> Call:
