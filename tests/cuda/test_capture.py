@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from tests.devices import IS_SIMULATED
+from tests.arrays import assert_same
+from tests.devices import IS_SIMULATED, available
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(IS_SIMULATED, reason="needs a real GPU")]
 
 
 @pytest.fixture
 def torch(gpu):
+    if available()["cuda"].is_hosted:
+        pytest.skip("the tests without a graph compile the same kernels")
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
@@ -26,6 +29,24 @@ def operations(x, w):
     rows = nk.gather(joined, [5, 1, 5, 90], mode="clip")
     sums = nk.gather_grad(rows, [2, 0, 2, 1], (3, 37), mode="clip")
     return nk.gemm(nk.tile_grad(sums, (3, 1), (1, 37)), w)
+
+
+def block_lstm_arguments(rng):
+    shapes = (20, 3, 8), (3, 256), (3, 256), (264, 1024), (256,), (256,), (256,), (1024,)
+    return [rng.standard_normal(shape) / 16 for shape in shapes]
+
+
+def test_the_same_calls_without_a_graph(gpu, rng):
+    """So that a failure of the others is the capture's."""
+    hosts = rng.integers(100, size=(11, 37)).astype("f4"), np.eye(37, dtype="f4")
+    assert_same(operations(*map(gpu.to_device, hosts)).copy_to_host(), operations(*hosts))
+    for shape, multiples in [((4, 3), (1, 2)), *(((width,), 2) for width in range(1, 9))]:
+        assert nk.tile(gpu.to_device(np.ones(shape, "f4")), multiples).copy_to_host().all()
+    assert nk.gather(gpu.to_device(np.ones((4, 3), "f4")), [1]).copy_to_host().all()
+    assert nk.concat([gpu.to_device(hosts[0])] * 2).shape == (22, 37)
+    hosts = block_lstm_arguments(rng)
+    h = nk.rnn.block_lstm(20, *map(gpu.to_device, hosts)).h
+    np.testing.assert_allclose(h.copy_to_host(), nk.rnn.block_lstm(20, *hosts).h, atol=1e-12)
 
 
 def test_a_replay_sees_new_data_whatever_has_run_since(torch, rng):
@@ -46,8 +67,7 @@ def test_a_replay_sees_new_data_whatever_has_run_since(torch, rng):
 
 
 def test_a_block_lstm_is_captured(torch, rng):
-    shapes = (20, 3, 8), (3, 256), (3, 256), (264, 1024), (256,), (256,), (256,), (1024,)
-    hosts = [rng.standard_normal(shape) / 16 for shape in shapes]
+    hosts = block_lstm_arguments(rng)
     given, graph = [torch.from_numpy(host).cuda() for host in hosts], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         h = nk.rnn.block_lstm(20, *given).h

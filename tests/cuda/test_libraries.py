@@ -8,7 +8,7 @@ import pytest
 
 import numbakit as nk
 from tests.arrays import assert_near, assert_same
-from tests.devices import IS_SIMULATED
+from tests.devices import IS_SIMULATED, available
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(IS_SIMULATED, reason="needs a real GPU")]
 
@@ -22,6 +22,8 @@ class Library(NamedTuple):
 
 
 def _library(name, gpu):
+    if name != "numba" and available()["cuda"].is_hosted:
+        pytest.skip("its kernels are compiled for Numba's arrays")
     if name == "numba":
         stream = gpu.stream()
 
