@@ -16,7 +16,7 @@ from numbakit.rnn.blas_engine import BlasEngine
 from numbakit.rnn.derived import Derived
 from numbakit.rnn.options import Options
 from numbakit.rnn.quantizing import SmallWeights
-from numbakit.rnn.totals import summed
+from numbakit.rnn.totals import totals_of
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 _SUMMED_STEPS = {4: 1 << 13, 8: 1 << 24}  # by the size of a float
@@ -142,7 +142,7 @@ class Direction:
         else:
             self._run(backward, run, tape.rows, terms, backwards=True)
             sums = {}
-        sums |= summed(self._backend, self.engine, training.totals, terms, tape.rows, allocate)
+        sums |= totals_of(self.step).summed(self._backend, self.engine, terms, tape.rows, allocate)
         gradients = self._weights.given(sums).fresh_values(training.weight_gradients)
         return dict(zip(self.arrays, gradients, strict=True))
 

@@ -1,5 +1,6 @@
 """Working memory. It starts on a cache line, so that no vector straddles two."""
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -78,10 +79,10 @@ class Arena:
 
     def _spare(self, size: int) -> np.ndarray:
         """The smallest that fits, since a larger one may be asked for next."""
-        sizes = list(map(len, self.spares.copy()))  # an arena may die meanwhile
-        best = min((each for each in sizes if size <= each < 2 * size), default=0)
+        sizes = sorted(map(len, self.spares.copy()))  # an arena may die meanwhile
+        best = [*sizes, math.inf][bisect.bisect_left(sizes, size)]
         with contextlib.suppress(IndexError):
-            for _ in sizes:
+            for _ in sizes if best < 2 * size else ():
                 if len(block := self.spares.popleft()) == best:
                     return block
                 self.spares.append(block)
