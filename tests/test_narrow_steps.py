@@ -262,6 +262,14 @@ def test_idle_rows_keep_their_state_and_give_zeros(steps, rng):
     assert_same(stream.state, state)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_idle_rows_of_out_get_zeros(batch_first, rng):
+    layer, x = nk.GRU(3, 4, batch_first=batch_first), rng.standard_normal((5, 5, 3))
+    out, lengths = np.ones((5, 5, 4), "f4"), [0, 5, 0, 2, 0]
+    assert layer.stream(5)(x, lengths=lengths, out=out) is out
+    assert_same(out, layer(x, lengths=lengths)[0])
+
+
 def test_idle_rows_are_not_copied():
     layer, lengths = nk.LSTM(2, 256, proj_size=1), np.arange(2048) < 4
     stream, x = layer.stream(2048), np.ones((1, 2048, 2), "f4")

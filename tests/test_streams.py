@@ -52,6 +52,14 @@ def test_chunks_of_one_shape(rng, engine, batch, hidden, batch_first, rounding):
         stream(chunks[-1])
 
 
+@engines
+@pytest.mark.host_only
+def test_long_chunks_of_one_shape(rng, engine):
+    layer, x = nk.GRU(3, 4, engine=engine, rng=0), rng.standard_normal((4, 401, 3, 3))
+    y = np.concatenate(list(map(layer.stream(3), x)))
+    assert_near(y, layer(x.reshape(-1, 3, 3))[0], 1e-6)
+
+
 def test_unbatched_chunks_of_one_shape(rng, rounding):
     layer, x = nk.GRU(3, 4), rng.standard_normal((4, 2, 3))
     stream, out = layer.stream(), np.empty((4, 2, 4), np.float32)

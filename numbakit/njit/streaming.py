@@ -121,7 +121,7 @@ def framed(stream: Any) -> tuple[int]:
         clock=rings.clock if rings else NULL,
         mover=rings.mover if rings else NULL,
         moves=kept(rings.moves if rings else []),
-        changing=(rings or step).changing_width * size,
+        changing=(rings or options).changing_width * size,
         before=np.empty_like(items) if step.faults else NULL,
         fault=columns_of(step.fault_state[0]).start * size if step.faults else 0,
         are_of_indices=kept([fault.error is IndexError for fault in step.faults]),

@@ -4,7 +4,7 @@ It serves the CPU and the GPU, through their `Steps`, which may take the whole l
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from numbakit.backends.pieces import multiply_in_pieces, pieces
 from numbakit.cells.compiling import program_of
 from numbakit.cells.narrow import is_narrow
 from numbakit.cells.program import Access, Form, Product, Program, Stage
-from numbakit.cells.recurrence import CALL, CHUNK, LOOP, NEXT_STATE, STATE, STEP, Recurrence
+from numbakit.cells.recurrence import CALL, CHUNK, LOOP, STATE, STEP, Recurrence
 from numbakit.core.host import Allocate, Array
 from numbakit.ops.tile import tile_grad
 
@@ -51,46 +51,31 @@ class BlasEngine:
         return self._bound[key]
 
     def run(self, recurrence: Recurrence, run: Run) -> None:
-        bound = self._bind(recurrence, run.steps == 1)
-        memory = self._memory(bound, run)
-        for piece in pieces(run, len(memory[-1]), splits_steps=False):
-            _in_turn(self._calls(bound, piece, memory))
+        _in_turn(self._all_calls(recurrence, run))
 
     def stepper(self, recurrence: Recurrence, run: Run) -> Call:
-        bound = self._bind(recurrence, run.steps == 1)
-        return functools.partial(_in_turn, self._calls(bound, run, self._memory(bound, run)))
+        return functools.partial(_in_turn, list(self._all_calls(recurrence, run)))
 
     def rings(self, recurrence: Recurrence, run: Run) -> None:
         return None
 
-    def _memory(self, bound: _Bound, run: Run) -> list[Array]:
-        """For the next state, for the call, for a step and for a chunk."""
-        widths, batch = bound.program.widths, len(run.state)
+    def _all_calls(self, recurrence: Recurrence, run: Run) -> Iterator[Call]:
+        bound, (batch, width) = self._bind(recurrence, run.steps == 1), run.state.shape
+        widths = bound.program.widths
         steps = min(max(self._steps.chunk_rows(widths[CHUNK] or 1) // batch, 1), run.steps)
-        shapes = (
-            run.state.shape,
-            (batch, widths[CALL]),
-            (batch, widths[STEP]),
-            (steps * batch, widths[CHUNK]),
-        )
-        return [self._backend.aligned_empty(shape, run.state.dtype) for shape in shapes]
+        shapes = [(batch, each) for each in (width, widths[CALL], widths[STEP])]
+        shapes.append((steps * batch, widths[CHUNK]))
+        memory = [self._backend.aligned_empty(shape, run.state.dtype) for shape in shapes]
+        for chunk in pieces(run, steps * batch, splits_steps=False):
+            yield from self._calls(bound, chunk, memory)
 
     def _calls(self, bound: _Bound, chunk: Run, memory: list[Array]) -> list[Call]:
-        (next_state, for_call, for_step, for_chunk), steps, rows = (
-            memory,
-            chunk.steps,
-            len(chunk.state),
-        )
-        flat = for_chunk[: steps * rows]
-        own = for_call[:rows], for_step[:rows], flat.reshape(steps, rows, flat.shape[1])
-        places = [
-            chunk.state,
-            next_state[:rows],
-            chunk.state,
-            *own,
-            bound.vectors,
-            *chunk.sequences,
-        ]
+        """`memory` is for the next state, for the call, for a step and for a chunk."""
+        state, steps, rows = chunk.state, chunk.steps, len(chunk.state)
+        next_state, *own = (each[:rows] for each in memory[:-1])
+        flat = memory[-1][: steps * rows]
+        own.append(flat.reshape(steps, rows, flat.shape[1]))
+        places = [state, next_state, state, *own, bound.vectors, *chunk.sequences]
         start, before, loop, after, _ = bound.program.phases
         calls = self._at_once(bound, start, places, places[CALL])
         calls += self._at_once(bound, before, places, flat)
@@ -99,9 +84,7 @@ class BlasEngine:
             calls.append(as_one or _loop(self._steps, bound, places, range(steps)))
         calls += self._at_once(bound, after, places, flat)
         if steps % 2 and (width := bound.program.swapped):
-            calls.append(
-                functools.partial(np.copyto, chunk.state[:, :width], places[NEXT_STATE][:, :width])
-            )
+            calls.append(functools.partial(np.copyto, state[:, :width], next_state[:, :width]))
         return calls
 
     def _at_once(
@@ -135,7 +118,7 @@ def _columns(rows: Array, access: Access) -> Array:
     return rows[:, access.at.offset : access.at.offset + access.at.size]
 
 
-def _in_turn(calls: list[Call]) -> None:
+def _in_turn(calls: Iterable[Call]) -> None:
     for call in calls:
         call()
 

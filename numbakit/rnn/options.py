@@ -154,6 +154,10 @@ class Options:
         return self.steps[0].state_width
 
     @lazy
+    def changing_width(self) -> int:
+        return self.steps[0].changing_width
+
+    @lazy
     def keyed_shapes(self) -> Shapes:
         return {
             name + end: shape for end, named in self.shapes.items() for name, shape in named.items()

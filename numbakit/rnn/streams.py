@@ -100,7 +100,7 @@ class Stream:
         calls = self._calls(runs, states, rings)
         views = [np.s_[0], np.s_[0, 0]][: 1 + (batch == 1)]
         steps = [_Bound(*self._ends(runs, operator.itemgetter(key)), calls, 1) for key in views]
-        changing = states.items[..., : (rings or options.steps[0]).changing_width]
+        changing = states.items[..., : (rings or options).changing_width]
         before, clock = changing.copy(), rings.clock.data if rings else [0]
         vars(self).pop("_framed", None)  # what `njit` keeps here of the old workspace
         # Python raises an interrupt only at a call or a loop, so these change together.
@@ -265,12 +265,18 @@ class Stream:
         self._clock[0] += steps  # only now do the slots that it wrote count
         return result
 
-    def _written(self, y: Any, out: Any) -> Any:
+    def _written(self, y: Any, out: Any, rows: Any = None) -> Any:
+        """If only some `rows` are active, the others are not read: their pages may not exist."""
         outputs, backend = self._stack.options.outputs, self._backend
+        active = rows if self._stack.options.batch_first else (slice(None), rows)
         arrays = outputs.parts(y.arrays if type(y) is _Several else y, "y")
         pairs = zip(outputs.parts(out, "out"), arrays, strict=True)
         for own, each in [(as_result(backend, own, a.shape, a.dtype), a) for own, a in pairs]:
-            own[...] = each
+            if rows is None or backend.is_asynchronous:
+                own[...] = each
+            else:
+                own[...] = 0
+                own[active] = each[active]
         return out
 
     def __call__(self, x: Any, *, lengths: Any = None, out: Any = None) -> Array:
@@ -288,18 +294,17 @@ class Stream:
                 if form:
                     self._note_chunk(form, steps, is_batched=xs[0].ndim == 3)
                 states = self._whole_state()
-                changing = states.items[..., : options.steps[0].changing_width]
-                has_idle = known and 0 < len(known.order) < batch and changing.size
-                active = known.order if known and has_idle else slice(None)
-                before = changing[:, active] if has_idle else changing.copy()
+                changing = states.items[..., : options.changing_width]
+                rows = known.order if known and 0 < len(known.order) < batch else slice(None)
+                before = changing[:, rows].copy() if changing.size else None
                 ys = self._stack.infer(xs, states, known)
                 if out is None:
                     return for_user(backend, options.outputs, ys)
-                ys = list(map(with_row_shape, ys, options.outputs.shapes))
-                return self._written(options.outputs.joined(ys), out)
+                y = options.outputs.joined(list(map(with_row_shape, ys, options.outputs.shapes)))
+                return self._written(y, out, None if type(rows) is slice else rows)
         except BaseException:
             if before is not None:
-                changing[:, active] = before
+                changing[:, rows] = before
             raise
 
     def _note_chunk(self, form: Any, steps: int, is_batched: bool) -> None:

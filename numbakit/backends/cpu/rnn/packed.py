@@ -9,7 +9,7 @@ import numpy as np
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn import linear_grad
-from numbakit.backends.cpu.rnn.matrices import packed_form
+from numbakit.backends.cpu.rnn.matrices import BYTE, packed_form
 from numbakit.backends.cpu.rnn.planning import Planned, Planner, planners_of
 from numbakit.backends.cpu.rnn.recurrence import Job, run_kernel
 from numbakit.backends.cpu.rnn.rings import rings_for
@@ -38,7 +38,7 @@ class Bound(NamedTuple):
         """The frame of the kernel: a `Job`, and then its sequences."""
         sequences, state, steps, counts, backwards = run
         plan: Any = planned.address
-        scratch, board = np.empty(planned.scratch, np.uint8), new_board(planned.teams)
+        scratch, board = np.empty(planned.scratch, BYTE), new_board(planned.teams)
         batch, count = len(state), len(sequences)
         counts, total = (NULL, steps * batch) if counts is None else (counts, run.total)
         job = Job(  # keywords would take a twentieth of a small call
