@@ -9,31 +9,35 @@ from numbakit.backends import cpu
 from numbakit.models.source import Tensor
 
 
-def in_order(
-    inputs: Mapping[str, Tensor], given: Sequence[Any], named: Mapping[str, Any]
-) -> Sequence[Any]:
-    rest = list(inputs)[len(given) :]
-    if len(given) > len(inputs) or named.keys() != set(rest):
-        raise TypeError(
-            f"the model takes the inputs {list(inputs)}, but got {len(given)} by position and "
-            f"{list(named)} by name"
-        )
-    return [*given, *map(named.__getitem__, rest)]
+def in_order(inputs: Mapping[str, Tensor], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    try:
+        if len(given) + len(named) == len(inputs):
+            return [*given, *map(named.__getitem__, [*inputs][len(given) :])]
+    except KeyError:
+        pass
+    raise TypeError(
+        f"the model takes the inputs {list(inputs)}, but got {len(given)} by position and "
+        f"{list(named)} by name"
+    )
 
 
-def as_input(wanted: tuple[str, Tensor], value: Any) -> np.ndarray:
-    name, (shape, dtype) = wanted
-    array = cpu.as_array(value, name)
-    if not np.can_cast(array.dtype, dtype, "same_kind") and array.dtype.kind + dtype.kind != "iu":
+def as_input(value: Any, name: str, dtype: np.dtype) -> np.ndarray:
+    """Contiguous. Any integer will do for another that can hold it."""
+    array = np.array(value) if type(value) is int else cpu.as_array(value, name)
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    are_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
+    if not (are_integers or np.can_cast(array.dtype, dtype, "same_kind")):
         raise TypeError(f"{name} must hold {dtype}, to which {array.dtype} cannot be cast")
-    if shape is not None and not fits(array.shape, shape):
-        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    cast = np.require(array, dtype, ["C", "ALIGNED"])
-    if cast is not array and dtype.kind in "iu" and len(changed := array[cast != array]):
+    cast = array.astype(dtype, "C")
+    if are_integers and len(changed := array[cast != array]):
         raise OverflowError(f"{name} holds {changed[0]}, which does not fit its dtype, {dtype}")
     return cast
 
 
-def fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
-    pairs = zip(shape, wanted, strict=False)
-    return len(shape) == len(wanted) and all(size in (None, own) for own, size in pairs)
+def check_shape(name: str, shape: Sequence[int], wanted: Sequence[int | None] | None) -> None:
+    if wanted is not None and (
+        len(shape) != len(wanted)
+        or any(size not in (None, own) for own, size in zip(shape, wanted, strict=True))
+    ):
+        raise ValueError(f"{name} must have shape {wanted}, not {shape}")

@@ -47,8 +47,9 @@ def part(x: Any, axis: int, key: Any) -> Any:
 
 def padded(x: Any, widths: Any, fill: Any = 0) -> Any:
     """A negative width crops."""
-    x = x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths)]
-    return np.pad(x, np.maximum(widths, 0), constant_values=fill) if np.max(widths) > 0 else x
+    if np.max(widths, initial=0) > 0:
+        x = np.pad(x, np.maximum(widths, 0), constant_values=fill)
+    return x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths)]
 
 
 def picked(x: Any, indices: np.ndarray, axis: int) -> Any:
@@ -153,7 +154,9 @@ def softmax(x: Any, axis: Any = -1) -> Any:
 
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     lowered = x - x.max(axis, keepdims=True)
-    return lowered - np.log(np.exp(lowered).sum(axis, keepdims=True))
+    tops = (lowered == 0).astype(x.dtype)  # kept apart, so that a result near 0 is accurate
+    rest = (np.exp(lowered) - tops).sum(axis, keepdims=True)
+    return lowered - np.log1p(rest + (tops.sum(axis, keepdims=True) - 1))
 
 
 def normalized(x: Any, axes: Any, epsilon: float) -> Any:

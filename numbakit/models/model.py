@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.models.arguments import as_input, in_order
+from numbakit.models.arguments import as_input, check_shape, in_order
 from numbakit.models.plans import Plan
 from numbakit.models.source import Arrays, Source, Tensor
 from numbakit.models.stepping import layer_of
@@ -48,24 +48,41 @@ class Model:
         ndarray or tuple of ndarray
             In the file's order, with its shapes and dtypes.
         """
-        source = self._source
-        arrays = list(map(as_input, source.inputs.items(), in_order(source.inputs, inputs, named)))
-        plan = self._plans.get(self._key(arrays, self._known)) or self._new_plan(arrays)
+        wanted, first, key = self._source.inputs, self._source.is_batched, []
+        arrays = in_order(wanted, inputs, named)
+        for n, (name, (_, dtype)) in enumerate(wanted.items()):
+            array = arrays[n]
+            if (
+                type(array) is not np.ndarray
+                or array.dtype != dtype
+                or not array.flags.c_contiguous
+            ):
+                array = arrays[n] = as_input(array, name, dtype)
+            key.append((array.shape, array.tobytes()) if n in self._known else array.shape[first:])
+        plan = self._plans.get(tuple(key))
+        if not plan or (
+            first and any(a.shape[:1] != arrays[0].shape[:1] or not a.ndim for a in arrays)
+        ):
+            plan = self._new_plan(arrays)
         results = plan(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _key(self, arrays: Arrays, known: frozenset[int]) -> tuple[Any, ...]:
-        first = self._source.is_batched
-        return *(each.shape[first:] for each in arrays), *((n, arrays[n].tobytes()) for n in known)
-
     def _new_plan(self, arrays: Arrays) -> Plan:
-        if self._source.is_batched:
+        source, first = self._source, self._source.is_batched
+        for (name, (shape, _)), array in zip(source.inputs.items(), arrays, strict=True):
+            if first and shape:
+                shape = *(arrays[0].shape[:1] or [None]), *shape[1:]
+            check_shape(name, array.shape, shape)
+        if first:
             arrays = [np.zeros((1, *each.shape[1:]), each.dtype) for each in arrays]
-        found = traced(self._source, arrays, self._known)
-        plan = Plan(self._source, found, self._plans.values())
+        found = traced(source, arrays, self._known)
+        plan, known = Plan(source, found, self._plans.values()), found.known
+        key = [
+            (a.shape, a.tobytes()) if n in known else a.shape[first:] for n, a in enumerate(arrays)
+        ]
         # Replaced and never changed, so that other threads need no lock.
-        kept = list(self._plans.items())[1 - MOST_PLANS :]
-        self._plans, self._known = dict(kept) | {self._key(arrays, found.known): plan}, found.known
+        recent = dict(list(self._plans.items())[1 - MOST_PLANS :])
+        self._plans, self._known = recent | {tuple(key): plan}, known
         return plan
 
     def recurrent(

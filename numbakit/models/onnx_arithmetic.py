@@ -28,6 +28,8 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 def _modulo(a: Any, b: Any, fmod: int = 0) -> Any:
+    if isinstance(a, Value) and a.dtype.kind == "f":
+        raise ValueError("floats are not supported")
     return np.sign(a) * (abs(a) % abs(b)) if fmod else a % b
 
 

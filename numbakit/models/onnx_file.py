@@ -43,7 +43,8 @@ class _Reader:
         self._opset = max(own, default=OPSETS[0])
         self.weights: dict[str, np.ndarray] = {}
         self.refused: set[str] = set()
-        if not OPSETS[0] <= self._opset <= (newest := onnx.defs.onnx_opset_version()):
+        newest = onnx.defs.onnx_opset_version()
+        if not OPSETS[0] <= self._opset <= newest:
             raise ValueError(
                 f"it has the operator set {self._opset}, but numbakit reads those from "
                 f"{OPSETS[0]} to the newest that the installed onnx knows, {newest}"

@@ -38,7 +38,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     return y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)
 

@@ -195,11 +195,12 @@ def _depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(x: Any, *, blocksize: int) -> Any:
+def _space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     count, channels, height, width = x.shape
     height, width = height // blocksize, width // blocksize
     x = x.reshape(count, channels, height, blocksize, width, blocksize)
-    return x.transpose(0, 3, 5, 1, 2, 4).reshape(count, -1, height, width)
+    order = (3, 5, 1) if choice("mode", mode, "DCR", "CRD") == "DCR" else (1, 3, 5)
+    return x.transpose(0, *order, 2, 4).reshape(count, -1, height, width)
 
 
 @operator("TopK")

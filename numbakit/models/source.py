@@ -58,6 +58,7 @@ class NotKnown(TypeError):
             "short integer inputs"
         )
         leaves = (node for node in ordered([value.node]) if node.op == "given")
+        self.is_input = value.node.op == "given"
         self.inputs = {node.settings[0] - SEQUENCES for node in leaves}
 
 

@@ -86,7 +86,7 @@ def traced(source: Source, arrays: Arrays, known: frozenset[int] = frozenset()) 
         given = dict(enumerate(arrays)) | dict(zip(fed, values, strict=False))
         results = source(list(given.values()), weights)
         outputs.extend(y if math.prod(y.shape) else np.empty(y.shape, y.dtype) for y in results)
-        return [y for y in outputs if isinstance(y, Value)]
+        return [Value(values[0].owner, y.node, y.dtype) for y in outputs if isinstance(y, Value)]
 
     def on_rows(rows: Arrays, weights: Weights) -> Arrays:
         return each_row(lambda values: on_one_row(values, weights), rows, [a.dtype for a in shown])
@@ -97,7 +97,8 @@ def traced(source: Source, arrays: Arrays, known: frozenset[int] = frozenset()) 
     except NotKnown as error:
         needed = [fed[n] for n in error.inputs if n < len(fed)]
         are_short = all(arrays[n].size <= _MOST_KNOWN for n in needed)
-        if not (needed and are_short and all(arrays[n].dtype.kind in "iub" for n in needed)):
+        are_settings = error.is_input or all(arrays[n].dtype.kind in "iub" for n in needed)
+        if not (needed and are_short and are_settings):
             raise ValueError(*error.args) from None
         return traced(source, arrays, known.union(needed))
     return Traced(step, known, fed, outputs)

@@ -46,6 +46,13 @@ class Bound(NamedTuple):
         )
         return job, *map(_described, sequences)
 
+    def launch(self, run: Run, planned: Planned) -> None:
+        if (wanted := planned.teams.workers) == 1:
+            self.planner.run_alone(self.job(planned, run))
+        else:
+            planned = self.plan(run, threads.allowed())
+            threads.run(self.planner.kernel, self.job(planned, run), wanted, planned.teams.workers)
+
 
 def _described(sequence: Any) -> tuple[Any, ...]:
     """The fields of a `recurrence.Sequence`, as a plain tuple, which is quicker to make."""
@@ -94,18 +101,9 @@ class PackedEngine:
         planned = bound.plan(run, threads.MOST)
         if planned.piece_rows and run.total > (most := planned.piece_rows * threads.allowed()):
             for piece in pieces(run, most):
-                self._launch(bound, piece, bound.plan(piece, threads.MOST))
+                bound.launch(piece, bound.plan(piece, threads.MOST))
         else:
-            self._launch(bound, run, planned)
-
-    def _launch(self, bound: Bound, run: Run, planned: Planned) -> None:
-        if (wanted := planned.teams.workers) == 1:
-            bound.planner.run_alone(bound.job(planned, run))
-        else:
-            planned = bound.plan(run, threads.allowed())
-            threads.run(
-                bound.planner.kernel, bound.job(planned, run), wanted, planned.teams.workers
-            )
+            bound.launch(run, planned)
 
     def step_jobs(self, recurrence: Recurrence, run: Run, most_threads: int) -> list[Any]:
         """A plan, and two jobs that each make this run, and are fastest run in turn."""
