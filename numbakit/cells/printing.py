@@ -82,7 +82,7 @@ def kernel_text(kernel: Kernel) -> str:
     body = _body(kernel.work)
     shared, registers = (
         "units" if kernel.by_units else "rows",
-        ", in registers" * kernel.in_registers,
+        ", in registers" * kernel.in_registers + ", rushed" * kernel.is_rushed,
     )
     return f"kernel, threads across {shared}, lanes across {kernel.lanes.value}{registers}:\n{body}"
 

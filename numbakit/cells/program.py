@@ -180,6 +180,7 @@ class Kernel:
     by_units: bool  # whether a share of the units needs only that share of the stage's products
     lanes: Across = Across.UNITS
     in_registers: bool = False
+    is_rushed: bool = False
 
 
 class Stage(NamedTuple):
@@ -223,3 +224,4 @@ class Form(NamedTuple):
     inline_items: int = 0  # matrices with no more items together become part of the loop's kernel
     is_packed: bool = False  # then a product may have several lines, and a state a window
     lanes: Across = Across.UNITS
+    is_rushed: bool = False  # compiled in half the time, as a model is for each new shape

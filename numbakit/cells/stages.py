@@ -37,9 +37,8 @@ def in_stages(timed: Timed, form: Form) -> Phases:
             form.lanes if phase in (BEFORE, AFTER) or form.lanes is Across.ROWS else Across.UNITS
         )
         in_registers = phase == LOOP and form.lanes is Across.STEPS
-        kernel = (
-            Kernel(tuple(each for _, each in work), by_units, lanes, in_registers) if work else None
-        )
+        own_work = tuple(each for _, each in work)
+        kernel = Kernel(own_work, by_units, lanes, in_registers, form.is_rushed) if work else None
         stages = (
             [Stage(products, kernel)] if by_units else [Stage(products, None), Stage((), kernel)]
         )

@@ -6,38 +6,41 @@ from typing import Any
 import numpy as np
 
 from numbakit.backends import cpu
-from numbakit.models.source import Tensor
+from numbakit.models.source import Arrays, Source
 
 
-def in_order(inputs: Mapping[str, Tensor], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+def in_order(names: tuple[str, ...], given: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
     try:
-        if len(given) + len(named) == len(inputs):
-            return [*given, *map(named.__getitem__, [*inputs][len(given) :])]
+        if len(given) + len(named) == len(names):
+            return *given, *map(named.__getitem__, names[len(given) :])
     except KeyError:
         pass
     raise TypeError(
-        f"the model takes the inputs {list(inputs)}, but got {len(given)} by position and "
+        f"the model takes the inputs {list(names)}, but got {len(given)} by position and "
         f"{list(named)} by name"
     )
 
 
-def as_input(value: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    """Contiguous. Any integer will do for another that can hold it."""
-    array = np.array(value) if type(value) is int else cpu.as_array(value, name)
-    if array.dtype == dtype:
-        return np.asarray(array, order="C")
+def checked(source: Source, inputs: Sequence[Any]) -> Arrays:
+    arrays: Arrays = []
+    for value, (name, (shape, dtype)) in zip(inputs, source.inputs.items(), strict=True):
+        if source.is_batched and shape:
+            shape = len(arrays[0]) if arrays else None, *shape[1:]
+        arrays.append(as_input(value, name, shape, dtype))
+    return arrays
+
+
+def as_input(value: Any, name: str, shape: Sequence[int | None] | None, dtype: np.dtype) -> Any:
+    """It is not yet cast. Any integer will do for another that can hold it."""
+    array = cpu.as_array(value, name)
     are_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if not (are_integers or np.can_cast(array.dtype, dtype, "same_kind")):
         raise TypeError(f"{name} must hold {dtype}, to which {array.dtype} cannot be cast")
-    cast = array.astype(dtype, "C")
-    if are_integers and len(changed := array[cast != array]):
+    if are_integers and len(changed := array[array.astype(dtype) != array]):
         raise OverflowError(f"{name} holds {changed[0]}, which does not fit its dtype, {dtype}")
-    return cast
-
-
-def check_shape(name: str, shape: Sequence[int], wanted: Sequence[int | None] | None) -> None:
-    if wanted is not None and (
-        len(shape) != len(wanted)
-        or any(size not in (None, own) for own, size in zip(shape, wanted, strict=True))
+    if shape is not None and (
+        len(shape) != array.ndim
+        or any(size not in (None, own) for own, size in zip(array.shape, shape, strict=True))
     ):
-        raise ValueError(f"{name} must have shape {wanted}, not {shape}")
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array

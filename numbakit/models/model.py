@@ -1,12 +1,14 @@
 """A whole model, as users call it."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from numbakit.models.arguments import as_input, check_shape, in_order
-from numbakit.models.plans import Plan
+from numbakit.compiler.jit import collector_paused
+from numbakit.models.arguments import checked, in_order
+from numbakit.models.plans import Call, Plan
 from numbakit.models.source import Arrays, Source, Tensor
 from numbakit.models.stepping import layer_of
 from numbakit.models.tracing import traced
@@ -21,7 +23,8 @@ class Model:
     __module__ = "numbakit.models"
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source, self._names = source, tuple(source.inputs)
+        self._idle: deque[Any] = deque(maxlen=1)  # the last `Call`, unless a thread has it
         self._known = frozenset[int]()  # the inputs whose values decide a shape or a branch
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -48,41 +51,36 @@ class Model:
         ndarray or tuple of ndarray
             In the file's order, with its shapes and dtypes.
         """
-        wanted, first, key = self._source.inputs, self._source.is_batched, []
-        arrays = in_order(wanted, inputs, named)
-        for n, (name, (_, dtype)) in enumerate(wanted.items()):
-            array = arrays[n]
-            if (
-                type(array) is not np.ndarray
-                or array.dtype != dtype
-                or not array.flags.c_contiguous
-            ):
-                array = arrays[n] = as_input(array, name, dtype)
-            key.append((array.shape, array.tobytes()) if n in self._known else array.shape[first:])
-        plan = self._plans.get(tuple(key))
-        if not plan or (
-            first and any(a.shape[:1] != arrays[0].shape[:1] or not a.ndim for a in arrays)
-        ):
-            plan = self._new_plan(arrays)
-        results = plan(arrays)
+        if named or len(inputs) != len(self._names):
+            inputs = in_order(self._names, inputs, named)
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            call = None
+        if not (results := call and call.repeated(inputs)):
+            arrays = checked(self._source, inputs)
+            call = Call(self._plan_for(arrays), inputs, arrays)
+            results = call.results(arrays)
+        self._idle.append(call)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _new_plan(self, arrays: Arrays) -> Plan:
-        source, first = self._source, self._source.is_batched
-        for (name, (shape, _)), array in zip(source.inputs.items(), arrays, strict=True):
-            if first and shape:
-                shape = *(arrays[0].shape[:1] or [None]), *shape[1:]
-            check_shape(name, array.shape, shape)
-        if first:
-            arrays = [np.zeros((1, *each.shape[1:]), each.dtype) for each in arrays]
-        found = traced(source, arrays, self._known)
-        plan, known = Plan(source, found, self._plans.values()), found.known
-        key = [
-            (a.shape, a.tobytes()) if n in known else a.shape[first:] for n, a in enumerate(arrays)
+    def _plan_for(self, arrays: Arrays) -> Plan:
+        source = self._source
+        if source.is_batched:
+            arrays = [np.broadcast_to(a.dtype.type(), (1, *a.shape[1:])) for a in arrays]
+        arrays = [
+            np.asarray(a, t.dtype) for a, t in zip(arrays, source.inputs.values(), strict=True)
         ]
-        # Replaced and never changed, so that other threads need no lock.
-        recent = dict(list(self._plans.items())[1 - MOST_PLANS :])
-        self._plans, self._known = recent | {tuple(key): plan}, known
+
+        def key(known: frozenset[int]) -> tuple[Any, ...]:
+            return tuple((a.shape, n in known and a.tobytes()) for n, a in enumerate(arrays))
+
+        if not (plan := self._plans.get(key(self._known))):
+            with collector_paused():
+                plan = Plan(source, traced(source, arrays, self._known), self._plans.values())
+            # Replaced and never changed, so that other threads need no lock.
+            recent = dict(list(self._plans.items())[1 - MOST_PLANS :])
+            self._plans, self._known = recent | {key(plan.known): plan}, plan.known
         return plan
 
     def recurrent(

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbakit.cells.standins import Trace, Value
 from numbakit.models import onnx_arithmetic, onnx_control, onnx_layers, onnx_moves  # noqa: F401
-from numbakit.models.arguments import as_input, check_shape
+from numbakit.models.arguments import as_input
 from numbakit.models.onnx_running import Graph, Runner
 from numbakit.models.source import Arrays, Stepping, Tensor, Weights
 from numbakit.models.tracing import traced
@@ -84,8 +84,7 @@ def _check_names(argument: str, value: Any, names: list[str]) -> None:
 def _example(wanted: tuple[str, Tensor], like: Mapping[str, Any]) -> np.ndarray:
     name, (shape, dtype) = wanted
     if name in like:
-        check_shape(name, (array := as_input(like[name], name, dtype)).shape, shape)
-        return array
+        return as_input(like[name], name, shape, dtype).astype(dtype)
     if shape is None or None in shape:
         raise ValueError(f"{name} has the open shape {shape}, so `like` must give an example of it")
     return np.broadcast_to(np.zeros((), dtype), shape)  # type: ignore[arg-type]

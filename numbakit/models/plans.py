@@ -1,7 +1,8 @@
 """A model that is compiled for inputs of some shapes."""
 
-from collections import ChainMap, deque
-from collections.abc import Iterable
+import operator
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from numbakit.backends import cpu
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.rnn.matrices import packed_form
 from numbakit.backends.cpu.rnn.packed import Bound
-from numbakit.backends.cpu.rnn.planning import planners_of
+from numbakit.backends.cpu.rnn.planning import Planner, form_for
 from numbakit.backends.engine import Run
+from numbakit.cells.compiling import program_of
 from numbakit.cells.passes import inference_of
 from numbakit.cells.standins import Value
 from numbakit.compiler.unboxing import kept
@@ -19,75 +21,101 @@ from numbakit.models.source import Arrays, Source
 from numbakit.models.tracing import Traced
 from numbakit.rnn.derived import Derived
 
+_LAYOUT = operator.attrgetter("shape", "dtype")
+_PLAIN = {np.ndarray, int, float, bool, np.int32, np.int64}  # of which no value needs a check
+
 
 class Plan:
-    """A model's plans share their packed weights, and the working memory of the last call."""
+    """A model's plans share their packed weights."""
 
     def __init__(self, source: Source, traced: Traced, others: Iterable["Plan"]) -> None:
-        step, _, self._fed, outputs = traced
-        self._dtype, self._is_batched = source.dtype, source.is_batched
-        self._faults, self._state_width = step.faults, step.state_width
-        self._fault_columns = [node.settings[1] for node in step.fault_state]
+        self.step, self.known, self.fed, outputs = traced
+        self.dtype, self.is_batched = dtype, _ = source.dtype, source.is_batched
+        self.shapes = [y.shape[source.is_batched :] for y in outputs if isinstance(y, Value)]
         self._dtypes = [each.dtype for each in source.outputs.values()]
-        self._known = {n: y for n, y in enumerate(outputs) if not isinstance(y, Value)}
-        self._shapes = [y.shape[source.is_batched :] for y in outputs if isinstance(y, Value)]
-        self._are_floats = not self._known and set(self._dtypes) == {source.dtype}
-        (planner,) = planners_of(inference_of(step), source.dtype, source.dtype.itemsize, True)
-        program, others = planner.program, list(others)
-        known = dict(zip(step.weights, source.weights.values(), strict=True))
-        weights, lent = Derived(cpu, source.dtype, known), ChainMap(*(n._forms for n in others))
+        self._constants = {n: y for n, y in enumerate(outputs) if not isinstance(y, Value)}
+        self.are_floats = not self._constants and set(self._dtypes) == {dtype}
+        program = program_of(
+            inference_of(self.step), form_for(dtype, True)._replace(is_rushed=True)
+        )
+        weights = Derived(
+            cpu, dtype, dict(zip(self.step.weights, source.weights.values(), strict=True))
+        )
+        lent: Any = ChainMap(*(each._forms for each in others))
         self._forms: dict[Any, Any] = {
             each: lent.get(each) or packed_form(weights, each) for each in program.matrices
         }
         vectors = lent[program.vectors] if program.vectors in lent else weights.vectors_of(program)
-        self._bound = Bound(planner, kept((vectors, *self._forms.values())))
+        planner = Planner(program, dtype, dtype.itemsize)
+        self.bound = Bound(planner, kept((vectors, *self._forms.values())))
         self._forms[program.vectors] = vectors
-        self._spare: deque[Any] = others[0]._spare if others else deque(maxlen=1)
 
-    def __call__(self, arrays: Arrays) -> Arrays:
-        """On contiguous inputs."""
-        dtype, rows = self._dtype, (len(arrays[0]),) if self._is_batched else ()
-        xs = [np.asarray(arrays[n], dtype) for n in self._fed] or [np.zeros(1, dtype)]
-        ys = [np.empty(rows + shape, dtype) for shape in self._shapes]
-        try:
-            bound, own_rows, frame, state = spare = self._spare.pop()
-        except IndexError:
-            bound = None
-        if bound is self._bound and own_rows == rows:
-            frame[1::2] = xs + ys
-            bound.planner.run_alone(tuple(frame))
-            frame[1::2] = frame[2::2]  # so that it keeps no array alive
-            if self._faults:
-                self._raise_any_fault(state)
-            self._spare.append(spare)
-        elif rows != (0,):
-            self._run(xs + ys, rows)
-        if self._are_floats:
-            return ys
-        for n, y in self._known.items():
-            ys.insert(n, np.repeat(y, rows[0], 0) if rows else y.copy())
+    def finished(self, ys: Arrays, rows: int) -> Arrays:
+        """The model's outputs, from the step's."""
+        for n, y in self._constants.items():
+            ys.insert(n, np.repeat(y, rows, 0) if self.is_batched else y.copy())
         with np.errstate(over="ignore"):
             return [y.astype(own, copy=False) for y, own in zip(ys, self._dtypes, strict=True)]
 
-    def _run(self, arrays: Arrays, rows: tuple[int, ...]) -> None:
-        """In pieces, between which Ctrl-C is heeded. A small call leaves its frame for the next."""
-        bound, (count,) = self._bound, rows or (1,)
-        state = np.zeros((count, self._state_width), self._dtype)
-        run = Run([each.reshape(1, count, -1) for each in arrays], state, 1)
-        planned = bound.plan(run, threads.MOST)
-        most = planned.piece_rows * threads.allowed() or count
-        for part in (slice(first, first + most) for first in range(0, count, most)):
-            piece = Run([each[:, part] for each in run.sequences], state[part], 1)
-            bound.launch(piece, bound.plan(piece, threads.MOST))
-        if self._faults:
-            self._raise_any_fault(state)
-        if planned.teams.workers == 1 and most >= count:
-            job, *sequences = bound.job(planned, run)
-            frame = [job, *(word for _, *rest in sequences for word in (None, tuple(rest)))]
-            self._spare.append((bound, rows, frame, state))
 
-    def _raise_any_fault(self, state: np.ndarray) -> None:
-        if np.count_nonzero(state):
-            number, value = state[state.any(axis=1)][0, self._fault_columns]
-            error, message = self._faults[int(number) - 1]
-            raise error(message.format(f"{value:.15g}").replace("the step", "the model"))
+class Call:
+    """A plan with its working memory, for inputs just like these, and one thread at a time.
+
+    Weights push Python's own data out of the caches, so each of its steps here costs much.
+    """
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any], arrays: Arrays) -> None:
+        self._plan, self._rows = plan, len(arrays[0]) if plan.is_batched else 1
+        self._types = [type(each) in _PLAIN and type(each) for each in inputs]
+        self._layouts = [*map(_LAYOUT, arrays)]
+        self._known = [(n, arrays[n].tobytes()) for n in plan.known]
+        self._shapes = [(self._rows,) * plan.is_batched + shape for shape in plan.shapes]
+        self._dtypes = [plan.dtype] * len(plan.shapes)
+        self._state = np.zeros((self._rows, plan.step.state_width), plan.dtype)
+        self._frame: list[Any] = []
+
+    def repeated(self, inputs: Sequence[Any]) -> Arrays | None:
+        """None unless they are like the first, which have been checked."""
+        if [*map(type, inputs)] != self._types:
+            return None
+        if [*map(_LAYOUT, arrays := [*map(np.asarray, inputs)])] != self._layouts:
+            return None
+        for n, value in self._known:
+            if arrays[n].tobytes() != value:
+                return None
+        return self.results(arrays)
+
+    def results(self, arrays: Arrays) -> Arrays:
+        plan, sequences = self._plan, []
+        for n in plan.fed:
+            sequences.append(np.asarray(arrays[n], plan.dtype, "C"))
+        ys = [*map(np.empty, self._shapes, self._dtypes)]
+        if self._frame:
+            frame = self._frame.copy()
+            frame[1::2] = sequences + ys
+            self._run_alone(tuple(frame))
+        elif self._rows:
+            self._launch((sequences or [np.zeros(1, plan.dtype)]) + ys)
+        if plan.step.faults and np.count_nonzero(self._state):
+            self._raise_fault()
+        return ys if plan.are_floats else plan.finished(ys, self._rows)
+
+    def _launch(self, sequences: Arrays) -> None:
+        """In pieces, between which Ctrl-C is heeded. A small call makes a frame for the next."""
+        bound, rows = self._plan.bound, self._rows
+        run = Run([each.reshape(1, rows, -1) for each in sequences], self._state, 1)
+        planned = bound.plan(run, threads.MOST)
+        most = planned.piece_rows * threads.allowed() or rows
+        for part in (slice(first, first + most) for first in range(0, rows, most)):
+            piece = Run([each[:, part] for each in run.sequences], self._state[part], 1)
+            bound.launch(piece, bound.plan(piece, threads.MOST))
+        if planned.teams.workers == 1 and most >= rows and self._plan.fed:
+            job, *described = bound.job(planned, run)
+            self._frame = [job, *(each for _, *rest in described for each in (None, tuple(rest)))]
+            self._run_alone = bound.planner.run_alone
+
+    def _raise_fault(self) -> None:
+        step, row = self._plan.step, self._state[self._state.any(axis=1)][0]
+        number, value = (row[node.settings[1]] for node in step.fault_state)
+        error, message = step.faults[int(number) - 1]
+        raise error(message.format(f"{value:.15g}").replace("the step", "the model"))

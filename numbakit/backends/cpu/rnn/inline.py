@@ -6,11 +6,10 @@ Its sizes are constants, and it reads its operand by any strides, so a convoluti
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from numbakit.backends.cpu.rnn.nests import Number, in_pairs
+from numbakit.backends.cpu.rnn.nests import Number, Row, in_pairs
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.cells.maps import whole
 from numbakit.cells.program import Product
-from numbakit.compiler.emitting import Function, loop
 from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.target import lanes, vector_unit
 from numbakit.indexmath import ceil_div
@@ -22,15 +21,10 @@ _MOST_LINES = 12  # in a tile
 class InlineProduct:
     """A *tile* keeps the sums of some lines and some columns in registers."""
 
-    def __init__(
-        self, function: Function, product: Product, operand: Word, matrix: Word, result: Word
-    ) -> None:
-        self._function, self._product, self._addresses = (
-            function,
-            product,
-            (operand, matrix, result),
-        )
-        dtype = function.dtype
+    def __init__(self, row: Row, product: Product, *addresses: Word) -> None:
+        """The addresses are those of the operand, the matrix and the result."""
+        self._function, self._loop, dtype = row.function, row.loop, row.function.dtype
+        self._product, self._addresses = product, addresses
         self._lanes, self._panel, self._size = lanes(dtype), panel_width(dtype), dtype.itemsize
         self._lines, self._depth = (
             each if each.shape else whole((1,)) for each in product.operand.at.cut(product.depth)
@@ -48,7 +42,7 @@ class InlineProduct:
             self._columns(groups * at_once, rest)
 
     def _range(self, count: int, carried: Any = ()) -> Any:
-        return loop(0, self._function.word(count), 1, carried) if count > 1 else range(count)
+        return self._loop(0, self._function.word(count), 1, carried) if count > 1 else range(count)
 
     def _runs(self, axes: Sequence[Any], carried: Any = ()) -> Iterator[tuple[Number, Number]]:
         """Loops over these axes. Gives each point's number and its offset."""

@@ -89,5 +89,5 @@ def _write_part(function: Function, kernel: Kernel, work: Sequence[Work], librar
     writer = {Across.ROWS: AcrossRows, Across.STEPS: AcrossSteps}.get(kernel.lanes, KernelWriter)
     if kernel.in_registers and work is kernel.work:
         writer = InRegisters
-    writer(function, work, kernel.by_units, library).write()
+    writer(function, work, kernel, library).write()
     function.finish()

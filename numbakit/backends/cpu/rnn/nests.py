@@ -9,7 +9,7 @@ from numbakit.backends.cpu.rnn import elementary
 from numbakit.cells.graph import PRIMITIVES, Node, ordered
 from numbakit.cells.primitives import FUNCTION_COST
 from numbakit.cells.program import Access, Nest
-from numbakit.compiler.emitting import Function, loop
+from numbakit.compiler.emitting import Function
 from numbakit.compiler.operands import Lanes, Word
 from numbakit.compiler.target import lanes
 from numbakit.indexmath import ceil_div
@@ -28,6 +28,8 @@ class Row(Protocol):
     shares: tuple[Word, Word] | None  # if the kernel goes by units: which share, of how many
     step: Word
     turn: Number  # of a loop inside the step
+
+    def loop(self, *bounds: Any) -> Iterator[Word]: ...
 
     def address(self, place: int) -> Word: ...
 
@@ -95,7 +97,7 @@ class NestWriter:
     def _range(self, start: int, stop: int, step: int, carried: Any = ()) -> Any:
         if stop - start <= step:
             return range(start, stop, step)
-        return loop(start, self._function.word(stop), step, carried)
+        return self._row.loop(start, self._function.word(stop), step, carried)
 
     def _widths(self, count: int) -> list[int]:
         """Those of the vectors for `count` items."""
@@ -109,7 +111,7 @@ class NestWriter:
         size, panel, shares = self._nest.shape[axis], self._panel, self._row.shares
         looped = size // panel * panel if shares or size > 2 * panel else 0
         start, stop = self._share_of(size, looped, *shares) if shares else (0, looped)
-        run: Any = loop if shares else self._range
+        run: Any = self._row.loop if shares else self._range
         if looped > panel and self._has_long_chains():
             middle = start + (stop - start) // (2 * panel) * (2 * panel)
             for unit in run(start, middle, 2 * panel):

@@ -189,12 +189,16 @@ class Planner:
         return Planned(kept(plan), teams, teams.teams * plan.team_room + CACHE_LINE, piece_rows)
 
 
+def form_for(dtype: np.dtype, is_one_step: bool) -> Form:
+    return Form(is_one_step, True, _INLINE_BYTES // dtype.itemsize, is_packed=True)
+
+
 @kept_on_first
 def planners_of(
     recurrence: Recurrence, dtype: np.dtype, stored_bytes: int, is_one_step: bool
 ) -> list[Planner]:
     """A narrow step has two: for few rows and for many. No batch size then compiles anew."""
-    form = Form(is_one_step, True, _INLINE_BYTES // dtype.itemsize, is_packed=True)
+    form = form_for(dtype, is_one_step)
     programs = []
     if not is_one_step and is_narrow(write.node for write in recurrence.writes):
         few, many = (

@@ -1,7 +1,7 @@
 """A kernel's loops over steps and rows, and the products inside it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numbakit.backends.cpu.rnn.inline import InlineProduct
@@ -9,7 +9,7 @@ from numbakit.backends.cpu.rnn.matrices import Packed
 from numbakit.backends.cpu.rnn.nests import NestWriter, Number
 from numbakit.backends.cpu.rnn.product import Task
 from numbakit.backends.cpu.rnn.tiles import panel_width
-from numbakit.cells.program import Access, Loop, Nest, Product, Work, unlooped
+from numbakit.cells.program import Access, Kernel, Loop, Nest, Product, Work, unlooped
 from numbakit.cells.recurrence import LINE, NEXT_STATE, SEQUENCES, STATE
 from numbakit.compiler.emitting import Function, loop
 from numbakit.compiler.operands import Word
@@ -50,11 +50,12 @@ class KernelWriter:
     turn: Number = 0
 
     def __init__(
-        self, function: Function, work: Sequence[Work], by_units: bool, library: Any
+        self, function: Function, work: Sequence[Work], kernel: Kernel, library: Any
     ) -> None:
         self.function, self.library, self.work = function, library, work
         self.block = block = Block(*function.arguments)
-        self.shares = (block.share, block.shares) if by_units else None
+        self.shares = (block.share, block.shares) if kernel.by_units else None
+        self._is_rushed = kernel.is_rushed
         dtype = function.dtype
         self.lanes, self._panel, self.size = lanes(dtype), panel_width(dtype), dtype.itemsize
         self.extents: dict[int, int] = {}  # of the places' rows
@@ -91,7 +92,7 @@ class KernelWriter:
         elif work.is_inline:
             operand, result = (self._first_of(n, self.rows[n.home]) for n in work.accesses())
             matrix = self.block.matrices[work.matrix][0]
-            InlineProduct(self.function, work, operand, matrix, result).write()
+            InlineProduct(self, work, operand, matrix, result).write()
         else:
             self._packed(work)
 
@@ -107,6 +108,10 @@ class KernelWriter:
             listed = place.starts.select(place.starts + offset, self.block.places)[0]
             offset = place.starts.select(listed, offset)
         return place.address + step * place.step + offset
+
+    def loop(self, *bounds: Any) -> Iterator[Word]:
+        """LLVM spends most of its time on addresses that follow an index, unless that is hidden."""
+        return map(Word.hidden, loop(*bounds)) if self._is_rushed else loop(*bounds)
 
     def address(self, place: int) -> Word:
         return self.rows[place]
