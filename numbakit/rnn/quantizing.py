@@ -5,7 +5,8 @@ rounded again, so a change here must leave what earlier releases rounded as it i
 """
 
 import contextlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from numbakit.rnn.derived import Derived
 BYTE, HALF, SINGLE = map(np.dtype, (np.int8, np.float16, np.float32))
 
 _SCALE_BITS = np.uint32(0xFFFFFF00)  # so few that a byte's product with a scale is exact
+_LEAST_KERNEL = 1 << 13  # items that repay the trials; a model has many smaller ones
 
 
 class Rounded(NamedTuple):
@@ -33,8 +35,13 @@ class Rounded(NamedTuple):
 class Use(NamedTuple):
     """How products take a matrix."""
 
-    axis: int  # of its inputs
+    axes: tuple[int, ...]  # of its inputs: several in a convolution's kernel
     takes_x: bool  # or what is made of x alone, whose size nothing in the layer bounds
+
+    def as_matrix(self, weight: np.ndarray) -> np.ndarray:
+        """With a row for each input."""
+        moved = np.moveaxis(weight, self.axes, range(count := len(self.axes)))
+        return moved.reshape(math.prod(moved.shape[:count]), math.prod(moved.shape[count:]))
 
 
 def as_weight_dtype(value: Any) -> np.dtype:
@@ -63,13 +70,35 @@ def uses_of(step: Step) -> list[Use | None]:
     return [Use(axes[node], node in of_x) if node in axes else None for node in step.weights]
 
 
-def _input_axes(products: list[Node]) -> dict[Node, int]:
+def _input_axes(products: list[Node]) -> dict[Node, tuple[int, ...]]:
     axes = {node.args[1]: 0 for node in products}
     for node in reversed(ordered(axes, lambda node: _axis_order(node) is None)):
         if order := _axis_order(node):
             for arg in node.args:
                 axes.setdefault(arg, order[axes[node]])
-    return axes
+    found = dict(pair for node in products for pair in _kernel_axes(node.args[1]))
+    return found | {node: (axis,) for node, axis in axes.items()}
+
+
+def _leaves(matrix: Node) -> list[Node]:
+    """Those that it only rearranges."""
+    moves = "view", "concatenate"
+    return [n for n in ordered([matrix], lambda node: node.op not in moves) if n.op not in moves]
+
+
+def _kernel_axes(matrix: Node) -> Iterator[tuple[Node, tuple[int, ...]]]:
+    """If it is made of one weight with over two axes: those along which a column runs."""
+    weight, *others = _leaves(matrix)
+    if (
+        weight.op == "weight"
+        and len(weight.shape) > 2
+        and matrix.size >= _LEAST_KERNEL
+        and not others
+    ):
+        numbers = {weight: np.arange(weight.size).reshape(weight.shape)}
+        column = Derived(cpu, np.dtype(np.intp), numbers).value_of(matrix)[:, 0]
+        coordinates = np.unravel_index(column, weight.shape)
+        yield weight, tuple(axis for axis, each in enumerate(coordinates) if np.ptp(each))
 
 
 def _axis_order(node: Node) -> tuple[int, int] | None:
@@ -95,8 +124,8 @@ def _to_halves(array: np.ndarray, key: str) -> np.ndarray:
     return halves
 
 
-def _to_bytes(array: np.ndarray, axis: int) -> Rounded:
-    largest = np.abs(array).max(axis, keepdims=True, initial=0)
+def _to_bytes(array: np.ndarray, axes: tuple[int, ...]) -> Rounded:
+    largest = np.abs(array).max(axes, keepdims=True, initial=0)
     scales = np.maximum(largest / SINGLE.type(127), np.finfo(np.float32).tiny)
     scales = (scales.view(np.uint32) & _SCALE_BITS).view(SINGLE)
     return Rounded(np.rint(array / scales).astype(BYTE), scales)
@@ -110,7 +139,7 @@ def rounded_matrices(
         if not np.isfinite(array).all():
             raise ValueError(f"{key} holds {array[~np.isfinite(array)][0]}, so cannot be quantised")
     return {
-        key: _to_halves(weights[key], key) if dtype == HALF else _to_bytes(weights[key], use.axis)
+        key: _to_halves(weights[key], key) if dtype == HALF else _to_bytes(weights[key], use.axes)
         for key, use in uses.items()
     }
 
@@ -134,7 +163,7 @@ class SmallWeights:
         return self._derived([node for _, node in program.vectors]).vectors_of(program)
 
     def scales_of(self, node: Node) -> np.ndarray | None:
-        leaves = [each for each in ordered([node]) if not _axis_order(each)]
+        leaves = _leaves(node)
         if not all(type(self._known.get(each)) is Rounded for each in leaves):
             return None
         spread = {each: np.broadcast_to(self._known[each].scales, each.shape) for each in leaves}

@@ -59,7 +59,7 @@ def _biases(options: Options, weights: Weights) -> dict[str, list[np.ndarray]]:
 
 def _loss(weight: np.ndarray, small: Any, use: Use, biases: list[np.ndarray]) -> float:
     """The error of a matrix's product alone, which no probe may reach with fitting operands."""
-    matrix, rounded = (np.moveaxis(each, use.axis, 0) for each in (weight, widened(small)))
+    matrix, rounded = map(use.as_matrix, (weight, widened(small)))
     spread, mean, _ = features_of(matrix, biases if use.takes_x else ())
     gain = correlation_gain(matrix * spread[:, None]) if use.takes_x else 1
     lost = np.square(matrix - rounded, dtype=np.float64).mean(axis=1)
@@ -73,7 +73,7 @@ def _expected_of_x(options: Options, weights: Weights, uses: Mapping[str, Use]) 
     first_layer = list(options.shapes.items())[: options.directions]
     for key in (name + end for end, names in first_layer for name in names):
         if key in uses and uses[key].takes_x and weights[key].size:
-            matrix = np.moveaxis(weights[key], uses[key].axis, 0)
+            matrix = uses[key].as_matrix(weights[key])
             # A longer one takes x and something else, side by side.
             parts = [matrix] if len(matrix) == width else [matrix[:width], matrix[-width:]]
             expected += [features_of(part, biases[key]) for part in parts if len(part) == width]

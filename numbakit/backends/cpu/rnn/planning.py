@@ -12,6 +12,7 @@ from numbakit.backends.cpu.rnn.kernels import code_of
 from numbakit.backends.cpu.rnn.narrow import turned_items
 from numbakit.backends.cpu.rnn.nests import cost_of, lane_axis
 from numbakit.backends.cpu.rnn.product import product_work
+from numbakit.backends.cpu.rnn.rows import takes_all_rows
 from numbakit.backends.cpu.rnn.teams import MOST_ROWS, Teams, form_teams
 from numbakit.backends.cpu.rnn.tiles import panel_width
 from numbakit.backends.pieces import PIECE_NS
@@ -42,6 +43,7 @@ _CHUNK_BYTES = 64 << 10  # narrow rows make longer chunks
 _ADDITION_NS, _STEP_NS = 0.25, 50  # of a vector; and the least that a step takes
 _NEST_COST, _TURNING_COST = 2, 4  # in additions: beside those of its loop, and for each item
 _GROUP_BYTES, _MOST_NARROW_ITEMS = 24 << 10, 1 << 16
+_CACHED_BYTES, _LOOPED_BYTES = 512 << 10, 32 << 20  # of a group's working memory
 _MOST_PLANS = 64
 
 
@@ -136,6 +138,15 @@ class Planner:
         work += product_work(rows, _terms(self._products[START]), dtype, self._stored_bytes) / steps
         return work + self.nest_work(steps, rows)
 
+    def _most_rows(self) -> int:
+        """In a group. Long rows stay in the cache, unless that would read more of the weights."""
+        program = self.program
+        weights = sum(each.size for each in program.matrices if not each.is_inline)
+        room = max(_CACHED_BYTES // self._dtype.itemsize, 4 * weights)
+        if any(takes_all_rows(each) for kernel in program.kernels for each in kernel.work):
+            room = _LOOPED_BYTES // self._dtype.itemsize  # a turn touches little of a row
+        return max(room // (program.widths[STEP] or 1), 1)
+
     def _teams(self, steps: int, batch: int, rows: int, work: float, allowed: int) -> Teams:
         chunks = ceil_div(steps * min(rows, MOST_ROWS), MOST_ROWS)
         meetings = sum(p.stage_count * (steps if p.is_stepwise else chunks) for p in self._phases)
@@ -150,6 +161,9 @@ class Planner:
             own, most = ceil_div(blocks, teams.teams), max(_GROUP_BYTES // block_bytes, 2)
             group_rows = ceil_div(own, ceil_div(own, most)) * self._lanes
             teams = teams._replace(group_rows=group_rows, granule=self._lanes)
+        if teams.group_rows > (most := self._most_rows()) and self._lanes == 1:
+            own = ceil_div(batch, teams.teams)
+            teams = teams._replace(group_rows=ceil_div(own, ceil_div(own, most)))
         if self._stored_bytes == 1:  # each share rounds the operand anew
             teams = teams._replace(shares_each=min(teams.shares_each, 2))
         return teams._replace(spread=teams.teams if rows < batch else 1)

@@ -118,7 +118,7 @@ class KernelWriter:
 
     def fetch_ahead(self, place: int, addresses: Sequence[Word]) -> None:
         """A wide sequence outgrows the caches, so its next step is asked for now."""
-        if place >= SEQUENCES and self.extents[place] > self._narrow:
+        if place >= SEQUENCES and self.extents[place] > self._narrow and not self._is_rushed:
             for address in addresses[:: CACHE_LINE // (self.lanes * self.size)]:
                 (address + self.places[place].step).prefetch()
 
