@@ -182,6 +182,9 @@ def test_a_streams_call_leaves_its_line_where_it_is(rng):
     stream._states.items[...] = np.nan
     assert np.isfinite([*stream(x), stream.step(x[0])]).all()
     assert np.isnan(stream._states.items[..., :300]).all()
+    stream.reset([3])
+    assert np.isnan(stream._states.items[:, 4:, :300]).all()
+    assert stream.state[0].any(axis=1).tolist() == [row != 3 for row in range(19)]
 
 
 def attending(x, state, w):

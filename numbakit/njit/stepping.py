@@ -47,9 +47,8 @@ def type_of(stream: Stream) -> StreamType:
             f"{len(inputs)} and {len(outputs)}: join them with np.stack or np.concatenate"
         )
     ranks = [1 + bool(options.state_names) + len(shape) for shape in options.state.shapes]
-    return StreamType(
-        options.dtype, ranks, not options.state.is_one, len(outputs[0]) - len(inputs[0])
-    )
+    more_axes = len(outputs[0]) - len(inputs[0])
+    return StreamType(options.dtype, ranks, not options.state.is_one, more_axes)
 
 
 _step, _reset, _call = Stream.step, Stream.reset, Stream.__call__
@@ -111,12 +110,13 @@ def _reals(stream: Value, value: Value) -> Value:
     return as_cast(array, stream.kind.element)
 
 
+def _outputs(run: Any, stream: Value, x: Value, out: Value, *more: Value) -> Value:
+    args, kind = (_program_of(stream), view(x), *more), stream.kind
+    return result_of(run, args, out, kind.element, rank_of(x) + kind.more_axes)
+
+
 def step(stream: Value, x_t: Value, out: Value) -> Value:
-    x = _reals(stream, x_t)
-    args = _program_of(stream), view(x)
-    return result_of(
-        streaming.step, args, out, stream.kind.element, rank_of(x) + stream.kind.more_axes
-    )
+    return _outputs(streaming.step, stream, _reals(stream, x_t), out)
 
 
 def __call__(stream: Value, x: Value, lengths: Value, out: Value) -> Value:
@@ -125,10 +125,7 @@ def __call__(stream: Value, x: Value, lengths: Value, out: Value) -> Value:
         if (dtype := dtype_of(as_array(lengths))).kind not in "iu":
             raise TypeError(f"lengths must be integers, not {dtype}")
         lengths = view(as_cast(lengths, types.int64))
-    args = _program_of(stream), view(x), lengths
-    return result_of(
-        streaming.advance, args, out, stream.kind.element, rank_of(x) + stream.kind.more_axes
-    )
+    return _outputs(streaming.advance, stream, x, out, lengths)
 
 
 def _get_state(stream: Value) -> Value:
@@ -157,7 +154,7 @@ def _parts(stream: Value, state: Value) -> Value | None:
 def _set_state(stream: Value, state: Value) -> Value:
     if parts := _parts(stream, state):
         return values.call(streaming.set_state, _program_of(stream), parts)
-    return values.call(streaming.reset_all, _program_of(stream))
+    return reset(stream, constant(None), state)
 
 
 def _rows(program: Value, rows: Value) -> Value:
@@ -177,6 +174,4 @@ def reset(stream: Value, rows: Value, state: Value) -> Value:
     program = _program_of(stream)
     if parts := _parts(stream, state):
         return values.call(streaming.set_rows, program, _rows(program, rows), parts)
-    if is_given(rows):
-        return values.call(streaming.reset_rows, program, _rows(program, rows))
-    return values.call(streaming.reset_all, program)
+    return values.call(streaming.reset_rows, program, _rows(program, rows))

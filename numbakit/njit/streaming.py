@@ -354,10 +354,6 @@ def reset_rows(program: Program, rows: list[int]) -> None:
             zero_bytes(at, program.state_row)
 
 
-def reset_all(program: Program) -> None:
-    reset_rows(program, all_rows(program))
-
-
 def all_rows(program: Program) -> list[int]:
     return [row for row in range(program.batch)]  # noqa: C416
 

@@ -131,11 +131,9 @@ class Direction:
     def pull_back(self, run: Pass, tape: Tape, allocate: Allocate, gives_dx: bool) -> Arrays:
         """From dy to dx, taking the state's gradient back to the start. Returns the weights'."""
         training = training_of(self.step)
-        terms = (
-            self._packed(run, training.terms_width, allocate, True)
-            if training.totals
-            else tape.rows
-        )
+        terms = tape.rows  # which stands in, if there are none
+        if training.totals:
+            terms = self._packed(run, training.terms_width, allocate, True)
         backward = training.backward if gives_dx else training.backward_without_dx
         if training.sums or training.held:
             sums = self._run_with_sums(backward, run, tape, terms, allocate)
@@ -173,7 +171,5 @@ class Direction:
         if not training.sums:
             return {}
         (totals,) = self.engine.sums(state[:, width:last], [], allocate)
-        parts = {
-            node: totals[at.start - width : at.stop - width] for node, at in training.sums.items()
-        }
-        return {node: part.reshape(node.shape).copy() for node, part in parts.items()}
+        sums = training.sums.items()
+        return {n: totals[at.start - width :][: n.size].reshape(n.shape).copy() for n, at in sums}

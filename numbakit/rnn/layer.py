@@ -302,11 +302,8 @@ class Layer:
                 d_states = States(backend, options, dstate, rows, "dstate")
                 dxs, grads = recording.backward(dys, d_states, _gives_dx)
                 grads = {key: backend.result(grad) for key, grad in grads.items()}
-                return (
-                    for_user(backend, options.inputs, dxs),
-                    d_states.for_user(backend, rows),
-                    grads,
-                )
+                dx = for_user(backend, options.inputs, dxs)
+                return dx, d_states.for_user(backend, rows), grads
 
         return results, pullback
 

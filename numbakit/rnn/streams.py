@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,9 +153,8 @@ class Stream:
     def _batch_of(self, state: UserState) -> tuple[int, ...] | None:
         """What lies between a state's axis for layers and those of a row."""
         options = self._stack.options
-        for part, row in zip(
-            options.state.parts(state, "state", True), options.state.shapes, strict=True
-        ):
+        parts = options.state.parts(state, "state", True)
+        for part, row in zip(parts, options.state.shapes, strict=True):
             if part is not None:
                 shape = as_reals(self._backend, part, "state").shape
                 return shape[bool(options.state_names) : max(len(shape) - len(row), 0)]
@@ -208,8 +208,9 @@ class Stream:
             With one row for each of `rows`, in their order, or one for them all. By default, zeros.
         """
         if state is None:
-            chosen = slice(None) if rows is None else self._as_rows(rows)
-            self._whole_state().items[:, chosen] = 0
+            key = slice(None), slice(None) if rows is None else self._as_rows(rows)
+            arrays = [self._states.items, *(self._rings.arrays if self._rings else ())]
+            list(map(operator.setitem, arrays, repeat(key), repeat(0)))  # no interrupt divides it
         else:
             self._set_rows(self._as_rows(range(self.batch_size) if rows is None else rows), state)
 

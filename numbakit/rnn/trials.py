@@ -92,9 +92,8 @@ class _Trials:
         self._x, is_quiet = probes(_SHORT)
         self._exact = run(self._weights, self._x)
         if self._remembers():
-            widths = (
-                options.inputs.size + options.outputs.size // options.directions
-            )  # which bound the memory
+            # These bound the memory.
+            widths = options.inputs.size + options.outputs.size // options.directions
             cost = sum(each.size for each in weights.values()) + 1024 * widths
             self._x = probes(np.clip(_MULTIPLICATIONS // cost // self._x.shape[1], _SHORT, _LONG)).x
             self._exact = run(self._weights, self._x)

@@ -144,10 +144,8 @@ class AcrossSteps(AcrossRows):
         return self.places[number].step
 
     def _addresses(self, number: int, steps: Lanes) -> Lanes:
-        first, words = (
-            self.row_address(number, self.function.word(0), self._row),
-            self.function.words,
-        )
+        words = self.function.words
+        first = self.row_address(number, self.function.word(0), self._row)
         return steps * words(self._stride(number), self.lanes) + words(first, self.lanes)
 
     def _fetch_ahead(self, number: int, first: Word) -> None:
@@ -301,7 +299,6 @@ class _Unroller(NestWriter):
 
     def _store(self, access: Access, point: Point, value: Lanes) -> None:
         super()._store(access, point, value)
-        for items, own in zip(
-            self._vectors_of(access, point, value.widths), value.apart(), strict=False
-        ):
+        vectors = self._vectors_of(access, point, value.widths)
+        for items, own in zip(vectors, value.apart(), strict=False):
             self._row.stored |= {item: (own, lane) for lane, item in enumerate(items)}

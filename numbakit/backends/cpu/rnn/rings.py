@@ -20,7 +20,7 @@ from numbakit.compiler.pointer import Ints, Items, keep_rolled
 from numbakit.compiler.unboxing import kept
 from numbakit.indexmath import ALL_GOOD
 
-_ROWS_AT_ONCE = 8  # whose lines the first cache holds, even if they are a power of two apart
+_SLOTS_AT_ONCE = 32  # to move for each row in turn, while the first cache holds them
 
 
 class _Line(NamedTuple):
@@ -47,11 +47,13 @@ class Rings:
 
     def __init__(self, recurrence: Recurrence, lines: list[Line], state: np.ndarray) -> None:
         self._recurrence, self._sequences, own = recurrence, list[Ring](), []
+        self.arrays: list[np.ndarray] = []  # (slots, B, width)
         self.clock = np.zeros(2, np.int64)
         self.most_steps = 2 * min(line.slots for line in lines)  # more would repay the copies
         for line in lines:
             slot, period = line.slot_shape, line.slots + self.most_steps
             ring = aligned_empty((period, len(state), math.prod(slot)), state.dtype)
+            self.arrays.append(ring)
             self._sequences += [Ring(ring, self.clock, period - age) for age in line.ages]
             sizes = math.prod(slot[: line.axis]), line.slots, math.prod(slot[line.axis :])
             columns = state[:, columns_of(line.state)]
@@ -80,28 +82,32 @@ def line_mover(dtype: np.dtype) -> threads.KernelRoutine:
             return ALL_GOOD
         job.clock[1] = job.to_rings
         for n in range(job.line_count):
-            line = member_of(job.lines, n)
-            for first in range(0, job.batch, _ROWS_AT_ONCE):
-                for outer in range(line.outer):
-                    _move_rows(job, line, first, outer)
+            line, done = member_of(job.lines, n), 0
+            while done < line.slots:
+                slot = (job.clock[0] + line.period - line.slots + done) % line.period
+                count = min(_SLOTS_AT_ONCE, line.slots - done, line.period - slot)
+                for row in range(job.batch):
+                    for outer in range(line.outer):
+                        _move_slots(job, line, row, outer, done, slot, count)
+                done += count
         return ALL_GOOD
 
     return move
 
 
 @helper
-def _move_rows(job: _Move, line: _Line, first: int, outer: int) -> None:
-    inner, width = line.inner, line.outer * line.inner
-    rows = min(_ROWS_AT_ONCE, job.batch - first)
-    slot = (job.clock[0] + line.period - line.slots) % line.period  # the oldest
-    for n in range(line.slots):
-        at = outer * line.slots + (line.slots - 1 - n if line.is_newest_first else n)
-        source, source_row = line.state + (first * job.state_row + at * inner), job.state_row
-        target, target_row = line.ring + ((slot * job.batch + first) * width + outer * inner), width
-        if not job.to_rings:
-            source, source_row, target, target_row = target, target_row, source, source_row
-        for item in range(inner):
-            for row in range(rows):
-                keep_rolled()
-                target[row * target_row + item] = source[row * source_row + item]
-        slot = slot + 1 if slot + 1 < line.period else 0
+def _move_slots(
+    job: _Move, line: _Line, row: int, outer: int, done: int, slot: int, count: int
+) -> None:
+    """Those that follow the `done` oldest, which begin at `slot` in the ring."""
+    inner, direction = line.inner, -1 if line.is_newest_first else 1
+    at = outer * line.slots + (done if direction > 0 else line.slots - 1 - done)
+    source, source_step = line.state + (row * job.state_row + at * inner), direction * inner
+    target = line.ring + ((slot * job.batch + row) * line.outer + outer) * inner
+    target_step = job.batch * line.outer * inner
+    if not job.to_rings:
+        source, source_step, target, target_step = target, target_step, source, source_step
+    for item in range(inner):
+        for n in range(count):
+            keep_rolled()
+            target[n * target_step + item] = source[n * source_step + item]
