@@ -27,6 +27,7 @@ class File(NamedTuple):
     model: Place | None  # a file of weights alone has none
     release: tuple[int, ...]  # of the Keras that wrote it
     weights: Weights
+    backend: str = ""  # which only an .h5 file records
 
     @property
     def version(self) -> int:
@@ -74,7 +75,8 @@ def _file_of(h5py: Any, hdf5: Any, config: Any, version: str) -> File:
         release = tuple(map(int, re.findall(r"\d+", version)[:3]))
         root = hdf5.get("model_weights", hdf5)
         if any(name.startswith("layer_names") for name in root.attrs):
-            return File(model, release, keras_lists.weights_in(h5py, root, model))
+            backend = text_of(attribute(root, "backend", ""))
+            return File(model, release, keras_lists.weights_in(h5py, root, model), backend)
         weights = keras_paths.weights_in(h5py, hdf5)
         if model and major == "2":
             keras_paths.renumber_as_in_keras_2(model, weights)

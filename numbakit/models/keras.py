@@ -58,7 +58,7 @@ class KerasSource:
                 raise ValueError("it has layers that cannot run:\n  " + "\n  ".join(graph.refusals))
             self.inputs = {name: _as_input(name, config) for name, config in configs.items()}
             self._network = Network(file.release, graph.nodes, ends)
-        self.dtype = np.dtype(np.float64 if graph.is_float64 else np.float32)
+        self.dtype = np.dtype(np.float64 if "float64" in graph.dtypes.values() else np.float32)
         self.weights = {key: w.astype(self.dtype, copy=False) for key, w in graph.weights.items()}
         self._mixers: list[str] = []
         trials = self._trials(1)
@@ -68,9 +68,12 @@ class KerasSource:
         else:
             trials = self._trials(None)
         self.outputs = {}
-        for name, ys in zip(names, zip(*trials, strict=True), strict=True):
+        for name, end, *ys in zip(names, ends, *trials, strict=True):
             sizes = zip(*(y.shape for y in ys), strict=True)
-            y = Tensor(tuple(own[0] if len({*own}) == 1 else None for own in sizes), ys[0].dtype)
+            dtype = np.dtype(
+                graph.dtypes.get(end, self.dtype) if ys[0].dtype.kind == "f" else ys[0].dtype
+            )
+            y = Tensor(tuple(own[0] if len({*own}) == 1 else None for own in sizes), dtype)
             self.outputs[name] = _for_any_batch(y) if self.is_batched else y
 
     def __call__(self, inputs: Arrays, weights: Weights) -> Arrays:
@@ -78,7 +81,7 @@ class KerasSource:
             if node.options.get("stateful"):
                 raise ValueError(
                     f"layer {node.name!r} has stateful = True, but a call keeps no state for the "
-                    "next; use model.recurrent().stream()"
+                    "next; use model.recurrent().stream(), or save the model without it"
                 )
         run = Run(self._network.release)
         return [y.value for y in self._network.results(run, list(map(Masked, inputs)), weights)]
@@ -98,9 +101,12 @@ class KerasSource:
         """Where a model's constants have rows, its batch may fit only by broadcasting."""
         tried = [*zip(itertools.cycle((2, 3)), _TRIED_SIZES, strict=False), (1, 96), (1, 192)]
         declared: list[Any] = [x.shape for x in self.inputs.values()]
+        # Keras 2 leaves the features free before a Normalization, whose weights then fix them.
+        widths = [None, *next((w.shape for w in self.weights.values()), ())]
         found, errors = [], []
         for shapes in dict.fromkeys(
-            tuple((batch or first or rows, *(n or size for n in rest)) for first, *rest in declared)
+            tuple(_filled(shape, batch or shape[0] or rows, size, width) for shape in declared)
+            for width in widths
             for rows, size in tried
         ):
             try:
@@ -160,6 +166,11 @@ def _whole_model(file: keras.File) -> Place:
                 f"a weight of {owner!r} is named after none of its layers; save the model as .keras"
             )
     return file.model
+
+
+def _filled(shape: Any, rows: int, size: int, width: int | None) -> tuple[int, ...]:
+    sizes = [size] * (len(shape) - 2) + [width or size]
+    return rows, *(own or other for own, other in zip(shape[1:], sizes, strict=False))
 
 
 def _for_any_batch(tensor: Any) -> Tensor:

@@ -28,7 +28,8 @@ from numbakit.models.keras_running import ROWS, Node, Options, Slot, substituted
 
 MODELS = "Functional", "Model", "Sequential"
 _OFF = "sparse", "ragged", "optional", "renorm"  # these are understood only while they are false
-_POLICIES = "float32", "float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"
+_POLICIES = {name: name.removeprefix("mixed_") for name in ("float64", "float16", "mixed_float16")}
+_POLICIES |= dict.fromkeys(["float32", "bfloat16", "mixed_bfloat16", "int32", "int64"], "float32")
 _AS_ACTIVATIONS = "Activation", "ReLU", "LeakyReLU", "ELU"
 
 
@@ -58,7 +59,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.weights: dict[str, np.ndarray] = {}
         self.refusals: dict[str, None] = {}
-        self.is_float64 = False
+        self.dtypes: dict[Slot, str] = {}  # of the outputs of layers, if they are floats
         self._file, self._slots, self._calls = file, itertools.count(inputs), itertools.count()
         self._keys = {id(each): key for key, each in file.weights.by_key(file.model).items()}
 
@@ -71,11 +72,14 @@ class Graph:
         try:
             if kind in MODELS:
                 return self._model(place, arguments, keywords)
+            dtype = _dtype_of(place.entry["config"])
             if kind == "TimeDistributed":
-                return self._distributed(place, arguments, keywords)
-            if kind in ("RNN", "Bidirectional", *KINDS):
-                return self._recurrent(self._home(place), arguments, keywords)
-            return self._plain(self._home(place), arguments, keywords)
+                outputs = self._distributed(place, arguments, keywords)
+            else:
+                add = self._recurrent if kind in ("RNN", "Bidirectional", *KINDS) else self._plain
+                outputs = add(self._home(place), arguments, keywords)
+            self.dtypes |= dict.fromkeys(outputs if dtype else (), dtype)
+            return outputs
         except ValueError as error:
             self.refusals[f"{place.name!r} ({place.entry['class_name']}): {error}"] = None
             return [None]
@@ -185,6 +189,8 @@ class Graph:
                 if is_code
                 else f"{place.entry['config'].get('function', 'it')} is not supported"
             )
+        if "kernel_size" in config and self._file.backend == "theano":
+            raise ValueError("Theano flips its kernel; load and save it in Keras 2.2 on TensorFlow")
         options = self._options(kind, config, keywords)
         # A Normalization's third is the count of its samples.
         weights = self._weights(place.group, 2 if kind == "Normalization" else None)
@@ -195,8 +201,6 @@ class Graph:
         options = decoded(config) | keywords
         if options.pop("training", None) and _acts_in_training(kind, config):
             raise ValueError("it is called with training=True; save the model without that")
-        if "trainable" in config:
-            self._check_policy(config.get("dtype") or "float32")
         for name in options.keys() & {"activation", "recurrent_activation"}:
             options[name] = self._activation(name, options[name])
         row = ROWS[kind]
@@ -204,14 +208,6 @@ class Graph:
         if lost := [name for name in row.options if row.options[name] and name not in options]:
             raise ValueError(f"its config lacks {lost[0]!r}, so it is not Keras's own {kind}")
         return options | {"mask": _tensors(options["mask"])} if "mask" in options else options
-
-    def _check_policy(self, policy: Any) -> None:
-        name = (
-            policy["config"].get("name", policy["config"]) if isinstance(policy, dict) else policy
-        )
-        if name not in (*_POLICIES, "int32", "int64"):
-            raise ValueError(f"dtype = {name!r:.80} is not supported; save the model unquantised")
-        self.is_float64 |= name == "float64"
 
     def _activation(self, option: str, value: Any) -> Any:
         name = keras_cells.activation_name(value, self._file.version)
@@ -248,6 +244,17 @@ class Graph:
             if key not in self.weights:
                 self.weights[key] = reading.as_weight(read(dataset), key)
         return keys
+
+
+def _dtype_of(config: Options) -> str:
+    """A function on tensors has no policy."""
+    if "trainable" not in config or "function" in config:
+        return ""
+    name = config.get("dtype") or "float32"
+    name = name["config"].get("name", name["config"]) if isinstance(name, dict) else name
+    if name not in list(_POLICIES):
+        raise ValueError(f"dtype = {name!r:.80} is not supported; save the model unquantised")
+    return _POLICIES[name]
 
 
 def _identity(entry: Entry) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from numbakit.models.keras_running import ROWS, Call, Masked, Time, runs
 
 _LAST = "channels_last"
 _SOFTMAXES = {"softmax": functions.softmax, "log_softmax": functions.log_softmax}
+_SOFTMAXES["softmax_v2"] = functions.softmax  # tf.nn.softmax
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     **equations.ACTIVATIONS,
     **_SOFTMAXES,

@@ -191,6 +191,32 @@ def activations(keras):
     return keras.Model(x, made.Concatenate()([layer(x) for layer in layers])), [2 * normal(6)]
 
 
+def operations(keras):
+    """Functions on tensors, which Keras saves as layers."""
+    import tensorflow as tf
+
+    x, ops = keras.Input((STEPS, 2)), keras.ops if is_3(keras) else tf
+    renamed = {"concatenate": "concat"} | {
+        n: f"reduce_{n}" for n in ["any", "all", "sum", "mean", "max"]
+    }
+
+    def op(name):
+        return getattr(ops, name if is_3(keras) else renamed.get(name, name))
+
+    shown, first = ops.not_equal(x, 0.0), x[:, :, :1]
+    flags = [ops.logical_and(shown, shown[:, ::-1]), ops.logical_or(shown, ops.zeros_like(shown))]
+    flags += [op(name)(shown, axis=1) for name in ("any", "all")]
+    ys = [ops.cast(each, "float32") for each in flags]
+    ys += [op(name)(x, axis=1, keepdims=True) for name in ("sum", "mean", "max")]
+    ys += [-x / (2.0 + ops.sigmoid(first)), ops.divide(ops.tanh(x), 2.0), ops.nn.relu(x)]
+    ys += [
+        op("concatenate")([x, ops.ones_like(first)], axis=2),
+        x[:, None, -1] * np.float32([1, 2]),
+    ]
+    ys += [ops.expand_dims(ops.squeeze(first, axis=2), axis=1) - x[:, :2, :1]]
+    return keras.Model(x, joined(keras, ys)), [padded(2)]
+
+
 def nested_and_shared(keras):
     made, x = keras.layers, keras.Input((None, 3), name="x")
     ids = keras.Input((None,), name="ids")  # floats, as by default
@@ -227,5 +253,5 @@ def causal(keras):
 
 BUILDERS = [
     *(recurrent_layers, masks, attention, initial_states, sequence_layers, image_layers),
-    *(activations, nested_and_shared, causal),
+    *(activations, operations, nested_and_shared, causal),
 ]

@@ -87,10 +87,27 @@ def test_a_trained_model_that_was_built_by_its_data(keras, path):
         ours(np.full_like(ids, 9))
 
 
+@only("tf_keras.keras")
+def test_features_that_only_the_weights_fix(keras, path):
+    (scaled := keras.layers.Normalization()).adapt(x := normal(STEPS, 3))
+    model = keras.Sequential([scaled, keras.layers.Dense(2)])
+    assert_like_keras(ours := loaded(model, path), model, x)
+    assert [y.shape for y in ours.outputs.values()] == [(None, None, 2)]
+
+
+@only("tf_keras.h5")
+def test_convolutions_from_theano(keras, path):
+    keras.Sequential([keras.Input((4, 3)), keras.layers.Conv1D(2, 2)]).save(path)
+    with peer("h5py").File(path, "r+") as file:
+        file["model_weights"].attrs["backend"] = "theano"
+    with pytest.raises(ValueError, match=r"'conv1d' \(Conv1D\): Theano flips its kernel"):
+        nk.load_model(path)
+
+
 @only("keras.keras")
 @pytest.mark.parametrize("dtype", ["float64", "mixed_float16"])
 def test_dtypes(dtype, keras, path):
-    """Half precision runs in float32."""
+    """Half precision runs in float32, and only the output is rounded."""
     wide = "float64" if dtype == "float64" else "float32"
     model, exact = (
         keras.Sequential([keras.Input((STEPS, 3), dtype=wide), keras.layers.GRU(2, dtype=each)])
@@ -98,8 +115,8 @@ def test_dtypes(dtype, keras, path):
     )
     y = loaded(model, path)(x := normal(STEPS, 3))
     exact.set_weights(model.get_weights())
-    assert y.dtype == wide
-    assert_near(y, np.asarray(exact(x)), 1e-12 if dtype == "float64" else TOLERANCE)
+    assert y.dtype == np.asarray(model(x)).dtype
+    assert_near(y, np.asarray(exact(x)), 1e-12 if dtype == "float64" else np.finfo("f2").eps)
 
 
 @each_keras
