@@ -18,6 +18,7 @@ from numbakit.cells.graph import (
     with_rows,
 )
 from numbakit.cells.loops import inside_loops
+from numbakit.cells.maps import IndexMap
 from numbakit.cells.program import Across, Form
 from numbakit.cells.recurrence import (
     AFTER,
@@ -38,6 +39,7 @@ from numbakit.cells.regrouping import as_sums, lines_of
 from numbakit.indexmath import ceil_div
 
 PANEL = 2 * LINE  # a product may write its last columns up to a multiple of this
+_MANY_LINES = 12
 _FEW_ITEMS = 4  # a function of more fills enough of a vector, and stays in the loop
 
 
@@ -71,6 +73,7 @@ class _Phases:
         # These use a matrix again and again, so it need only fit the cache by itself.
         repeated = (node for node in products if _has_lines(node) or node in self._inside)
         self._inline |= {node for node in repeated if node.args[1].size <= form.inline_items}
+        self._inline |= {node for node in products if form.inline_items and _copies_much(node)}
         self.hoists = not (is_small or form.is_one_step or form.lanes is not Across.UNITS)
         self._turns_rows = form.lanes is Across.ROWS
         self._early: set[Node] = set()
@@ -97,11 +100,12 @@ class _Phases:
             return node.on(args)
         (operand, matrix), phase = args, self._phase_of(node)
         is_inline, (base, at) = node in self._inline, beneath(operand)
-        axes = at.cut(matrix.shape[0])
-        is_even = axes and len(axes[0].shape) < 2 and axes[1].is_contiguous
+        depth = matrix.shape[0]
         if not (_has_lines(node) or node in self._inside):
             operand = operand if self._lies_ready(operand, phase) else copied(operand)
-        elif not (axes if is_inline else is_even) or not _can_be_read(base):
+        elif not (at.cut(depth) if is_inline else _lies_evenly(at, depth)) or not _can_be_read(
+            base
+        ):
             operand = copied(operand)
         elif base.op == "given" and not (is_inline or self._lies_ready(base, phase)):
             operand = reshaped(viewed(copied(base), at), operand.shape)
@@ -151,6 +155,19 @@ class _Phases:
 
 def _has_lines(node: Node) -> bool:
     return node.op == "product" and lines_of(node) > 1
+
+
+def _lies_evenly(operand: IndexMap, depth: int) -> bool:
+    """As a packed product needs it."""
+    axes = operand.cut(depth)
+    return bool(axes) and len(axes[0].shape) < 2 and axes[1].is_contiguous
+
+
+def _copies_much(product: Node) -> bool:
+    """Whether a packed product of windows would spend most of its time on copies or padding."""
+    (base, at), (depth, width) = beneath(product.args[0]), product.args[1].shape
+    is_window = at.size > base.size and lines_of(product) >= _MANY_LINES and at.cut(depth)
+    return bool(is_window) and width <= (LINE if _lies_evenly(at, depth) else 4 * LINE)
 
 
 def _fit_inline(products: list[Node], form: Form) -> bool:
