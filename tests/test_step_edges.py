@@ -239,3 +239,14 @@ def test_a_module_is_freed_though_its_step_refers_to_it(torch):
     del owner
     gc.collect()
     assert alive() is None
+
+
+def test_the_gates_of_a_product_of_weights_alone_keep_their_order(rng):
+    def step(x, state, w):
+        gate, new = np.split(x @ w["in"] + w["start"] @ w["back"], 2, axis=1)
+        return np.tanh(gate) * new, ()
+
+    shapes = {"in": (9, 80), "start": (1, 5), "back": (5, 80)}
+    w, x = {key: rng.normal(size=shape) for key, shape in shapes.items()}, rng.normal(size=(3, 9))
+    y, _ = nk.Recurrent(step, w, 9, dtype=np.float64)(x)
+    np.testing.assert_allclose(y, step(x, (), w)[0], atol=1e-12)

@@ -41,7 +41,7 @@ def fused(writes: Sequence[Write]) -> list[Store | Product | Loop]:
     def stores(fills: list[_Fill]) -> Iterator[Store]:
         return (Store(values[fill.source], *fill[1:]) for fill in fills)
 
-    for node in fuser.nodes:
+    for node in filter(fuser.is_needed, fuser.nodes):
         for at in fuser.reads[node]:
             values[node, at] = _value(node, at, fuser.sources.get((node, at)), values)
         own: list[Any] = bodies[inside[node]] if node in inside else work
@@ -52,7 +52,7 @@ def fused(writes: Sequence[Write]) -> list[Store | Product | Loop]:
             turns = node.settings[0]
             own.append(Loop(turns.total, (*bodies[turns], *stores(fuser.fills[node]))))
         elif node.op == "product":
-            own += [_product(node)] if fuser.is_needed(node) else []
+            own.append(_product(node))
         else:
             own += stores(fuser.fills[node])
     for write, fills in zip(writes, fuser.results, strict=True):
@@ -102,7 +102,7 @@ class _Fuser:
             self.fills[node] = self._own_fills(node)
             self._note(self.fills[node])
         in_memory = {"take": node.args, "put": node.args[1:]}.get(node.op, ())
-        self._forced.update(_home(arg).home for arg in in_memory)
+        self._forced.update(_in_order(arg)[0] for arg in in_memory)
         if node.op in ("product", "turn"):
             base = beneath(node.args[0])[0] if node.op == "product" else node
             self._forced.add(_array_of(base)[0] if base.op == "turn" else base)
@@ -259,20 +259,20 @@ def _value(node: Node, at: IndexMap, sources: list[Read] | None, values: dict[Re
     return Node(node.op, args, at.shape) if node.kind is Kind.POINTWISE else args[0]
 
 
-def _home(node: Node) -> Access:
-    """Where its items lie in order, once it is stored."""
+def _in_order(node: Node) -> tuple[Node, int]:
+    """Where its items lie in order, and from which on, once that is stored."""
     offset = 0
     while node.has_rows and node.op == "view" and node.settings[0].is_contiguous:
         node, offset = node.args[0], offset + node.settings[0].offset
-    return Access(_holder(node), IndexMap((), (), offset))
+    return node, offset
 
 
 def _looked_up(table: Node, index: Node, shape: tuple[int, ...], at: IndexMap) -> Access:
     """In the table, for these items of an array with a line for each index."""
     (lines, width), (line, column) = table.shape, at.coordinates(shape) or []
-    of_table, of_index = _home(table), _home(index)
-    lookup = Lookup(of_index._replace(at=line.moved(of_index.at.offset)), width, lines)
-    return Access(of_table.home, column.moved(of_table.at.offset), lookup)
+    (table, first_item), (index, first_line) = _in_order(table), _in_order(index)
+    lookup = Lookup(Access(_holder(index), line.moved(first_line)), width, lines)
+    return Access(_holder(table), column.moved(first_item), lookup)
 
 
 def _product(node: Node) -> Product:

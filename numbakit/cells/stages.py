@@ -55,7 +55,7 @@ def _gates_of_products(timed: Timed) -> dict[Node, int]:
     units: dict[Node, set[int]] = defaultdict(set)
     for _, work in unlooped(each for _, each in timed):
         for home, at, lookup, *_, turn in work.reads():
-            if home.op == "product":
+            if home.op == "product" and home.has_rows:
                 is_gate = isinstance(work, Nest) and work.is_plain and not (lookup or turn)
                 is_gate = is_gate and at.strides == (1,) and home.size == home.shape[-1]
                 is_gate = is_gate and at.offset % at.size == home.size % at.size == 0
