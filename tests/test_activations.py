@@ -91,12 +91,25 @@ def test_logarithms_of_whole_powers_are_whole(dtype):
         np.testing.assert_array_equal(compiled(function, x), exponents)
 
 
+def test_whole_powers_of_two_are_exact(dtype):
+    info = np.finfo(dtype)
+    exponents = np.arange(info.minexp, info.maxexp)
+    ours = compiled(lambda x: 2.0**x, exponents.astype(dtype))
+    np.testing.assert_array_equal(ours, np.ldexp(dtype.type(1), exponents))
+
+
 def test_powers_by_a_value(dtype, rng):
     layer = nk.Recurrent(lambda x, state, w: (x[:, 0] ** x[:, 1], ()), {}, (2, WIDTH), dtype=dtype)
     special = [0, 0.5, 1, 2, 2.5, 3, 2.0**70, np.inf, np.nan]
     pairs = list(itertools.product([*special, *np.negative(special)], repeat=2))
     exponents = rng.integers(-16, 16, 20_000) / 2
     pairs = np.concatenate([pairs, np.stack([rng.normal(0, 9, 20_000), exponents], 1)])
+    info = np.finfo(dtype)
+    least = info.tiny if is_arm() else info.smallest_subnormal
+    for low, high in (np.log2(least), -1), (-0.5, 0.5), (1, info.maxexp - 1):
+        logs = rng.uniform(low, high, 20_000)  # with results of any size, and at both ends
+        sizes = rng.choice([info.minexp, info.maxexp], 20_000) * rng.uniform(0, 1.02, 20_000) ** 0.2
+        pairs = np.concatenate([pairs, np.stack([2**logs, sizes / logs], 1)])
     x = np.resize(pairs, (len(pairs) // WIDTH, WIDTH, 2)).swapaxes(1, 2).astype(dtype)
     with np.errstate(all="ignore"):
         ours, exact = layer(x)[0], x[:, 0].astype(np.longdouble) ** x[:, 1]

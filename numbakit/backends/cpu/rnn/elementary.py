@@ -24,6 +24,7 @@ Series = tuple[Callable[[int], float], tuple[float, float], tuple[int, int]]
 _EXP: Series = lambda n: 1 / math.factorial(n + 2), (-_LN2 / 2, _LN2 / 2), (5, 11)
 _EXP2: Series = lambda n: _LN2 ** (n + 1) / math.factorial(n + 1), (-0.5, 0.5), (6, 12)
 _LOG2: Series = lambda n: -((-1) ** n) / ((n + 2) * _LN2), (-0.293, 0.415), (9, 20)
+_ROUGH_LOG2: Series = *_LOG2[:2], (4, 6)
 _ATANH: Series = lambda n: 2 / (2 * n + 3), (0, 0.03), (3, 7)
 _SIN: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 3), (0, 0.62), (3, 6)
 _COS: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 2), (0, 0.62), (4, 7)
@@ -56,9 +57,9 @@ def _horner(coefficients: Sequence[float], x: Lanes) -> Lanes:
     return total
 
 
-def _estrin(coefficients: Sequence[float], x: Lanes) -> Lanes:
-    """As `_horner`, in pairs of pairs: a few more products, but far fewer to wait for."""
-    terms = [x.filled(each) for each in coefficients[::-1]]
+def _quick_sum_of(series: Series, x: Lanes) -> Lanes:
+    """By Estrin's scheme, in pairs of pairs: a few more products, but far fewer to wait for."""
+    terms = [x.filled(each) for each in _coefficients(series, x.dtype)[::-1]]
     while len(terms) > 1:
         pairs = zip(terms[::2], terms[1::2], strict=False)
         terms = [high.times_plus(x, low) for low, high in pairs] + terms[len(terms) // 2 * 2 :]
@@ -172,15 +173,17 @@ def power(x: Lanes, exponent: Lanes) -> Lanes:
 
     n, f = _split_log(size)
     n = (size < math.inf).select(size.equals(0).select(-math.inf, n), size)
-    square, series = f * f, _estrin(_coefficients(_LOG2, x.dtype), f)
-    rough = square.times_plus(series, f.times_plus(1 / _LN2, n))  # log2 |x|, and soon
+    # A rough t chooses the power of two, while the rest is still being worked out.
+    square = f * f
+    rough = square.times_plus(_quick_sum_of(_ROUGH_LOG2, f), f.times_plus(1 / _LN2, n))
     t, rounder = y * rough, _rounder(x) + (info.maxexp - 1)
     biased, is_large = y.times_plus(rough, rounder), t > 1  # a large result is doubled last
-    r = y.times_plus(f.times_plus(1 / _LN2, square * series), y.times_plus(n, rounder - biased))
+    rest = square.times_plus(_quick_sum_of(_LOG2, f), f * (1 / _LN2 - 1)) + f
+    r = y.times_plus(rest, y.times_plus(n, rounder - biased))
 
     first = is_large.select(sign * 2, sign)
     scale = (biased.bits() << info.nmant) - is_large.select(float(info.tiny), 0).bits()
-    plain = (r * first).times_plus(_estrin(_coefficients(_EXP2, x.dtype), r), first)
+    plain = (r * first).times_plus(_quick_sum_of(_EXP2, r), first)
     extreme = (y.equals(0) | x.equals(1)).select(1, sign * (t < 0).select(0, t * math.inf))
     is_plain = (t > info.minexp - 1) & (t < info.maxexp + 0.25)
     return is_plain.select(plain * scale.from_bits(), extreme)
