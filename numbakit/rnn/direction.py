@@ -70,6 +70,14 @@ class Direction:
         self.engine = engine_for(backend, self._weights, options.engine == "auto")
         self.inference = inference_of(step)
 
+    def inferred_at_once(self, xs: list[Array], ys: list[Array], state: Array) -> bool:
+        """A shortcut for `infer` over all steps in their order, if the arrays lie ready for it."""
+        for x in xs:
+            if x.ndim != 3 or not has_contiguous_rows(x, state.dtype):
+                return False
+        self.engine.run(self.inference, Run(xs + ys, state, len(xs[0])))
+        return True
+
     def infer(self, whole: Pass) -> None:
         _, sources, targets, schedule, state = whole
         steps = schedule.steps  # at a time

@@ -154,6 +154,11 @@ class Options:
         return self.steps[0].state_width
 
     @lazy
+    def is_plain(self) -> bool:
+        """Whether it takes (T, B, ...) forwards, as the engines do."""
+        return not (self.bidirectional or self.reverse or self.batch_first)
+
+    @lazy
     def changing_width(self) -> int:
         return self.steps[0].changing_width
 

@@ -127,10 +127,12 @@ class Stack:
         state = states.sorted(lengths)
         for layer in range(options.num_layers):
             ys = self.new_batches(outer, options.outputs.sizes, lengths)
-            for run in self.passes(layer, xs, ys, state, lengths):
-                self.directions[run.direction].infer(run)
+            is_plain = options.is_plain and not lengths
+            if not (is_plain and self.directions[layer].inferred_at_once(xs, ys, state[layer])):
+                for run in self.passes(layer, xs, ys, state, lengths):
+                    self.directions[run.direction].infer(run)
+                del run  # lets go of the last layer's, before allocating
             xs = ys
-            del run  # lets go of the last layer's, before allocating
         states.unsort(state, lengths)
         if raises and options.steps[0].faults:
             states.raise_any_fault(self.backend)
