@@ -20,7 +20,7 @@ from numbakit.rnn.totals import totals_of
 
 _COUNTED_STEPS = 1024  # at a time, so that memory does not grow with T
 _SUMMED_STEPS = {4: 1 << 13, 8: 1 << 24}  # by the size of a float
-_FEW_ROWS = 64  # which are never cut into pieces
+_FEW_ITEMS = 1 << 12  # which are converted in one piece
 
 Arrays = dict[str, Array]
 
@@ -71,17 +71,20 @@ class Direction:
         self.inference = inference_of(step)
 
     def inferred_at_once(self, xs: list[Array], ys: list[Array], state: Array) -> bool:
-        """A shortcut for `infer` over all steps in their order, if the arrays lie ready for it."""
-        for x in xs:
-            if x.ndim != 3 or not has_contiguous_rows(x, state.dtype):
-                return False
-        self.engine.run(self.inference, Run(xs + ys, state, len(xs[0])))
+        """A shortcut for `infer` over all steps in their order, unless much must be converted."""
+        ends = xs + ys
+        for n, x in enumerate(xs):
+            if not has_contiguous_rows(x, state.dtype):
+                if x.size > _FEW_ITEMS:
+                    return False
+                ends[n] = x.astype(state.dtype, "C")
+        self.engine.run(self.inference, Run(ends, state, len(xs[0])))
         return True
 
     def infer(self, whole: Pass) -> None:
         _, sources, targets, schedule, state = whole
         steps = schedule.steps  # at a time
-        if steps * len(state) > _FEW_ROWS and not self._lies_ready(whole):
+        if not self._lies_ready(whole):
             width = max(sum(each.shape[2] for each in sources + targets), 64)  # indices take room
             steps = self._backend.steps().piece_items // (len(state) * width) or 1
         elif type(schedule) is Ragged:

@@ -125,9 +125,9 @@ class Stack:
         if has_no_steps(xs[0], lengths):
             return self.new_batches(outer, options.outputs.sizes, lengths)
         state = states.sorted(lengths)
+        is_plain = options.is_plain and not lengths and len(outer) == 2
         for layer in range(options.num_layers):
             ys = self.new_batches(outer, options.outputs.sizes, lengths)
-            is_plain = options.is_plain and not lengths
             if not (is_plain and self.directions[layer].inferred_at_once(xs, ys, state[layer])):
                 for run in self.passes(layer, xs, ys, state, lengths):
                     self.directions[run.direction].infer(run)
