@@ -17,6 +17,10 @@ from asv_bench.race import Row, summary
 DOCS = Path(__file__).parent.parent / "docs"
 Suites = dict[str, list[Row]]
 HEADLINES = {
+    "Streaming ONNX models, such as Silero VAD, against onnxruntime": ["streaming-models"],
+    "256 streams of Silero VAD, against onnxruntime's batched call": ["many-streams"],
+    "Sequence models from ONNX files, against onnxruntime": ["sequence-models"],
+    "Keras forecasters at batch 1, against `tf.function`": ["keras-models"],
     "Gather and its gradient": ["gather"],
     "Bags, scatter and lookups along several axes": ["reducing"],
     "Slice, tile, split and concat": ["copies"],
@@ -60,6 +64,7 @@ def headlines(many: Suites) -> str:
     rows = [
         [job, ", ".join(f"{summary(many[name])[0]:.2f}x" for name in names)]
         for job, names in HEADLINES.items()
+        if set(names) <= set(many)
     ]
     return _table("| Job | Ratio |", "|---|--:|", rows)
 

@@ -1,6 +1,7 @@
 """Race numbakit against the installed peers: `python -m asv_bench.race [SUITE ...]`.
 
 Prints a Markdown table per suite. A ratio is the fastest peer's time over ours: under 1 is a loss.
+NUMBAKIT_MODELS names a folder with the published models, as .onnx files or wheels.
 """
 
 import argparse
@@ -136,7 +137,10 @@ def main() -> None:
     }
     print(results["versions"], results["hardware"], sep="\n")
     for suite in args.suites or kind.suites:
-        if workloads := [w for w in kind.suites[suite] if args.only in w.name and w.can_run()]:
+        wanted = [w for w in kind.suites[suite] if args.only in w.name]
+        if skipped := [w.name for w in wanted if not w.can_run()]:
+            print(f"\n{suite}: skipped for want of a file or a library: {'; '.join(skipped)}")
+        if workloads := [w for w in wanted if w.name not in skipped]:
             results["suites"][suite] = report(suite, workloads, rivals, track)
             if args.save:
                 args.save.write_text(json.dumps(results), encoding="utf-8")

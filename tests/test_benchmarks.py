@@ -1,11 +1,13 @@
 """The race checks every peer against us, so its smallest rows double as tests."""
 
+import zipfile
+
 import numpy as np
 import pytest
 
 import numbakit as nk
 from asv_bench import peers, race, sweep
-from asv_bench.benchmarks import cells, copies, features, layers, lookups, new_shapes, speed
+from asv_bench.benchmarks import cells, copies, features, layers, lookups, models, new_shapes, speed
 from asv_bench.benchmarks.narrow_steps import hbv, kalman
 from asv_bench.benchmarks.suites import SUITES
 from asv_bench.benchmarks.tensor_steps import sampler, tcn
@@ -49,6 +51,12 @@ WORKLOADS = [
     layers.stack("LSTM", (3, 2, 4, 5)),
     layers.ragged("LSTM", (3, 2, 4, 5)),
     *(layers.block_op(op, (3, 2, 4, 5)) for op in ("BlockLSTM", "LSTMBlockCell", "GRUBlockCell")),
+    models.forecaster((2, 3, 4), 5),
+    models.tagger((2, 3), (11, 4), 5, 6),
+    models.keras_forecaster("GRU", (2, 3, 4), 5),
+    *SUITES["streaming-models"],
+    models.deepcut(2),
+    models.silero_callers(3),
 ]
 
 
@@ -57,6 +65,8 @@ WORKLOADS = [
 def test_the_peers_do_the_same_job(workload):
     for module in ("onnx", *peers.PEERS.values()):
         peer(module)
+    if not workload.can_run():
+        pytest.skip("needs a published model, in the folder that NUMBAKIT_MODELS names")
     assert len(race.enter(workload, peers.installed(list(peers.PEERS)))) > 1
 
 
@@ -66,6 +76,17 @@ def test_the_sweep_agrees_with_numpy(monkeypatch):
     with np.errstate(over="ignore"):
         for case in sweep.cases(180):
             sweep.check(case)
+
+
+def test_a_published_model_is_found_in_a_folder_or_a_wheel(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBAKIT_MODELS", str(tmp_path))
+    assert not any(each.can_run() for each in SUITES["streaming-models"][1:])
+    (tmp_path / "dtln_1.onnx").write_bytes(b"loose")
+    with zipfile.ZipFile(tmp_path / "any.whl", "w") as wheel:
+        wheel.writestr("silero_vad/data/silero_vad.onnx", b"packed")
+    assert models.published("dtln_1.onnx").read_bytes() == b"loose"
+    assert models.published("silero_vad.onnx").read_bytes() == b"packed"
+    assert models.published("dtln_2.onnx") is None
 
 
 def test_a_report_shows_a_loss(monkeypatch, capsys):
@@ -98,6 +119,8 @@ def test_asv_follows_every_operation_and_layer():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", features.FEATURES)
 def test_a_feature_benchmark_runs(name):
+    if name == "load_model":
+        peer("h5py")
     benchmark = features.Warm()
     benchmark.setup(name)
     result = benchmark.call()

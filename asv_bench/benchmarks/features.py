@@ -2,6 +2,8 @@
 
 import tempfile
 import textwrap
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, ClassVar
 
 from .workloads import exists
@@ -29,6 +31,10 @@ _CELL, _STEPS = _LSTM_BLOCK.format(""), _LSTM_BLOCK.format("n // 32, ")
 _GRU_BLOCK = """
 x = floats(32, 128); given = x, x, floats(256, 256), floats(256, 128), floats(256), floats(128)
 """
+_TUTORIALS_MODEL = Path(__file__).parents[2] / "notebooks" / "data" / "counter.keras"
+_MODEL = (
+    f"model = nk.load_model({str(_TUTORIALS_MODEL)!r}); x = rng.integers(9, size=(32, n // 32))"
+)
 
 # By name: what prepares the call, and the call. A commit without that name skips it.
 FEATURES = {
@@ -55,6 +61,7 @@ FEATURES = {
     "RNN": (_SEQUENCE.format("RNN"), "layer(x)"),
     "Recurrent": (_STEP_FUNCTION, "layer(x)"),
     "Recurrent.vjp": (_STEP_FUNCTION, "layer.vjp(x)[1](x)"),
+    "load_model": (_MODEL, "model(x)"),
     "rnn.lstm_block_cell": (_CELL, "nk.rnn.lstm_block_cell(*given)"),
     "rnn.lstm_block_cell_grad": (_CELL, "nk.rnn.lstm_block_cell_grad(*given, *[x] * 8, True)"),
     "rnn.gru_block_cell": (_GRU_BLOCK, "nk.rnn.gru_block_cell(*given)"),
@@ -80,6 +87,10 @@ def skip_unless(can_run: bool) -> None:
         raise NotImplementedError  # how a setup tells asv to skip
 
 
+def _can_run(name: str) -> bool:
+    return exists(name) and (name != "load_model" or bool(find_spec("h5py")))
+
+
 def _preparation(name: str, size: int, device: str) -> str:
     return "\n".join([f"n = {size}", device, _ARRAYS, FEATURES[name][0]])
 
@@ -90,7 +101,7 @@ class _ByFeature:
     timeout = 300
 
     def _warm(self, name: str, device: str) -> None:
-        skip_unless(exists(name))
+        skip_unless(_can_run(name))
         self.names: dict[str, Any] = {}
         exec(_preparation(name, 2048, device), self.names)
         self.call = eval(f"lambda: {FEATURES[name][1]}", self.names)
@@ -111,6 +122,7 @@ class Warm(_ByFeature):
 class Gpu(_ByFeature):
     def setup(self, name: str) -> None:
         skip_unless(exists("backends.cuda") or exists("cuda"))
+        skip_unless(name != "load_model")  # which runs on the CPU
         from numba import cuda
 
         skip_unless(cuda.is_available())
@@ -131,7 +143,7 @@ class ColdStart(_ByFeature):
 
     def setup(self, name: str) -> None:
         self.cache = tempfile.TemporaryDirectory()  # first, since a skip is torn down too
-        skip_unless(exists(name))
+        skip_unless(_can_run(name))
 
     def teardown(self, name: str) -> None:
         self.cache.cleanup()

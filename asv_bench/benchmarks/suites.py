@@ -23,6 +23,7 @@ from .lookups import (
     gather_rows,
     scatter_max,
 )
+from .models import deepcut, forecaster, keras_forecaster, one_frame, silero, silero_callers, tagger
 from .narrow_steps import allpole, compressor, garch, hbv, hmm, holt_winters, kalman, rk4
 from .new_shapes import NEW_SHAPES
 from .recurrences import inference_rows, training_rows
@@ -181,6 +182,26 @@ SUITES: dict[str, list[Workload]] = {
     "narrow-training": training_rows(_NARROW),
     "tensor": inference_rows(_TENSOR),
     "tensor-training": training_rows(_TENSOR),
+    "streaming-models": [
+        silero(),
+        one_frame("DTLN 1", "dtln_1.onnx", input_2=(1, 1, 257), input_3=(1, 2, 128, 2)),
+        one_frame("DTLN 2", "dtln_2.onnx", input_4=(1, 1, 512), input_5=(1, 2, 128, 2)),
+        one_frame(
+            "GTCRN",
+            "gtcrn_simple.onnx",
+            mix=(1, 257, 1, 2),
+            conv_cache=(2, 1, 16, 16, 33),
+            tra_cache=(2, 3, 1, 1, 16),
+            inter_cache=(2, 1, 33, 16),
+        ),
+    ],
+    "sequence-models": [
+        deepcut(1),
+        forecaster((1, 60, 8), 64),
+        tagger((16, 40), (5000, 64), 128, 17),
+    ],
+    "keras-models": [keras_forecaster(cell, (1, 60, 8), 64) for cell in _CELLS],
+    "many-streams": [silero_callers(256)],
     "small-layers": [
         inference("LSTM", (2048, 1, 1, 20)),
         inference("LSTM", (64, 1, 1, 40)),

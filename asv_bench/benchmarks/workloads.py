@@ -9,6 +9,7 @@ import itertools
 import math
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,9 @@ _NEEDS = {
     "recurrence": "stop_gradient",
     "recurrence_training": "stop_gradient",
     "block_op": "rnn.block_lstm",
+    "model": "load_model",
+    "model_stream": "load_model",
+    "keras_model": "load_model",
 }
 
 
@@ -62,9 +66,10 @@ class Workload(NamedTuple):
     bytes: int = 0  # read plus written
     flops: int = 0
     tolerance: float = 1e-4  # against our result: the peers' long float32 sums drift this far
+    is_at_hand: Callable[[], bool] = lambda: True  # the files and libraries that `data` needs
 
     def can_run(self) -> bool:
-        return exists(_NEEDS.get(self.job, self.job))
+        return exists(_NEEDS.get(self.job, self.job)) and self.is_at_hand()
 
     def ours(self, data: tuple[Any, ...]) -> Call:
         return getattr(Ours, self.job)(*data)
@@ -192,6 +197,24 @@ class Ours:
         functions = {"BlockLSTM": nk.rnn.block_lstm, "LSTMBlockCell": nk.rnn.lstm_block_cell}
         function = functions.get(op, nk.rnn.gru_block_cell)
         return lambda: function(**arguments).h
+
+    @staticmethod
+    def model(path: Path, inputs: dict[str, np.ndarray]) -> Call:
+        model = nk.load_model(path)
+        if len(model.outputs) == 1:
+            return lambda: model(**inputs)
+        return lambda: model(**inputs)[0]
+
+    @staticmethod
+    def model_stream(path: Path, state: dict[str, str], one: Any, batch: Any) -> Call:
+        """`one` and `batch` are the model's inputs for one caller and for all, signal first."""
+        frames = next(iter(batch.values()))[:, None]
+        stream = nk.load_model(path).recurrent(state, like=one).stream(len(frames))
+        return lambda: stream.step(frames)[:, 0]
+
+    @staticmethod
+    def keras_model(path: Path, x: np.ndarray) -> Call:
+        return functools.partial(nk.load_model(path), x)
 
 
 def in_turn(operation: Callable[..., Any], cases: list[tuple[Any, ...]]) -> Call:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 import onnx
 import onnxruntime
@@ -29,6 +30,13 @@ def _in_int8(model: Any, bits: int) -> Any:
         return onnx.load(path)
 
 
+def _session(model: bytes | Path, threads: int | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # errors alone, and no remarks on a file's unused weights
+    return onnxruntime.InferenceSession(model, options)
+
+
 def _sessions(
     node: Any, inputs: dict[str, np.ndarray], bits: int = 32, **constants: np.ndarray
 ) -> list[Any]:
@@ -46,12 +54,8 @@ def _sessions(
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    model, sessions = _in_int8(model, bits) if bits < 32 else model, []
-    for threads in (1, os.cpu_count()):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        sessions.append(onnxruntime.InferenceSession(model.SerializeToString(), options))
-    return sessions
+    model = _in_int8(model, bits) if bits < 32 else model
+    return [_session(model.SerializeToString(), threads) for threads in (1, os.cpu_count())]
 
 
 def gather(table: np.ndarray, draws: list[np.ndarray], axis: int) -> list[Call]:
@@ -151,3 +155,30 @@ def one_step(cell: str, weights: Weights, x: np.ndarray) -> list[Call]:
         return call
 
     return list(map(call_with, _recurrent(cell, weights, first, ["", *outputs])))
+
+
+def _sessions_of(path: Path) -> list[Any]:
+    """On one thread, and on as many as we have."""
+    return [_session(path, threads) for threads in {1, numba.get_num_threads()}]
+
+
+def model(path: Path, inputs: dict[str, np.ndarray]) -> list[Call]:
+    def call_with(session: Any) -> Call:
+        names = [output.name for output in session.get_outputs()]
+        return lambda: session.run(names, inputs)[0]
+
+    return list(map(call_with, _sessions_of(path)))
+
+
+def model_stream(path: Path, state: dict[str, str], one: Any, batch: Any) -> list[Call]:
+    def call_with(session: Any) -> Call:
+        names, feeds = [session.get_outputs()[0].name, *state.values()], dict(batch)
+
+        def call() -> np.ndarray:
+            y, *after = session.run(names, feeds)
+            feeds.update(zip(state, after, strict=True))
+            return y
+
+        return call
+
+    return list(map(call_with, _sessions_of(path)))

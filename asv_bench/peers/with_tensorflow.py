@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,13 @@ def split(x: np.ndarray, num: int, axis: int) -> list[Call]:
 def concat(parts: list[np.ndarray], axis: int) -> Call:
     tensors, along = list(map(tf.constant, parts)), tf.constant(axis)
     return lambda: tf.raw_ops.ConcatV2(values=tensors, axis=along)
+
+
+def keras_model(path: Path, x: np.ndarray) -> list[Call]:
+    """Under `tf.function`, with and without XLA."""
+    model, tensor = tf.keras.models.load_model(path), tf.constant(x)
+    functions = [tf.function(model, jit_compile=with_xla) for with_xla in (False, True)]
+    return [lambda function=function: function(tensor) for function in functions]
 
 
 def _block_inputs(weights: Weights, x: np.ndarray) -> dict[str, Any]:
