@@ -60,13 +60,14 @@ def overview(many: Suites, one: Suites) -> str:
     )
 
 
-def headlines(many: Suites) -> str:
+def headlines(many: Suites, hardware: str) -> str:
     rows = [
         [job, ", ".join(f"{summary(many[name])[0]:.2f}x" for name in names)]
         for job, names in HEADLINES.items()
         if set(names) <= set(many)
     ]
-    return _table("| Job | Ratio |", "|---|--:|", rows)
+    table = _table("| Job | Ratio |", "|---|--:|", rows)
+    return f"Measured on {hardware.partition(':')[0]}.\n\n{table}"
 
 
 def every_row(many: Suites, one: Suites) -> str:
@@ -136,7 +137,7 @@ def main() -> None:
     pages = {
         DOCS / "performance.md": {"overview": overview(many, one), "machine": machine},
         DOCS / "every-case.md": {"rows": every_row(many, one)},
-        DOCS.parent / "README.md": {"headlines": headlines(many)},
+        DOCS.parent / "README.md": {"headlines": headlines(many, results["hardware"])},
     }
     for page, sections in pages.items():
         page.write_text(filled(page.read_text(encoding="utf-8"), **sections), encoding="utf-8")

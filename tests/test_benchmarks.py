@@ -105,6 +105,9 @@ def test_the_page_shows_losses_and_replaces_only_its_own_sections():
         many, one
     )
     assert "| `a` | 2 |  | JAX | **0.50** |  |  |" in page.every_row(many, one)
+    front = page.headlines({"gather": many["suite"]}, "2 threads of a CPU: copy 9 GB/s")
+    assert front.startswith("Measured on 2 threads of a CPU.")
+    assert front.endswith("|---|--:|\n| Gather and its gradient | 2.00x |")
     assert page.chart(many, one).axes[0].get_xlim() == (0.5, 8)
     text = "a<!-- generated: rows -->old<!-- end -->b"
     assert page.filled(text, rows="new") == text.replace("old", "\n\nnew\n\n")

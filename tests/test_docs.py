@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import numbakit as nk
+from asv_bench.benchmarks import models
+from numbakit.models import keras, keras_layers, onnx_running
 from tests.conftest import peer
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +38,50 @@ def test_the_reference_lists_exactly_the_public_names(module):
     ]
     names = [name for parent, _, name in listed if parent == module]
     assert sorted(names) == sorted(importlib.import_module(module).__all__)
+
+
+SUPPORTED = {
+    "operators": onnx_running.OPERATORS,
+    "layers": keras.LAYERS,
+    "operations": keras.OPERATIONS,
+    "activations": keras_layers.ACTIVATIONS.keys() - {"legacy_hard_sigmoid", "softmax_v2"},
+}
+
+
+@pytest.mark.parametrize("kind", SUPPORTED)
+def test_the_page_on_models_lists_exactly_what_is_supported(kind):
+    section = text_of("docs/models.md").split(f"<!-- list: {kind} -->")[1].split("<!-- end -->")[0]
+    assert re.findall(r"`(\w+)`", section) == sorted(SUPPORTED[kind], key=str.lower)
+
+
+def run_examples(text, names):
+    """Those that are not doctests, since they need a model's file."""
+    for block in re.findall(r"```python\n(?!>>>)(.*?)```", text, re.DOTALL):
+        exec(block, names)
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "shape"),
+    [("README.md", (1, 1)), ("docs/index.md", (1, 1)), ("docs/models.md", (256, 1, 1))],
+)
+def test_the_examples_of_an_onnx_model_run(page, shape, monkeypatch):
+    peer("onnx")
+    if not (path := models.published("silero_vad.onnx")):
+        pytest.skip("needs Silero VAD, in the folder that NUMBAKIT_MODELS names")
+    monkeypatch.chdir(path.parent)
+    speech = run_examples(text_of(page).partition("\n## Keras")[0], {})["speech"]
+    assert speech.shape == shape
+    assert speech.max() < 0.1  # in silence
+
+
+@pytest.mark.slow
+def test_the_examples_of_a_keras_model_run(monkeypatch):
+    peer("tensorflow")
+    monkeypatch.chdir(models.keras_forecaster("LSTM", (1, 60, 8), 4).data()[0].parent)
+    names = run_examples(text_of("docs/models.md").partition("\n## Keras")[2], {"nk": nk, "np": np})
+    assert names["forecast"].shape == (256, 1)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
