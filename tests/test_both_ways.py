@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import numbakit as nk
-from numbakit.njit import OPERATIONS
 from tests.compiled import assert_refused, assert_same_bits, jit
 from tests.processes import run_python
 
@@ -98,9 +97,9 @@ CALLS = {
 
 
 def test_the_table_has_every_operation():
-    others = {"load", "load_all", "load_arrays", "slice_key", "stop_gradient"}
+    others = {"load", "load_all", "load_arrays", "load_model", "slice_key", "stop_gradient"}
     functions = {name for name in nk.__all__ if name.islower()} - others
-    assert CALLS.keys() == functions == {operation.__name__ for operation in OPERATIONS}
+    assert CALLS.keys() == functions
 
 
 @pytest.mark.parametrize(("call", "expected", "error"), CALLS.values(), ids=CALLS)

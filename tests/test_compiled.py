@@ -256,5 +256,9 @@ def test_a_users_fastmath_does_not_reach_the_kernels(tmp_path):
 
 
 def test_import_leaves_the_overloads_until_they_are_needed():
-    code = "import sys, numbakit; print([m for m in sys.modules if 'numbakit.njit.' in m])"
+    code = """
+        import sys
+        from numbakit import *
+        print([name for name in sys.modules if "numbakit.njit." in name])
+    """
     assert run_python(code) == "[]"

@@ -134,7 +134,8 @@ def test_overlapping_windows_as_a_source():
 def test_no_read_passes_either_end_of_an_array():
     code = """
         import ctypes, mmap, numpy as np, numbakit as nk
-        nk.backends.shortcuts.forced = False
+        from numbakit.backends import shortcuts
+        shortcuts.forced = False
         page, size = mmap.PAGESIZE, 48 * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
         x = memory[page:-page]

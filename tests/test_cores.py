@@ -105,7 +105,8 @@ def test_threads_on_one_core_are_rested_and_tried_again():
     code = """
         import contextlib, os, numpy as np, numbakit as nk
         from numbakit.backends.cpu import threads
-        nk.backends.shortcuts.forced = False
+        from numbakit.backends import shortcuts
+        shortcuts.forced = False
         stream, x = nk.LSTM(256, 512, rng=0).stream(), np.ones(256, "f4")
         layer, table, at = nk.GRU(256, 256, rng=0), np.ones((999, 128), "f4"), np.arange(999)
         steps = np.ones((10, 256), "f4")

@@ -90,7 +90,8 @@ def work():
     load_openmp()
     import numpy as np, numbakit as nk
     nk.gather_grad(np.ones((9999, 128), "f4"), np.arange(9999), (9999, 128))
-    return "threads" if nk.backends.cpu.threads._report[3] else "serial"
+    from numbakit.backends.cpu import threads
+    return "threads" if threads._report[3] else "serial"
 """
 
 

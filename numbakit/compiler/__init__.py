@@ -7,6 +7,6 @@ lists. Kernels and operations are plain Python written with those.
 from numbakit.compiler.versions import guarded
 
 with guarded():
-    from numbakit.compiler import atomic, jit, modes, pool, vector
+    from numbakit.compiler import building, primitives
 
-__all__ = ["atomic", "jit", "modes", "pool", "vector"]
+__all__ = ["building", "primitives"]

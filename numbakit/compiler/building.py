@@ -7,6 +7,7 @@ of its own, while the caller waits and can be interrupted at once.
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import threading
@@ -45,6 +46,12 @@ def once(build: Function) -> Function:
             return cached(*args)
 
     return cast(Function, first_call)
+
+
+@once
+def imported(name: str) -> Any:
+    """A module that is left until it is needed. No fork or Ctrl-C leaves it half imported."""
+    return importlib.import_module(name)
 
 
 def compiled_once(build: Function) -> Function:

@@ -94,7 +94,9 @@ def extending(function: Any, signature_for: Any, *operands: Any) -> Callable[[Fu
 
 def typed_late(function: Callable[..., Any], signature_for: Any, emit: Any) -> None:
     """As `primitive`, for a function that Python calls too."""
-    infer_global(function, types.Function(_template(function, signature_for, literal=True)))
+    # Not through a registry: its module may be imported while Numba is typing a caller.
+    kind = types.Function(_template(function, signature_for, literal=True))
+    cpu_target.typing_context.insert_global(function, kind)
     lowering(function, types.VarArg(types.Any))(emit)
 
 

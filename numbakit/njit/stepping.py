@@ -10,6 +10,7 @@ from numba.extending import overload_attribute, overload_method
 from numbakit.compiler import objects, values
 from numbakit.compiler.frame import numba_type
 from numbakit.compiler.lists import new_list
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.compiler.values import Value, constant
 from numbakit.compiler.views import arrays_from
 from numbakit.indexmath import RAISE, STRICT
@@ -53,6 +54,8 @@ def type_of(stream: Stream) -> StreamType:
 
 _step, _reset, _call = Stream.step, Stream.reset, Stream.__call__
 _read, _write = Stream._get_state, Stream._set_state
+for _method in (_step, _reset, _call, _read, _write):
+    overloaded_in("stepping")(_method)
 
 
 @overload_attribute(StreamType, "batch_size")

@@ -10,6 +10,7 @@ from numbakit.backends.choice import backend_of, on_host
 from numbakit.backends.copying import as_broadcast, copy_rarely
 from numbakit.backends.cpu.strided.conversion import converted
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core import dtypes
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import (
@@ -28,6 +29,7 @@ from numbakit.ops.indices import as_fold, as_integers, as_mode, check_not_coordi
 from numbakit.plans.lookups import Bags, Pairing, along, plan_bags, plan_pairing
 
 
+@overloaded_in("lookups")
 def gather_reduce(
     params: Any,
     indices: Any,
@@ -93,6 +95,7 @@ def gather_reduce(
     return _delivered(backend, result, table.dtype, out, target)
 
 
+@overloaded_in("lookups")
 def gather_reduce_grad(
     grad: Any,
     params: Any,

@@ -9,6 +9,7 @@ from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, as_broadcast, copy_of, copy_rarely, for_rereading
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import check_summable, needs_numpy
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, mark_written
@@ -24,6 +25,7 @@ from numbakit.plans.lookups import Pairing
 _FEW_COLUMNS = 16
 
 
+@overloaded_in("lookups")
 def gather(
     params: Any,
     indices: Any,
@@ -128,6 +130,7 @@ def _fill(
     backend.copy_rows(pairs, table, indices, rows, filling is None)
 
 
+@overloaded_in("lookups")
 def gather_grad(
     grad: Any,
     indices: Any,

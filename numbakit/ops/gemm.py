@@ -5,6 +5,7 @@ from typing import Any
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, mark_written, transposed
 from numbakit.core.marks import by_type
@@ -13,6 +14,7 @@ from numbakit.ops.arguments import as_result
 from numbakit.plans.matrices import check_dtypes, check_product, check_real
 
 
+@overloaded_in("operations")
 def gemm(
     a: Any,
     b: Any,

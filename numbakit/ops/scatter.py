@@ -7,6 +7,7 @@ import numpy as np
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, as_broadcast
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import check_foldable
 from numbakit.core.host import Array, mark_written
 from numbakit.core.marks import python_only
@@ -16,6 +17,7 @@ from numbakit.ops.indices import arrays_among, as_fold, as_indexing, as_indices,
 from numbakit.plans.lookups import Pairing, copies_for
 
 
+@overloaded_in("lookups")
 def scatter(
     target: Any,
     indices: Any,
@@ -58,6 +60,7 @@ def scatter(
     return _scatter(backend, pairs, target, table, chosen, updates, as_fold(reduce, SET, MIN))
 
 
+@overloaded_in("lookups")
 def scatter_add(
     target: Any,
     indices: Any,

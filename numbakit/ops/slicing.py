@@ -9,6 +9,7 @@ from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, as_broadcast, copier, copy_into, copy_of, run_both
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import casts_surely, needs_numpy
 from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, Kernel, mark_written
@@ -25,6 +26,7 @@ from numbakit.plans.strided import STAGED_BYTES, Range, copy_axes, plan_copy, pl
 _CACHED_BYTES, _FRESH_BYTES = STAGED_BYTES, 32 << 20
 
 
+@overloaded_in("operations")
 def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     """Copy ``x[key]`` to a contiguous array.
 
@@ -60,6 +62,7 @@ def strided_slice(x: Any, key: Any, *, out: Any = None) -> Array:
     return out
 
 
+@overloaded_in("operations")
 def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `strided_slice`: zeros of `shape`, with `grad` at `key`.
 
@@ -128,6 +131,7 @@ def _gradient_kernel(
     return backend.strided_copy([plan_copy(list(inside), itemsize)] + zeros)
 
 
+@overloaded_in("operations")
 def strided_slice_assign(x: Any, key: Any, value: Any) -> Array:
     """Write `value` to ``x[key]``, in place.
 

@@ -9,6 +9,7 @@ from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import copy_of, copy_rarely
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import casts_surely, needs_numpy
 from numbakit.core.host import Array, Kernel, cut, is_c_contiguous, mark_written
 from numbakit.core.marks import bulky_planner, by_type, in_python, python_only
@@ -26,6 +27,7 @@ from numbakit.plans.parts import (
 )
 
 
+@overloaded_in("operations")
 def split(
     x: Any, num: int | None = None, axis: int = 0, *, sizes: Any = None, copy: bool | None = True
 ) -> tuple[Array, ...]:
@@ -98,6 +100,7 @@ def _for_user(backend: Backend, value: list[Array]) -> tuple[Array, ...]:
     return tuple(map(backend.result, value))
 
 
+@overloaded_in("operations")
 def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     """Join `arrays` along one axis.
 

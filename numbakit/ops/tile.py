@@ -9,6 +9,7 @@ from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, copy_rarely, for_rereading
 from numbakit.backends.interface import Backend
+from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import check_summable, needs_numpy
 from numbakit.core.host import Array, Kernel, mark_written
 from numbakit.core.marks import planner, procedure
@@ -19,6 +20,7 @@ from numbakit.plans.strided import plan_copy
 from numbakit.plans.tiling import check_gradient, in_stages, plan_tile_sum, tile_axes, tiled_shape
 
 
+@overloaded_in("operations")
 def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     """Repeat the whole of `x` along each axis.
 
@@ -66,6 +68,7 @@ def tile(x: Any, multiples: Any, *, out: Any = None) -> Array:
     return backend.result(result) if out is None else out
 
 
+@overloaded_in("operations")
 def tile_grad(grad: Any, multiples: Any, shape: Any, *, out: Any = None) -> Array:
     """The gradient of `tile`: the sum of all the tiles of `grad`.
 

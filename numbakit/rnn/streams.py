@@ -14,7 +14,9 @@ from numbakit.backends.choice import on_host
 from numbakit.backends.engine import Run
 from numbakit.backends.interface import Backend
 from numbakit.cells.structure import arrays_in
+from numbakit.compiler.overloads import overloads
 from numbakit.core.host import Array
+from numbakit.core.lazy import lazy
 from numbakit.ops.arguments import as_result
 from numbakit.rnn.inputs import (
     as_inputs,
@@ -321,6 +323,15 @@ class Stream:
             ends = self._ends(runs, view if is_batched else lambda array: array[:, 0])
             bound = _Bound(*ends, self._calls(runs, self._states, rings), steps)
         _remember(self._known_chunks, form, bound)
+
+    # Numba reads these two at every call, so each stream keeps its own.
+    @lazy
+    def _numba_type_(self) -> Any:
+        return overloads("stepping").type_of(self)
+
+    @lazy
+    def _framed(self) -> Any:
+        return overloads("streaming").framed(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The workspace holds addresses, so a copy starts anew from the layer.

@@ -20,9 +20,9 @@ from numbakit.backends.cpu.lookup.bags import (
 )
 from numbakit.backends.cpu.lookup.rows import check_indices, copy_rows, fold_rows
 from numbakit.backends.cpu.memory import aligned_empty, aligned_zeros
-from numbakit.backends.cpu.rnn import steps as _steps
 from numbakit.backends.cpu.strided.legs import strided_copy
 from numbakit.backends.cpu.strided.stretches import strided_sum
+from numbakit.compiler.building import imported
 from numbakit.core.host import as_array, as_writable, may_overlap
 
 device, is_asynchronous = "cpu", False
@@ -30,7 +30,7 @@ _SERVING: Any = contextlib.nullcontext(sys.modules[__name__])
 
 
 def steps() -> Any:
-    return _steps
+    return imported("numbakit.backends.cpu.rnn.steps")
 
 
 def serving(*values: Any) -> Any:
