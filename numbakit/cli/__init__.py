@@ -1,4 +1,4 @@
-"""The command line: `python -m numbakit demo`, `info` or `warmup`."""
+"""The command line: `python -m numbakit bench`, `demo`, `info` or `warmup`."""
 
 import argparse
 import io
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from numbakit.cli import demo, info, warmup
+from numbakit.cli import bench, demo, examples, info, warmup
 
 
 def step_count(text: str) -> int:
@@ -18,6 +18,10 @@ def step_count(text: str) -> int:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m numbakit")
     commands = parser.add_subparsers(dest="command", required=True)
+    timer = commands.add_parser(
+        "bench", help="time a whole model, beside onnxruntime if it is here"
+    )
+    timer.add_argument("file", type=Path, metavar="FILE", help="an ONNX or Keras model")
     trainer = commands.add_parser("demo", help="train a character-level language model")
     trainer.add_argument(
         "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's help topics)"
@@ -31,22 +35,33 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "targets",
         nargs="*",
         metavar="FILE_OR_NAME",
-        help=f"a weight file, or one of {', '.join(warmup.BY_NAME)} (default: all those names)",
+        help=f"a model or weight file, or one of {', '.join(warmup.BY_NAME)} (default: all those)",
     )
     warmer.add_argument(
         "--gpu", metavar="SM", help="compile for this GPU instead, as sm_90; none need be here"
     )
+    for each in (timer, warmer):
+        each.add_argument(
+            "--input",
+            type=examples.setting,
+            action="append",
+            default=[],
+            metavar="NAME=X",
+            help=examples.HELP,
+        )
     args = parser.parse_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample may hold any character
     try:
-        if args.command == "demo":
+        if args.command == "bench":
+            bench.run(args.file, dict(args.input))
+        elif args.command == "demo":
             demo.run(args.text, args.steps)
         elif args.command == "info":
             info.run()
         elif args.gpu is None:
-            warmup.run(args.targets)
+            warmup.run(args.targets, dict(args.input))
         else:
             warmup.run_for_gpu(args.gpu, args.targets)
     except KeyboardInterrupt:

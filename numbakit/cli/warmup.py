@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from numbakit.backends import shortcuts
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.lookup import walker
 from numbakit.cli import gpu_warmup
+from numbakit.cli.examples import example_inputs
 from numbakit.compiler import cache
+from numbakit.models import READERS
 
 _FLOATS, _INDICES = (np.float32, np.float64), (np.int32, np.int64)
 # A kernel is compiled for each power of two up to a cache line, and for the widths between.
@@ -148,7 +150,10 @@ BY_NAME: dict[str, list[Job]] = {
 
 
 def _jobs_for(
-    target: str, by_name: dict[str, list[Job]], for_layer: Callable[[Any], None]
+    target: str,
+    by_name: dict[str, list[Job]],
+    for_layer: Callable[[Any], None],
+    is_whole: bool = False,
 ) -> Iterator[Job]:
     if target in by_name:
         yield from by_name[target]
@@ -156,8 +161,25 @@ def _jobs_for(
     try:
         found = nk.load_all(target)
     except (OSError, ValueError, ImportError) as error:
+        if is_whole:  # it need have no layer
+            return
         sys.exit(f"error: {target} is not one of {', '.join(by_name)}, and as a file: {error}")
     yield from (partial(for_layer, layer) for layer in found.values())
+
+
+def _is_compiled_whole(target: str, given: Mapping[str, str]) -> bool:
+    """With `--input` it must be. Otherwise the file may be meant for `nk.load`."""
+    if Path(target).suffix.lower() not in READERS:
+        return False
+    try:
+        model = nk.load_model(target)
+        model(**example_inputs(model, given))
+    except (OSError, ValueError, ImportError, IndexError, OverflowError) as error:
+        if given:
+            sys.exit(f"error: {error}")
+        print(f"{target} is not compiled as a whole model: {error}", file=sys.stderr)
+        return False
+    return True
 
 
 def _fill(folder: Path, jobs: list[Job]) -> None:
@@ -168,8 +190,10 @@ def _fill(folder: Path, jobs: list[Job]) -> None:
     print(f"{len(list(folder.glob('*.bin')))} kernels are in {folder}")
 
 
-def run(targets: Sequence[str]) -> None:
-    jobs = [job for target in targets or BY_NAME for job in _jobs_for(target, BY_NAME, inference)]
+def run(targets: Sequence[str], given: Mapping[str, str]) -> None:
+    jobs: list[Job] = []
+    for target in targets or BY_NAME:
+        jobs += _jobs_for(target, BY_NAME, inference, _is_compiled_whole(target, given))
     before, shortcuts.forced = shortcuts.forced, False
     try:
         _fill(cache.directory(), [threads.parallel_form, *jobs])

@@ -76,7 +76,7 @@ def _layers(main: Graph, model: Any) -> list[Found]:
         operators = sorted({str(node.op_type) for node, _ in main.nodes()})
         raise reading.no_layer(
             f"LSTM or GRU node, nor an RNN one, only {operators}. If an exporter spelled one out "
-            "in those, load the file that it was exported from"
+            "in those, run it whole with nk.load_model, or load the file that it was exported from"
         )
     return found
 
@@ -120,6 +120,14 @@ def _name(node: Any) -> str:
 
 
 def _build(node: Any, graph: Graph, model: Any, stated: Options) -> Loaded:
+    try:
+        return _layer(node, graph, model, stated)
+    except ValueError as error:
+        advice = "nk.load_model, which runs a whole model, honours more of what a file can say"
+        raise ValueError(f"{error}. {advice}") from error.__cause__
+
+
+def _layer(node: Any, graph: Graph, model: Any, stated: Options) -> Loaded:
     kind, roles, domains = _OPERATORS[node.op_type]
     if node.domain not in domains:
         raise reading.unsupported("operator", f"{node.domain}.{node.op_type}", "ONNX's own")

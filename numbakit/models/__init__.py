@@ -11,7 +11,7 @@ from numbakit.rnn.saving import FilePath
 
 __all__ = ["Model", "load_model"]
 
-_READERS: dict[str, Callable[[Path], Source]] = {
+READERS: dict[str, Callable[[Path], Source]] = {
     ".onnx": onnx_file.read,
     **dict.fromkeys([".keras", ".h5", ".hdf5"], keras.KerasSource),
 }
@@ -41,5 +41,5 @@ def load_model(path: FilePath) -> Model:
     ImportError
         If the format's library is missing. The message names the extra that installs it.
     """
-    with readable(path, _READERS) as file:
-        return Model(_READERS[file.suffix.lower()](file))
+    with readable(path, READERS) as file:
+        return Model(READERS[file.suffix.lower()](file))
