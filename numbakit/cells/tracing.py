@@ -30,6 +30,7 @@ def trace_step(
     state: Structure,
     trace: Trace,
     keeps_zeros: bool = False,
+    most: int = MOST_ARRAYS,
 ) -> tuple[Step, Structure]:
     """Also gives how it holds its outputs. `function` gets its weights as a flat dict."""
     x, before = sequences(0, inputs.shapes), side_by_side(STATE, state.shapes + FAULT_SHAPES)
@@ -43,8 +44,8 @@ def trace_step(
     if not isinstance(results, tuple | list) or len(results) != 2:
         raise TypeError(f"step must return a pair, (output, state), not {results!r:.200}")
     (y, outputs), after = _outputs(trace, results[0]), _next_state(trace, results[1], state)
-    if (count := len(x) + len(y)) > MOST_ARRAYS:
-        raise ValueError(f"step has {count} inputs and outputs, and the limit is {MOST_ARRAYS}")
+    if (count := len(x) + len(y)) > most:
+        raise ValueError(f"step has {count} inputs and outputs, and the limit is {most}")
     checks = list(trace.checks)
     if checks:
         before, after = before + fault_state, after + recorded(checks, *fault_state)

@@ -25,8 +25,13 @@ def _hidden(builder: Any, value: Any, register: str) -> Any:
     return builder.asm(identity, "", f"={register},0", [value], side_effect=True)
 
 
-def _word_operator(instruction: str) -> Callable[["Word", Any], "Word"]:
-    return lambda a, b: Word(a.builder, getattr(a.builder, instruction)(a.value, as_ir(b)))
+def _word_operator(instruction: str, neutral: int = -1) -> Callable[["Word", Any], "Word"]:
+    def operate(a: "Word", b: Any) -> "Word":
+        if type(b) is int and b == neutral >= 0:
+            return a
+        return Word(a.builder, getattr(a.builder, instruction)(a.value, as_ir(b)))
+
+    return operate
 
 
 def as_ir(number: Any) -> Any:
@@ -39,8 +44,8 @@ class Word:
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
 
-    __add__ = __radd__ = _word_operator("add")
-    __mul__ = __rmul__ = _word_operator("mul")
+    __add__ = __radd__ = _word_operator("add", 0)
+    __mul__ = __rmul__ = _word_operator("mul", 1)
     __sub__, __and__, __floordiv__ = map(_word_operator, ("sub", "and_", "udiv"))
 
     def equals(self, other: Any) -> "Word":

@@ -27,6 +27,13 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
 
 
+def _power(x: Any, exponent: Any) -> Any:
+    if x.dtype.kind == "f" or exponent.dtype.kind != "f":
+        return _like(x, x**exponent)
+    whole = _like(x, np.maximum(exponent, 0))  # truncating 3**6.0 might give 728
+    return np.where(whole == exponent, x**whole, _like(x, x**exponent))
+
+
 def _modulo(a: Any, b: Any, fmod: int = 0) -> Any:
     if isinstance(a, Value) and a.dtype.kind == "f":
         raise ValueError("floats are not supported")
@@ -39,6 +46,12 @@ def _is_infinite(x: Any, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 def _sinh(x: Any) -> Any:
     return 0.5 * (np.expm1(x) - np.expm1(-x))
+
+
+def _asinh(x: Any) -> Any:
+    size = abs(x)
+    small = np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
+    return np.sign(x) * np.where(size < 1e9, small, np.log(size) + math.log(2))
 
 
 @operator("Cast")
@@ -91,11 +104,13 @@ OPERATORS.update(
     Div=_divide,
     Mod=_modulo,
     IsInf=_is_infinite,
-    Pow=lambda x, exponent: _like(x, x**exponent),
+    Pow=_power,
     Reciprocal=lambda x: 1 / x,
     Tan=lambda x: np.sin(x) / np.cos(x),
     Sinh=_sinh,
     Cosh=lambda x: 0.5 * (np.exp(x) + np.exp(-x)),
+    Asinh=_asinh,
+    Acosh=lambda x: _asinh(np.sqrt(x - 1) * np.sqrt(x + 1)),
     Atanh=lambda x: 0.5 * (np.log1p(x) - np.log1p(-x)),
     Where=lambda condition, a, b: np.where(condition, a, b),
     Max=_folding(np.maximum),

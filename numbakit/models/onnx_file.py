@@ -44,10 +44,10 @@ class _Reader:
         self.weights: dict[str, np.ndarray] = {}
         self.refused: set[str] = set()
         newest = onnx.defs.onnx_opset_version()
-        if not OPSETS[0] <= self._opset <= newest:
+        if self._opset > newest:
             raise ValueError(
-                f"it has the operator set {self._opset}, but numbakit reads those from "
-                f"{OPSETS[0]} to the newest that the installed onnx knows, {newest}"
+                f"it has the operator set {self._opset}, but the installed onnx knows only those "
+                f"up to {newest}; upgrade it"
             )
 
     def tensor(self, value: Any) -> Tensor:
@@ -90,12 +90,9 @@ class _Reader:
         return Graph(tuple(inputs), tuple(y.name for y in proto.output), stored, tuple(operations))
 
     def _operation(self, node: Any) -> Operation | None:
-        name, schema = node.op_type, None
+        name, schema = node.op_type, self._schema(node)
         attributes = {each.name: self._attribute(each, name) for each in node.attribute}
-        if node.domain in ("", "ai.onnx") and name in OPERATORS:
-            with contextlib.suppress(self._onnx.defs.SchemaError):
-                schema = self._onnx.defs.get_schema(name, self._opset)
-        if not schema or schema.since_version > OPSETS[-1]:
+        if not schema:
             domain = f"{node.domain}." * bool(node.domain)
             self.refused.add(
                 domain + name + f" in operator set {self._opset}" * (name in OPERATORS)
@@ -109,6 +106,14 @@ class _Reader:
             self.refused.add(f"{name} with {len(node.input)} inputs")
         ends = tuple(node.input), tuple(node.output)
         return Operation(name, schema.since_version, node.name, *ends, attributes)
+
+    def _schema(self, node: Any) -> Any:
+        """None unless the operator means what it does in one of our sets."""
+        with contextlib.suppress(self._onnx.defs.SchemaError):
+            if node.domain in ("", "ai.onnx") and node.op_type in OPERATORS:
+                sets = self._opset, min(max(self._opset, OPSETS[0]), OPSETS[-1])
+                own, ours = (self._onnx.defs.get_schema(node.op_type, each) for each in sets)
+                return own if own.since_version == ours.since_version else None
 
     def _attribute(self, attribute: Any, operator: str) -> Any:
         with decoding(f"the attribute {attribute.name} of {operator}"):

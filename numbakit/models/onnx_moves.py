@@ -236,7 +236,7 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-@operator("Resize")
+@operator("Resize", "Upsample")
 def _resize(
     x: Any,
     roi: Any = None,
@@ -254,7 +254,10 @@ def _resize(
     extrapolation_value: float = 0,
     site: Site,
 ) -> Any:
-    choice("its version", site.operation.version, 11, 13, 18, 19)
+    if site.operation.version < 11:  # it then had only scales, and one way to place pixels
+        scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
+        if mode == "nearest" and min(scales) < 1:
+            raise ValueError(f"scales = {scales} are not supported before operator set 11")
     choice("mode", mode, "nearest", "linear")
     choice("antialias", antialias, 0)
     choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch")

@@ -21,7 +21,7 @@ ALWAYS_TRACED: set[str] = set()  # those that only take stand-ins
 # A parameter with one of these names must be known, and one that begins with "given" may be.
 _KNOWN = {"shape", "axes", "starts", "ends", "steps", "pads", "split", "repeats", "axis", "k"}
 _KNOWN |= {"scales", "sizes", "roi", "start", "limit", "delta", "depth", "positions", "constant"}
-MOST_KNOWN_BYTES = 1 << 32
+MOST_KNOWN_BYTES, MOST_NODES = 1 << 32, 1 << 20  # a loop's nodes count at each turn
 _MOST_IN_NUMPY = 1 << 26  # items that a result might have; stand-ins check before they allocate
 
 
@@ -80,7 +80,7 @@ def choice(name: str, value: Any, *supported: Any) -> Any:
 
 class Runner:
     def __init__(self, trace: Trace, weights: Weights) -> None:
-        self.trace, self._weights, self._known_bytes = trace, weights, 0
+        self.trace, self._weights, self._known_bytes, self._nodes = trace, weights, 0, 0
 
     def run(self, graph: Graph, inputs: Arrays, outer: Mapping[str, Any]) -> Arrays:
         scope = self.scope_of(graph, inputs, outer)
@@ -95,6 +95,9 @@ class Runner:
 
     def apply(self, operations: Iterable[Operation], scope: Scope) -> None:
         for operation in operations:
+            self._nodes += 1
+            if self._nodes > MOST_NODES:
+                raise ValueError(f"the model is too large: it runs over {MOST_NODES:,} nodes")
             try:
                 scope.update(self._results(operation, scope))
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -118,6 +121,9 @@ class Runner:
                 data.append(n)
         sizes = sorted(args[n].size for n in data)
         may_grow = len(sizes) > 1 and len(sizes) * math.prod(sizes[-3:]) > _MOST_IN_NUMPY
+        if may_grow or any(isinstance(arg, Value) for arg in args):
+            for n in data:
+                self._check_exact(args[n])
         if name in ALWAYS_TRACED or may_grow or any(isinstance(args[n], Value) for n in data):
             for n in data:
                 args[n] = self.trace.value_of(args[n])
@@ -127,6 +133,13 @@ class Runner:
         if surplus := [*filter(None, operation.outputs[len(results) :])]:
             raise ValueError(f"its outputs {surplus} are not supported")
         return dict(zip(operation.outputs, results, strict=False))
+
+    def _check_exact(self, array: Any) -> None:
+        """One huge integer may be a bound. Several might become the same float."""
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 2:
+            exact = 2 ** (np.finfo(self.trace.dtype).nmant + 1)
+            if len(huge := np.unique(array[abs(array.astype(float)) >= exact])) > 1:
+                raise ValueError(f"integers beyond {exact:,} are not supported, such as {huge[0]}")
 
     def _counted(self, result: Any) -> Any:
         if isinstance(result, Value | list):

@@ -15,10 +15,11 @@ from numbakit.backends.cpu.rnn.planning import Planner, form_for
 from numbakit.backends.engine import Run
 from numbakit.cells.compiling import program_of
 from numbakit.cells.passes import inference_of
+from numbakit.cells.recurrence import STEP
 from numbakit.cells.standins import Value
 from numbakit.compiler.unboxing import kept
 from numbakit.models.source import Arrays, Source
-from numbakit.models.tracing import Traced
+from numbakit.models.tracing import MOST_ITEMS, Traced, check_limit
 from numbakit.rnn.derived import Derived
 
 _LAYOUT = operator.attrgetter("shape", "dtype")
@@ -38,6 +39,7 @@ class Plan:
         program = program_of(
             inference_of(self.step), form_for(dtype, True)._replace(is_rushed=True)
         )
+        check_limit(program.widths[STEP], MOST_ITEMS, "items")
         weights = Derived(
             cpu, dtype, dict(zip(self.step.weights, source.weights.values(), strict=True))
         )

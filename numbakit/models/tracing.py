@@ -11,7 +11,7 @@ from numbakit.cells.graph import Kind, Node, lifted, ordered
 from numbakit.cells.layouts import laid_out
 from numbakit.cells.loops import inside_loops
 from numbakit.cells.maps import Shape
-from numbakit.cells.recurrence import Step
+from numbakit.cells.recurrence import MOST_SEQUENCES, Step
 from numbakit.cells.spellings.elementwise import arithmetic_result
 from numbakit.cells.standins import Trace, Value
 from numbakit.cells.structure import Structure
@@ -52,9 +52,13 @@ def _check_limits(nodes: list[Node]) -> None:
         * (inside[node].total if node in inside else 1)
         for node in nodes
     )
-    for count, most, what in (items, MOST_ITEMS, "items"), (work, MOST_WORK, "operations"):
-        if count > most:
-            raise ValueError(f"the model is too large: {count:,} {what}, and the limit is {most:,}")
+    check_limit(items, MOST_ITEMS, "items")
+    check_limit(work, MOST_WORK, "operations")
+
+
+def check_limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ValueError(f"the model is too large: {count:,} {what}, and the limit is {most:,}")
 
 
 def step_of(function: Any, weights: Mapping[str, Any], shapes: Sequence[Shape], dtype: Any) -> Step:
@@ -65,7 +69,7 @@ def step_of(function: Any, weights: Mapping[str, Any], shapes: Sequence[Shape], 
 
     sizes = {key: np.shape(w) for key, w in weights.items()}
     inputs, state = map(Structure.of_several, (shapes, ()))
-    return trace_step(step, sizes, inputs, state, Trace(dtype))[0]
+    return trace_step(step, sizes, inputs, state, Trace(dtype), most=MOST_SEQUENCES)[0]
 
 
 class Traced(NamedTuple):

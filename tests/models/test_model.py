@@ -118,6 +118,12 @@ def test_the_first_pickles_still_load(path):
     assert_near(y["y"][0], expected(path)[:1])
 
 
+def test_the_first_pickles_of_keras_still_load():
+    model, layer = pickle.loads((DATA / "keras.pickle").read_bytes())
+    ids, x, y = np.load(DATA.parent / "old_keras" / "3.15.1.keras.npz").values()
+    assert_near((model(ids, x), layer({"ids": ids, "x": x})[0]), [y, y])
+
+
 @pytest.mark.slow
 def test_memory_stays_flat_over_many_lengths(path, monkeypatch):
     monkeypatch.setattr(model_module, "MOST_PLANS", 4)

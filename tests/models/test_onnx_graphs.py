@@ -105,7 +105,7 @@ def test_one_error_lists_all_that_is_not_supported(tmp_path):
 @pytest.mark.parametrize("opset", [8, 1000])
 def test_an_unknown_operator_set_is_refused(opset, tmp_path):
     with pytest.raises(ValueError, match=f"operator set {opset}"):
-        loaded(tmp_path, "g (float[2] x) => (float[2] y) {y = Relu(x)}", opset)
+        loaded(tmp_path, "g (float[2] x) => (float[2] y) {y = MatMul(x, x)}", opset)
 
 
 def loop_of(count, condition):
@@ -168,3 +168,26 @@ def test_a_stored_state_that_load_refuses_is_part_of_a_model(rng, tmp_path):
     with pytest.raises(ValueError, match=r"initial_h is stored .*nk\.load_model"):
         nk.load(path)
     assert_runs_alike(path, normal(rng, 5, 1, 3))
+
+
+def test_integers_that_floats_would_confuse_are_refused(tmp_path):
+    text = "g (int64[2] i) => (bool[2] y) {a = Gather(ids, i) y = Equal(a, wanted)}"
+    model = loaded(tmp_path, text, ids=2**30 + np.arange(3), wanted=np.array(2**30))
+    with pytest.raises(ValueError, match="integers beyond 16,777,216 are not supported"):
+        model([0, 1])
+
+
+def test_a_model_may_have_a_hundred_caches(rng, tmp_path):
+    ends = [", ".join(f"float[3] {side}{n}" for n in range(100)) for side in "xy"]
+    nodes = " ".join(f"y{n} = Neg(x{99 - n})" for n in range(100))
+    path = written(tmp_path, f"g ({ends[0]}) => ({ends[1]}) {{{nodes}}}")
+    assert_runs_alike(path, *normal(rng, 100, 3))
+
+
+@pytest.mark.parametrize(("operator", "opset"), [("Upsample", 9), ("Resize", 10)])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_oldest_resizing(operator, opset, mode, rng, tmp_path):
+    node = f'y = {operator}<mode = "{mode}">(x, s)'
+    text = f"g (float[1, 2, 3, 4] x) => (float[1, 2, A, B] y) {{{node}}}"
+    path = written(tmp_path, text, opset, s=np.array([1, 1, 2, 1.5], "f4"))
+    assert_runs_alike(path, normal(rng, 1, 2, 3, 4))

@@ -26,6 +26,7 @@ class Row(Protocol):
     function: Function
     library: Any  # the elementary functions
     shares: tuple[Word, Word] | None  # if the kernel goes by units: which share, of how many
+    is_rushed: bool
     step: Word
     turn: Number  # of a loop inside the step
 
@@ -132,8 +133,9 @@ class NestWriter:
 
     def _has_long_chains(self) -> bool:
         """Of instructions that wait for each other: two vectors then leave a core half idle."""
-        has_functions = any(node.primitive.cost >= FUNCTION_COST for node in self._nest.nodes)
-        return self._row.library is elementary and (has_functions or bool(self._folds))
+        functions = sum(node.primitive.cost >= FUNCTION_COST for node in self._nest.nodes)
+        is_long = functions > self._row.is_rushed or bool(self._folds)
+        return self._row.library is elementary and is_long
 
     def _fold_across_lanes(self, point: Point, inner: list[int], axis: int) -> None:
         size, panel = self._nest.shape[axis], self._panel

@@ -55,7 +55,7 @@ class KernelWriter:
         self.function, self.library, self.work = function, library, work
         self.block = block = Block(*function.arguments)
         self.shares = (block.share, block.shares) if kernel.by_units else None
-        self._is_rushed = kernel.is_rushed
+        self.is_rushed = kernel.is_rushed
         dtype = function.dtype
         self.lanes, self._panel, self.size = lanes(dtype), panel_width(dtype), dtype.itemsize
         self.extents: dict[int, int] = {}  # of the places' rows
@@ -111,14 +111,14 @@ class KernelWriter:
 
     def loop(self, *bounds: Any) -> Iterator[Word]:
         """LLVM spends most of its time on addresses that follow an index, unless that is hidden."""
-        return map(Word.hidden, loop(*bounds)) if self._is_rushed else loop(*bounds)
+        return map(Word.hidden, loop(*bounds)) if self.is_rushed else loop(*bounds)
 
     def address(self, place: int) -> Word:
         return self.rows[place]
 
     def fetch_ahead(self, place: int, addresses: Sequence[Word]) -> None:
         """A wide sequence outgrows the caches, so its next step is asked for now."""
-        if place >= SEQUENCES and self.extents[place] > self._narrow and not self._is_rushed:
+        if place >= SEQUENCES and self.extents[place] > self._narrow and not self.is_rushed:
             for address in addresses[:: CACHE_LINE // (self.lanes * self.size)]:
                 (address + self.places[place].step).prefetch()
 
