@@ -22,6 +22,7 @@ Inputs = dict[str, np.ndarray]
 _IN_PACKAGES = {
     "silero_vad.onnx": "silero_vad/data/silero_vad.onnx",
     "deepcut.onnx": "pythainlp/corpus/deepcut.onnx",
+    "common.onnx": "ddddocr/common.onnx",
 }
 
 

@@ -34,6 +34,8 @@ def scan(
     """
     if not 0 < count <= MOST_TURNS:
         raise ValueError(f"a loop has {count:,} turns, and must have from 1 to {MOST_TURNS:,}")
+    if others := {len(x) for x in xs} - {count}:
+        raise ValueError(f"a loop of {count} turns runs over {min(others)} items")
     trace = next((each.owner for each in (*carry, *xs) if isinstance(each, Value)), None)
     if trace and count > 1 and not trace.is_looping:
         return _looped(trace, body, carry, xs, Turns(trace.operations, count, reverse))
