@@ -60,6 +60,10 @@ def overview(many: Suites, one: Suites) -> str:
     )
 
 
+def measured_on(hardware: str) -> str:
+    return f"Measured on {hardware.partition(':')[0]}."
+
+
 def headlines(many: Suites, hardware: str) -> str:
     rows = [
         [job, ", ".join(f"{summary(many[name])[0]:.2f}x" for name in names)]
@@ -67,7 +71,7 @@ def headlines(many: Suites, hardware: str) -> str:
         if set(names) <= set(many)
     ]
     table = _table("| Job | Ratio |", "|---|--:|", rows)
-    return f"Measured on {hardware.partition(':')[0]}.\n\n{table}"
+    return f"{measured_on(hardware)}\n\n{table}"
 
 
 def every_row(many: Suites, one: Suites) -> str:

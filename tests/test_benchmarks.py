@@ -113,6 +113,23 @@ def test_the_page_shows_losses_and_replaces_only_its_own_sections():
     assert page.filled(text, rows="new") == text.replace("old", "\n\nnew\n\n")
 
 
+def test_a_measured_table_goes_into_its_section_with_the_machine(monkeypatch, tmp_path):
+    peer("matplotlib")
+    from asv_bench import tables
+
+    page = tmp_path / "performance.md"
+    page.write_bytes((tables.DOCS / page.name).read_bytes())
+    monkeypatch.setattr(tables, "DOCS", tmp_path)
+    monkeypatch.setattr(tables.Cpu, "hardware", lambda _: "a CPU: copy 9 GB/s")
+    monkeypatch.setattr("sys.argv", ["tables"])
+    for name in tables.TABLES:
+        monkeypatch.setitem(tables.TABLES, name, lambda name=name: print(f"| {name} |"))
+    tables.main()
+    for name in tables.TABLES:
+        section = f"{name} -->\n\nMeasured on a CPU.\n\n| {name} |\n\n<!-- end -->"
+        assert section in page.read_text(encoding="utf-8")
+
+
 def test_asv_follows_every_operation_and_layer():
     public = {*nk.__all__, *(f"rnn.{name}" for name in rnn.__all__)}
     untimed = {"load", "load_all", "load_arrays", "slice_key", "stop_gradient", "rnn.Stream"}

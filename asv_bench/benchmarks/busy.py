@@ -116,9 +116,13 @@ class BusyCores:
         return slowdown(CALLS[name](), condition)
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(f"| Call | {' | '.join(CONDITIONS)} |\n|---|{'--:|' * len(CONDITIONS)}")
     for name, make in CALLS.items():
         call = make()
         ratios = " | ".join(f"{slowdown(call, condition):.2f}" for condition in CONDITIONS)
         print(f"| `{name}` | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -91,7 +91,7 @@ def _can_run(name: str) -> bool:
     return exists(name) and (name != "load_model" or bool(find_spec("h5py")))
 
 
-def _preparation(name: str, size: int, device: str) -> str:
+def preparation(name: str, size: int, device: str = _ON_THE_CPU) -> str:
     return "\n".join([f"n = {size}", device, _ARRAYS, FEATURES[name][0]])
 
 
@@ -103,7 +103,7 @@ class _ByFeature:
     def _warm(self, name: str, device: str) -> None:
         skip_unless(_can_run(name))
         self.names: dict[str, Any] = {}
-        exec(_preparation(name, 2048, device), self.names)
+        exec(preparation(name, 2048, device), self.names)
         self.call = eval(f"lambda: {FEATURES[name][1]}", self.names)
         self.call()
 
@@ -153,6 +153,4 @@ class ColdStart(_ByFeature):
             import os, tempfile
             os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(dir={self.cache.name!r})
         """
-        return FEATURES[name][1], textwrap.dedent(empty_cache) + _preparation(
-            name, 1024, _ON_THE_CPU
-        )
+        return FEATURES[name][1], textwrap.dedent(empty_cache) + preparation(name, 1024)
