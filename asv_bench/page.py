@@ -21,25 +21,26 @@ HEADLINES = {
     "256 streams of Silero VAD, against onnxruntime's batched call": ["many-streams"],
     "Sequence models from ONNX files, against onnxruntime": ["sequence-models"],
     "Keras forecasters at batch 1, against `tf.function`": ["keras-models"],
+    "Your own cell: inference, training, against JAX": ["cells", "cells-training"],
+    "Narrow steps, such as GARCH: inference, training, against JAX": ["narrow", "narrow-training"],
+    "Steps of tensors, such as Mamba: the same": ["tensor", "tensor-training"],
+    "LSTM inference, training": ["lstm", "lstm-training"],
+    "GRU inference, training": ["gru", "gru-training"],
+    "Small layers": ["small-layers"],
+    "int8 layers": ["int8"],
+    "One streaming step": ["streaming"],
     "Gather and its gradient": ["gather"],
     "Bags, scatter and lookups along several axes": ["reducing"],
     "Slice, tile, split and concat": ["copies"],
     "Those with shapes that never repeat, against NumPy": ["new-shapes"],
-    "LSTM inference, training": ["lstm", "lstm-training"],
-    "GRU inference, training": ["gru", "gru-training"],
-    "Your own cell: inference, training, against JAX": ["cells", "cells-training"],
-    "Narrow steps, such as GARCH: inference, training, against JAX": ["narrow", "narrow-training"],
-    "Steps of tensors, such as Mamba: the same": ["tensor", "tensor-training"],
-    "Small layers": ["small-layers"],
-    "int8 layers": ["int8"],
-    "One streaming step": ["streaming"],
 }
 
 
 def read(path: Path) -> tuple[dict[str, Any], Suites]:
     results = json.loads(path.read_text(encoding="utf-8"))
     suites = {name: [Row(*row) for row in rows] for name, rows in results["suites"].items() if rows}
-    return results, suites
+    first = [name for names in HEADLINES.values() for name in names if name in suites]
+    return results, {name: suites[name] for name in (*first, *suites)}
 
 
 def _table(header: str, alignment: str, rows: list[list[str]]) -> str:
