@@ -258,6 +258,25 @@ def test_a_nest_with_waves(compiled_nests):
     assert "0 bytes spill stores" in binary.log
 
 
+def test_a_long_step_has_nothing_that_numba_takes_quadratic_time_for(kernels):
+    """Such are a long run of statements with no branch, and many names that are assigned twice."""
+    from numbakit.backends.cuda import narrow
+
+    def step(x, state, w):
+        (y,) = state
+        for n in range(100):
+            y = np.tanh(y * n + x)
+            y = y - y.max(axis=1, keepdims=True) if n == 50 else y
+        return y, (y,)
+
+    program = program_of(inference_of(_step_of(nk.Recurrent(step, {}, 3, (3,)))), Form(True))
+    text = narrow.written_out(program.phases[LOOP], F4)[0].text
+    assert max(run.count("\n") for run in re.split(r"\b(?:if|for) ", text)) < 30
+    computed = re.findall(r"(\w+) = tanh", text)
+    assert len(computed) >= 100
+    assert all(text.count(f" {name} = ") == 1 for name in computed)
+
+
 def test_every_function_in_float64(compiled_nests):
     binaries = compiled_nests(lambda x, state, w: _every_function(x, state, {"b": x}), 3, F8)
     assert any("fma.rn.f64" in binary.ptx for binary in binaries)

@@ -120,10 +120,11 @@ def test_launches_do_not_grow_with_the_steps(gpu, launches):
 def test_a_long_step_keeps_to_the_limit_on_parameters(gpu, monkeypatch, rng, has_state):
     def step(x, state, w):
         y = state[0] if has_state else x["0"][:, 0]
-        for n, part in itertools.product(range(0, 20, 2), x.values()):
+        for n, part in itertools.product(range(0, 4, 2), x.values()):
             y = np.clip(y, part[:, n], part[:, n + 1])
         return y, (y,) * has_state
 
+    monkeypatch.setattr("numbakit.backends.cuda.narrow._MOST_NODES", 0)
     arities, kind = [], type(devices.available()["cuda"].backend.queue)
     launch = kind.launch
     monkeypatch.setattr(kind, "launch", lambda *a: (arities.append(a[1].arity), launch(*a))[1])

@@ -7,6 +7,7 @@ single loop, so that layers of all sizes share their kernels.
 
 import functools
 import hashlib
+import itertools
 import math
 import textwrap
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ from numbakit.indexmath import ceil_div
 
 # A kernel may have 512 parameters. It needs three for each place, and then has room for these.
 _MOST_OFFSETS = 64
+# Numba's time is quadratic in a run of statements with no branch. LLVM removes this one.
+_BRANCH, _LONGEST_RUN = "if BLOCK < 0: return", 16
 
 _POINTWISE = """
 def run(first_step, steps, rows, width, {parameters}):
@@ -123,6 +126,7 @@ class Addresses:
     def __init__(self, dtype: np.dtype) -> None:
         self._size = dtype.itemsize
         self._slots: dict[tuple[int, int], int] = {}  # by place and offset in bytes
+        self.names = map("v{}".format, itertools.count())  # Numba is slow where one is reused
 
     def first(self, access: program.Access) -> str:
         """At `step` and `row`. Gates lie one after another."""
@@ -188,10 +192,10 @@ def code_of(nest: Nest, addresses: Addresses, is_alone: bool = False) -> str:
             value = addresses.loaded(node.settings[0])
         else:
             value = f"{node.op}({', '.join(names[arg] for arg in node.args)})"
-        names[node] = f"v{len(names)}"
+        names[node] = next(addresses.names)
         body.append(f"{names[node]} = {value}")
-    for number, (node, target, fold, adds, _) in enumerate(nest.stores):
-        (op, start), total = PRIMITIVES[fold or "sum"].fold, f"total{number}"
+    for node, target, fold, adds, _ in nest.stores:
+        (op, start), total = PRIMITIVES[fold or "sum"].fold, next(addresses.names)
         if fold:
             starts.append(f"{total} = real({start!r})")
             body.append(f"{total} = {op}({total}, {names[node]})")
@@ -200,6 +204,8 @@ def code_of(nest: Nest, addresses: Addresses, is_alone: bool = False) -> str:
         else:
             value = f"{op}({addresses.loaded(target)}, {names[node]})" if adds else names[node]
             body.append(f"store({addresses.of(target)}, ({value},))")
+    for position in reversed(range(_LONGEST_RUN, len(body), _LONGEST_RUN)):
+        body.insert(position, _BRANCH)
     if by_block:
         return indented(
             [*starts, "for i0 in range(thread, width, BLOCK):", indented(body, 1), *ends], 0
