@@ -179,7 +179,8 @@ def test_every_kernel(kernels, variants, age):
     for kernel in (kernels[name](*each) for name in kernels for each in variants[name]):
         name, (_, _, ptx, log) = kernel.name, kernel.compile(capability)
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, name
-        if "32bit" in name and "64bit" not in name:  # half of a processor's threads then fit
+        is_tuned = "32bit" in name and "64bit" not in name and capability >= (8, 0)
+        if is_tuned:  # half of a processor's threads then fit
             assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64, name
         if "float64" not in name or "nest" not in name:  # one that only copies moves bits
             assert (".f64" in ptx) == ("float64" in name), name

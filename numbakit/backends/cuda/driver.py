@@ -19,16 +19,13 @@ _SPARE_FRACTION = 16
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
-def _failure(function: Callable[..., Any], status: Any) -> Exception:
-    kind = MemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
-    return kind(f"{function.__name__} failed: {status.name}")
-
-
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Its result, or a tuple of them."""
     answer = function(*arguments)
     if answer[0] != _SUCCESS:
-        raise _failure(function, answer[0])
+        is_full = answer[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        kind = MemoryError if is_full else RuntimeError
+        raise kind(f"{function.__name__} failed: {answer[0].name}")
     return answer[1] if len(answer) == 2 else answer[1:]
 
 
@@ -136,13 +133,10 @@ class DriverQueue(Queue):
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """In the GPU's context, which the array's library has mostly made current already."""
-        if driver.cuCtxGetCurrent()[1] != self._gpu.context:
-            with self:
-                return call(function, *arguments)
-        answer = function(*arguments)
-        if answer[0] != _SUCCESS:
-            raise _failure(function, answer[0])
-        return answer[-1]
+        if driver.cuCtxGetCurrent()[1] == self._gpu.context:
+            return call(function, *arguments)
+        with self:
+            return call(function, *arguments)
 
     def setting_up(self) -> contextlib.AbstractContextManager[None]:
         return self._gpu.setting_up()
