@@ -102,6 +102,11 @@ class _Reader:
         self.refused |= {
             f"{name} with the attribute {each}" for each in attributes.keys() - understood
         }
+        for formal, given in zip(
+            schema.inputs, [*node.input, *[""] * schema.min_input], strict=False
+        ):
+            if not given and formal.option == formal.option.Single:
+                self.refused.add(f"{name} without its input {formal.name}")
         if len(node.input) > schema.max_input:
             self.refused.add(f"{name} with {len(node.input)} inputs")
         ends = tuple(node.input), tuple(node.output)

@@ -93,13 +93,16 @@ def test_one_error_lists_all_that_is_not_supported(tmp_path):
         a = Acos(x)
         b = own.Secret(a)
         c = Relu<slope = 2.0>(b)
+        d = Gather(c)
         y = If<then_branch = p () => (float[2] v) {v = Bernoulli(c)},
                else_branch = q () => (float[2] v) {v = Softmax<site = 1>(c)}>(x)
     }"""
     with pytest.raises(ValueError, match=r"cannot load .*model\.onnx") as refusal:
         loaded(tmp_path, text)
     causes = "Acos", "own.Secret", "Relu with the attribute slope", "Bernoulli", "attribute site"
-    assert all(cause in str(refusal.value) for cause in (*causes, "STRING, in words"))
+    assert all(
+        cause in str(refusal.value) for cause in (*causes, "STRING, in words", "its input indices")
+    )
 
 
 @pytest.mark.parametrize("opset", [8, 1000])
