@@ -142,6 +142,27 @@ def test_a_huge_bag_among_small_ones(rng, on_each_thread_count, reduce, width, m
         assert_near(one, right, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize(("reduce", "width"), [("sum", 3), ("mean", 1), ("max", 4)])
+def test_many_bags_of_narrow_rows(rng, on_each_thread_count, reduce, width):
+    table, bounds = random_array(rng, (50, width), "f4"), np.cumsum(rng.poisson(2, 400)) + 3
+    indices = rng.integers(50, size=bounds[-1] + 2)
+    weights = None if reduce == "max" else random_array(rng, indices.shape, "f4")
+
+    def call():
+        return nk.gather_reduce(table, indices, bounds, reduce=reduce, weights=weights)
+
+    for index in (49, -7):  # the second leaves the later bags to the general kernel
+        indices[500] = index
+        expected, _ = by_loop(table, np.zeros((399, width)), indices, bounds, reduce, weights)
+        for result in on_each_thread_count(call):
+            check(result, expected, table.dtype, reduce)
+    indices[500] = 50
+    with pytest.raises(IndexError, match=r"indices\[500\] = 50 is not in"):
+        call()
+
+
 @pytest.mark.host_only
 def test_a_huge_bag_is_shared_out_and_its_rows_are_never_stored(monkeypatch):
     from numbakit.backends.cpu.lookup import bags

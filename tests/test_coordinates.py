@@ -158,6 +158,26 @@ def test_many_updates_on_any_threads(rng, on_each_thread_count, shape, reduce, d
     assert_near(one, expected, 0 if reduce != "sum" else 1e-6 if dtype == "f4" else 2**-11)
 
 
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((9, 11, 3), (0, 1)), ((5, 7, 6), (0, 1, 2)), ((3, 9, 8), (1, 2))]
+)
+def test_many_points_of_a_grid_with_few_channels(rng, shape, axes):
+    grid = random_array(rng, shape, "f4")
+    points = tuple(rng.integers(shape[axis], size=1_003) for axis in axes)
+    key = (slice(None),) * axes[0] + points
+    for index in (0, -2):  # the second leaves the later points to the general kernel
+        points[0][600] = index
+        assert_same(rows := nk.gather(grid, points, axes), grid[key])
+        np.add.at(expected := np.zeros_like(grid), key, rows)
+        assert_same(nk.gather_grad(rows, points, shape, axes), expected)
+    for n, axis in reversed(list(enumerate(axes))):
+        points[n][300] = shape[axis]
+        with pytest.raises(IndexError, match=rf"indices\[{n}\]\[300\] = {shape[axis]} is not in"):
+            nk.gather(grid, points, axes)
+
+
 @pytest.mark.host_only
 @pytest.mark.slow
 def test_against_tensorflow(tf, rng):

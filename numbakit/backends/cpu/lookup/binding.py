@@ -19,7 +19,7 @@ from numbakit.backends.cpu.lookup.jobs import (
     Sources,
     Taker,
 )
-from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WIDENED
+from numbakit.backends.cpu.lookup.row_movers import INTO_ROWS, INTO_TABLE, WEIGHTED, WIDENED
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import needs_led_stores
@@ -71,6 +71,7 @@ class Task(NamedTuple):
 
 
 CHECK, WRITE_OFFSETS, FIND_BEST = -1, -2, 8  # in place of a fold; the last is added to one
+_BAGS = -1  # in place of a number of coordinates
 
 
 def _route(plan: LookupPlan, workers: int, task: Task) -> Route:
@@ -162,12 +163,15 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
         task = Task(CHECK, bags=task.bags)
         plan = _plan(pairs, layout, task, 0)
     reader, sources, idle = walker.reader(index_dtype), [0][:0], Route(0, False, 0, 0, 0)
+    last, are_runs = plan, _is_run(plan, index_dtype)
     if len(layout.indices) > 1 or task.bags >= 0:
         for n, dtype in enumerate(layout.index_dtypes):
             own = _plan(pairs, layout, task, n)
             is_weight = n > 0 and task.bags >= 0
             read = _weight_reader(layout.dtype, dtype) if is_weight else walker.reader(dtype)
             sources.append(kept(_job(own, read, task, idle, (NULL, NULL, NULL), 0, sources[:0])))
+            wanted = layout.dtype if is_weight else index_dtype
+            last, are_runs = own, are_runs and dtype == wanted and _is_run(own, dtype)
             if own.size * abs(own.stride) > plan.size * abs(plan.stride):
                 plan = own  # whose reach says how near the rows are
         reader = compound.coordinate_reader() if task.bags < 0 else compound.bag_reader()
@@ -179,8 +183,9 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
             (plan.width - 1) % jobs.STRIP + 1 if is_into_bags else min(plan.width, 2 * CACHE_LINE)
         )
         mover = _mover(layout.dtype, width, task.fold, task.way)
-    if not sources and task.fold != WRITE_OFFSETS and _takes_items(plan, index_dtype):
-        taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way)
+    if are_runs and _takes_items(last, plan.size * abs(plan.stride), task, len(sources)):
+        outer = _BAGS if task.bags >= 0 else len(layout.indices) - 1
+        taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way, outer)
     if task.copies > 1 and not task.way & WIDENED:
         blank = neutral_word(layout.dtype, task.fold)
     workers = threads.most_workers(_work(plan) * len(pairs.sizes))
@@ -194,15 +199,22 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
     return threads.bind(walker.walker(), job, workers, parts)
 
 
+def _is_run(plan: LookupPlan, dtype: np.dtype) -> bool:
+    _, table_step, _, step = plan.lookup_axes[0]
+    is_flat = len(plan.lookup_axes) == 1 and not table_step
+    return is_flat and step == dtype.itemsize and not is_swapped(dtype)
+
+
 @procedure
-def _takes_items(plan: LookupPlan, index_dtype: np.dtype) -> bool:
-    if plan.lookups * plan.sweeps < _MANY_ITEMS or is_swapped(index_dtype):
+def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool:
+    """The plan is that of the last coordinate."""
+    if plan.lookups * plan.sweeps < _MANY_ITEMS or not plan.stride == plan.width <= _WIDEST_ITEM:
         return False
-    _, table_step, rows_step, index_step = plan.lookup_axes[0]
-    is_run = len(plan.lookup_axes) == 1 and index_step == index_dtype.itemsize and not table_step
-    is_dense = plan.width == plan.stride and (plan.sweeps == 1 or abs(rows_step) <= plan.width)
-    is_small = plan.width <= _WIDEST_ITEM and plan.size * plan.width <= _TAKEN_BYTES
-    return is_run and is_dense and is_small
+    if task.bags >= 0:
+        return plan.sweeps == 1 and 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
+    is_dense = plan.sweeps == 1 or abs(plan.lookup_axes[0][2]) <= plan.width
+    is_known = task.fold >= 0 or (task.fold == CHECK and not sources)
+    return is_dense and is_known and reach <= _TAKEN_BYTES
 
 
 @remembered
@@ -211,10 +223,13 @@ def _weight_reader(dtype: np.dtype, weight_dtype: np.dtype) -> Reader:
 
 
 @remembered
-def _taker(dtype: np.dtype, width: int, index_dtype: np.dtype, fold: int, way: int) -> Taker:
+def _taker(
+    dtype: np.dtype, width: int, indices: np.dtype, fold: int, way: int, outer: int
+) -> Taker:
     if fold == CHECK:
-        return items.item_checker(index_dtype)
-    return items.item_taker(lane_dtype(dtype, fold), width, index_dtype, fold, way)
+        return items.item_checker(indices)
+    variant = lane_dtype(dtype, fold), width, indices, fold, way
+    return items.bag_taker(*variant) if outer == _BAGS else items.item_taker(*variant, outer)
 
 
 @remembered

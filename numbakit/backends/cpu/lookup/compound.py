@@ -5,22 +5,21 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.cpu.grids import point_at, steps_of
-from numbakit.backends.cpu.lookup.jobs import BLOCK, ROOM, Call, Reader
+from numbakit.backends.cpu.lookup.jobs import BLOCK, CALL_WORDS, ROOM, Call, Reader, array_of
 from numbakit.compiler.frame import numba_type
 from numbakit.compiler.jit import helper, routine
-from numbakit.compiler.pointer import Ints, address_of, found_at, pointer_to, stack
+from numbakit.compiler.pointer import Ints, address_of, found_at, stack
 from numbakit.compiler.vector import load, store
 from numbakit.indexmath import ALL_GOOD, NOWHERE, bag_at
 
-_CALL, _WORDS = numba_type(Call), len(Call._fields)
+_CALL = numba_type(Call)
 
 
 @helper
 def _read(call: Call, n: int, first: int, count: int, table_at: Ints, rows_at: Ints) -> int:
     """Have source n read the array that is n places after the indices."""
-    words = stack(types.int64, _WORDS)
-    words[0] = call.job.sources.jobs[n]
-    words[_WORDS - 1] = pointer_to(types.int64, address_of(call))[_WORDS - 1 + n]
+    words = stack(types.int64, CALL_WORDS)
+    words[0], words[CALL_WORDS - 1] = call.job.sources.jobs[n], array_of(call, n)
     own = found_at(_CALL, address_of(words))
     return own.job.reader(own, first, count, table_at, rows_at)
 

@@ -10,8 +10,14 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.cpu.grids import point_at, steps_of
-from numbakit.backends.cpu.lookup.jobs import GROUP, Call, Taker
-from numbakit.backends.cpu.lookup.row_movers import WIDENED, fold_item, widening_adder
+from numbakit.backends.cpu.lookup.jobs import GROUP, Call, Taker, array_of, job_of
+from numbakit.backends.cpu.lookup.row_movers import (
+    WIDENED,
+    bag_vectors,
+    fold_item,
+    folded,
+    widening_adder,
+)
 from numbakit.compiler.jit import routine
 from numbakit.compiler.pointer import (
     CACHE_LINE,
@@ -20,10 +26,13 @@ from numbakit.compiler.pointer import (
     pointer_to,
     prefetch,
     prefetch_far,
+    stack,
 )
-from numbakit.compiler.vector import Vector, load
+from numbakit.compiler.vector import Vector, filled, load, resized, scaled, store
+from numbakit.indexmath import bag_at
 
 _LEAD = 256  # lookups between a prefetch and its use
+_ROW_LEAD = 48  # the same for the rows of a bag
 _POINTS = 128  # whose items stay in the cache for another pass
 
 
@@ -43,8 +52,10 @@ def item_checker(index_dtype: np.dtype) -> Taker:
 
 
 @routine
-def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way: int) -> Taker:
-    """Fold items of `size` bytes, one way or the other."""
+def item_taker(
+    dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way: int, outer: int
+) -> Taker:
+    """Fold items of `size` bytes, one way or the other. `outer` coordinates precede the last."""
     kind = numba.from_dtype(index_dtype)
     item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
     group = types.UniTuple(kind, GROUP)
@@ -52,8 +63,11 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
     stride = scale * size
 
     def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
-        job, indices = call.job, pointer_to(kind, call.indices)
+        job, indices = call.job, pointer_to(kind, array_of(call, outer))
         limit, step = types.uint64(job.size), steps_of(job.lookups)[1]
+        offsets = stack(types.int64, GROUP)
+        if outer:
+            limit, last = types.uint64(job_of(call, outer).size), last - (last - first) % GROUP
         table_step, rows_step, _ = steps_of(job.sweep)
         table_step *= scale
         # Random reads would keep the hardware from fetching the next point's items. Each group
@@ -79,12 +93,19 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
                     chosen, is_outside = load(group, indices + n), False
                     for k in range(GROUP):
                         is_outside |= types.uint64(types.int64(chosen[k])) >= limit
+                        offsets[k] = types.int64(chosen[k]) * stride
+                    for c in range(outer):
+                        axis, more = job_of(call, c), pointer_to(kind, array_of(call, c)) + n
+                        prefetch(more + _LEAD)
+                        chosen, length = load(group, more), types.uint64(axis.size)
+                        for k in range(GROUP):
+                            is_outside |= types.uint64(types.int64(chosen[k])) >= length
+                            offsets[k] += types.int64(chosen[k]) * scale * axis.stride
                     if is_outside:
                         last = n
                         break
                     for k in range(GROUP):
-                        found = own + types.int64(chosen[k]) * stride
-                        fold_one(item, fold, way, found, row + k * step, row)
+                        fold_one(item, fold, way, own + offsets[k], row + k * step, row)
                     row, n = row + GROUP * step, n + GROUP
             # The last few run along the points instead.
             for n in range(last - (last - first) % GROUP, last):
@@ -96,6 +117,38 @@ def item_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way
                 for p in range(run):
                     fold_one(item, fold, way, found + p * table_step, row + p * rows_step, row)
             point += run
+        return last
+
+    return take
+
+
+@routine
+def bag_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way: int) -> Taker:
+    """Fold bags as `bag_mover` does. It stops at the start of one. Any weights are contiguous."""
+    kind, element = numba.from_dtype(index_dtype), numba.from_dtype(dtype)
+    stored, held, blank = bag_vectors(dtype, size, fold)
+
+    def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
+        job, indices = call.job, pointer_to(kind, call.indices)
+        weights, limit = pointer_to(element, array_of(call, 1 if way else 0)), job.size
+        bag, n = bag_at(call.bounds, job.bags.number, first), first
+        while n < last:
+            start, end, total = n, call.bounds[bag + 1], filled(held, blank)
+            end = end if end < last else last
+            while n < end:
+                keep_rolled()
+                index = types.int64(indices[n])
+                if types.uint64(index) >= types.uint64(limit):
+                    return start
+                if job.route.head and n + _ROW_LEAD < last:
+                    prefetch_far(table + types.int64(indices[n + _ROW_LEAD]) * size)
+                    prefetch_far(table + (types.int64(indices[n + _ROW_LEAD]) * size + size - 1))
+                value = resized(held, load(stored, table + index * size))
+                total = folded(total, scaled(value, weights + n) if way else value, fold)
+                n += 1
+            if start < end:
+                store(call.rows + bag * size, resized(stored, total))
+            bag += 1
         return last
 
     return take

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from numba import types
+
 from numbakit.backends.cpu.grids import Grid
-from numbakit.compiler.frame import Kept
-from numbakit.compiler.pointer import Bytes, Ints
+from numbakit.compiler.frame import Kept, numba_type
+from numbakit.compiler.jit import helper
+from numbakit.compiler.pointer import Bytes, Ints, address_of, found_at, pointer_to
 
 BLOCK = 1024  # lookups, or sweep points, whose offsets are held at once
 GROUP = 8  # narrow rows that a mover takes at once
@@ -106,3 +109,17 @@ class Call(NamedTuple):
     spares: Bytes  # for each part, a row for the rest of a bag that another has begun
     shared: Ints  # and that bag's number
     indices: Bytes
+
+
+_JOB, CALL_WORDS = numba_type(Job), len(Call._fields)
+
+
+@helper
+def job_of(call: Call, source: int) -> Job:
+    return found_at(_JOB, call.job.sources.jobs[source])
+
+
+@helper
+def array_of(call: Call, source: int) -> int:
+    """The address of the indices, or of an array that follows them."""
+    return pointer_to(types.int64, address_of(call))[CALL_WORDS - 1 + source]

@@ -58,7 +58,7 @@ def _prefetch_next(row: Bytes, next_row: Bytes, lead: int, width: int) -> None:
 
 
 @helper
-def _folded(total: Any, value: Any, fold: int) -> Any:
+def folded(total: Any, value: Any, fold: int) -> Any:
     """Its callers' constants leave one branch."""
     return total + value if fold == SUM else extreme(total, value, fold == MAX)
 
@@ -67,7 +67,7 @@ def _folded(total: Any, value: Any, fold: int) -> Any:
 def fold_item(kind: Any, fold: int, way: int, found: Bytes, row: Bytes, weight: Any) -> None:
     target, source = (found, row) if way & INTO_TABLE else (row, found)
     value = scaled(load(kind, source), weight) if way & WEIGHTED else load(kind, source)
-    store(target, value if fold == SET else _folded(load(kind, target), value, fold))
+    store(target, value if fold == SET else folded(load(kind, target), value, fold))
 
 
 @routine
@@ -213,12 +213,17 @@ def widening_mover(way: int) -> Mover:
     return move
 
 
+def bag_vectors(dtype: np.dtype, size: int, fold: int) -> tuple[Vector, Vector, Any]:
+    """The kinds of `size` bytes of a bag in memory and in registers, and a lane's first value."""
+    element, lanes = numba.from_dtype(dtype), size // dtype.itemsize
+    blank = dtype.type(0) if fold == SUM else neutral(dtype, fold)[0]
+    # LLVM would carry any other number of lanes round a loop one by one.
+    return Vector(element, lanes), Vector(element, 1 << (lanes - 1).bit_length()), blank
+
+
 def _strip_folder(dtype: np.dtype, size: int, fold: int, way: int) -> Callable[..., int]:
     """Folds `size` bytes of the bag that begins at lookup `first`. Gives where the next begins."""
-    element, lanes = numba.from_dtype(dtype), size // dtype.itemsize
-    # LLVM would carry any other number of lanes round a loop one by one.
-    stored, held = Vector(element, lanes), Vector(element, 1 << (lanes - 1).bit_length())
-    blank = dtype.type(0) if fold == SUM else neutral(dtype, fold)[0]
+    stored, held, blank = bag_vectors(dtype, size, fold)
 
     def fold_strip(work: Pass, first: int, at: int) -> int:
         table, next_table = work.table + (work.base + at), work.table + (work.next_base + at)
@@ -236,7 +241,7 @@ def _strip_folder(dtype: np.dtype, size: int, fold: int, way: int) -> Callable[.
                     prefetch_far(upcoming + (size - 1))
             if work.base + table_at[n] >= _NO_ROW_BELOW:
                 value = resized(held, load(stored, table + table_at[n]))
-                total = _folded(total, scaled(value, rows_at + (ROOM + n)) if way else value, fold)
+                total = folded(total, scaled(value, rows_at + (ROOM + n)) if way else value, fold)
             n += 1
         store(row, resized(stored, total))
         return n

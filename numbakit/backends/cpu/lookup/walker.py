@@ -165,7 +165,7 @@ def walker() -> threads.KernelRoutine:
             byte, last_byte = share(last_byte, jobs.STRIP, part, parts)
         for word in range(job.copies.bytes // 8):
             pointer_to(types.int64, table)[word] = job.copies.blank
-        if job.taker and not owns_rows:
+        if job.taker and not owns_rows and not spared:
             first = job.taker(call, table, first, last, point, last_point)
 
         while point < last_point and first < last:
