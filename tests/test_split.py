@@ -76,6 +76,16 @@ def test_large_arrays(before, sizes, after, dtype, layout):
     check_both(before, sizes, after, dtype, layout, "unaligned")
 
 
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize(("count", "dtype"), [(4, "f4"), (3, "u1"), (7, "i2"), (9, "f8")])
+def test_single_columns_are_interleaved(rng, count, dtype):
+    columns = [random_array(rng, (5_003, 1), dtype) for _ in range(count)]
+    out = Guarded(np.zeros((5_003, count), dtype), "c")
+    assert_same(nk.concat(columns, 1, out=out.array), np.concatenate(columns, 1))
+    out.assert_intact()
+
+
 def test_each_is_the_adjoint_of_the_other(rng):
     x, dy = random_array(rng, (3, 7), "f8"), [random_array(rng, (3, n), "f8") for n in (2, 5)]
     parts = nk.split(x, sizes=[2, 5], axis=1)

@@ -5,6 +5,7 @@ A *kind* is a Numba type: a `Vector`, or a tuple of them, whose members lie a st
 memory.
 """
 
+import itertools
 import operator
 from typing import Any
 
@@ -191,6 +192,21 @@ def load_each(site: Site, kind: Any, pointer: Any, stride: Any, count: Any) -> A
         for n, slot in enumerate(slots):
             builder.store(_load(site, vector, _member(builder, pointer, stride, n), mask), slot)
     return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
+
+
+@primitive(_of_given_kind)
+def load_interleaved(site: Site, kind: Any, pointer: Any, offsets: Any) -> Any:
+    """A vector that takes its lanes in turn from those at each of a tuple of offsets."""
+    builder, count, whole = site.builder, len(site.kinds[2]), site.llvm_type(site.result)
+    part = ir.VectorType(whole.element, whole.count // count)
+    places = [builder.gep(pointer, [at]) for at in cgutils.unpack_tuple(builder, offsets)]
+    parts = [_load(site, part, place, None) for place in places]
+    while len(parts) > 1:  # LLVM knows this pattern: all end to end, and then one shuffle
+        both, blank = lane_numbers(range(2 * parts[0].type.count)), parts[0].type(ir.Undefined)
+        pairs = itertools.zip_longest(parts[::2], parts[1::2], fillvalue=blank)
+        parts = [builder.shuffle_vector(a, b, both) for a, b in pairs]
+    order = lane_numbers(n % count * part.count + n // count for n in range(whole.count))
+    return builder.shuffle_vector(parts[0], parts[0].type(ir.Undefined), order)
 
 
 @primitive(lambda pointer, _, vectors, __: types.void(pointer, types.int64, vectors, types.int64))

@@ -59,7 +59,7 @@ def _joined(plans: list[CopyPlan], first: int) -> int:
         if given != wanted or other.axes != plan.axes:
             break
         count += 1
-    return count if count == 8 else min(count, 4)  # each count is a kernel to compile
+    return count
 
 
 @procedure

@@ -32,6 +32,7 @@ from numbakit.compiler.vector import (
     Vector,
     load,
     load_each,
+    load_interleaved,
     pick_bytes,
     store,
     store_each,
@@ -93,13 +94,20 @@ def item_mover(unit: int) -> Mover:
 def joining_mover(unit: int, count: int) -> Mover:
     """As `item_mover`, from `count` arrays at once, whose items lie side by side in the target."""
     word, addresses = Vector(types.uint8, unit), types.UniTuple(types.int64, count)
+    lanes = 16 // unit  # items from each array that are shuffled at once, where they leave no gaps
+    several = Vector(types.Integer.from_bitwidth(8 * min(unit, 8)), max(lanes, 1) * count)
 
     def move(
         loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, arrays: Ints
     ) -> None:
         last, sources = loop.width - unit, load(addresses, arrays)
+        is_dense = not last and loop.source_step == unit and loop.target_step == count * unit
         while rows:
             to, of, n = target, source + -sources[0], columns
+            while lanes > 1 and is_dense and n >= lanes:
+                prefetch(to + _STORE_LEAD)
+                store(to, load_interleaved(several, of, sources))
+                to, of, n = to + lanes * count * unit, of + lanes * unit, n - lanes
             while n:
                 keep_rolled()
                 if loop.target_step > 4 * CACHE_LINE:  # too far apart for the hardware to follow

@@ -57,9 +57,7 @@ def most_joined(axes: list[Axis], width: int) -> int:
     One at a time, each would come back to every line of the target.
     """
     is_narrow = width < CACHE_LINE and abs(axes[-1][2]) < CACHE_LINE
-    if not is_narrow or count_elements(axes) < _FEW_ITEMS // 4:
-        return 1
-    return 1 if width <= 2 and axes[-1][1] <= 16 and patterns.masks_bytes() else 8
+    return 8 if is_narrow and count_elements(axes) >= _FEW_ITEMS // 4 else 1
 
 
 def _with_axes(box: Box, axes: list[Axis]) -> Box:
