@@ -113,6 +113,31 @@ def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_eac
     assert len({result.tobytes() for result in results}) == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "multiples"),
+    [
+        ((1_100, 40), (3, 11)),
+        ((17, 33), (70, 19)),
+        ((40, 30, 20), (3, 1, 9)),
+        ((60_001, 2), (1, 5)),
+        ((3_001, 3), (4, 9)),
+        ((3_001, 3), (9, 12)),
+        ((1, 700, 40), (3, 2, 5)),
+    ],
+    ids=str,
+)
+@pytest.mark.large
+def test_a_gradient_that_is_read_along_its_memory_keeps_its_bits(rng, shape, multiples):
+    grad = rng.standard_normal(np.multiply(shape, multiples), np.float32)
+    expected = nk.tile_grad(grad, multiples, shape)
+    np.testing.assert_allclose(expected, sum_of_tiles(grad, multiples, shape), atol=1e-4)
+    padded, flipped = np.pad(grad, 1)[(slice(1, -1),) * grad.ndim], grad[::-1].copy()[::-1]
+    for view in (np.asfortranarray(grad), padded, flipped):
+        out = Guarded(np.ones_like(expected), "stepped")
+        assert nk.tile_grad(view, multiples, shape, out=out.array).tobytes() == expected.tobytes()
+        out.assert_intact()
+
+
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2**-22), ("f8", 1e-13)])
 @pytest.mark.large

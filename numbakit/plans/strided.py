@@ -31,6 +31,7 @@ class SumPlan(NamedTuple):
     first_is_summed: bool
     source_axes: list[Axis]  # each array's own sizes and strides
     result_axes: list[Axis]
+    both: list[Axis]  # if known: sizes over 1, strides in the source and result, and 1 if summed
 
 
 class Range(NamedTuple):
@@ -110,4 +111,4 @@ def plan_sum(
             else:
                 merged.append(1)
         merged[-1] *= size
-    return SumPlan(merged, first_is_summed, source, result)
+    return SumPlan(merged, first_is_summed, source, result, source[:0])

@@ -76,9 +76,12 @@ def plan_tile_sum(
     tiled: Shape, tiled_strides: Shape, multiples: Shape, shape: Shape, strides: Shape
 ) -> SumPlan:
     """For a tiling that is not empty."""
-    rank, sizes = len(tiled), []
-    for n in range(rank):
-        sizes.append(_padded(multiples, rank, n))
-        sizes.append(_padded(shape, rank, n))
-    is_summed = [n % 2 == 0 for n in range(2 * rank)]
-    return plan_sum(sizes, is_summed, own_axes(tiled, tiled_strides), own_axes(shape, strides))
+    rank, axes = len(tiled), []
+    for n, stride in enumerate(tiled_strides):
+        size = _padded(shape, rank, n)
+        axes.append((_padded(multiples, rank, n), size * stride, 0, 1))
+        axes.append((size, stride, _padded(strides, rank, n), 0))
+    source, result = own_axes(tiled, tiled_strides), own_axes(shape, strides)
+    plan = plan_sum([axis[0] for axis in axes], [axis[3] > 0 for axis in axes], source, result)
+    both = [axis for axis in axes if axis[0] > 1]
+    return SumPlan(plan.sizes, plan.first_is_summed, source, result, both)

@@ -10,11 +10,17 @@ from numbakit.backends.cpu.grids import Grid, grid_of
 from numbakit.backends.cpu.memory import aligned_bytes
 from numbakit.backends.cpu.strided import summing
 from numbakit.backends.cpu.strided.conversion import Converter, converter
-from numbakit.backends.cpu.strided.segments import plan_order
+from numbakit.backends.cpu.strided.segments import along_memory, plan_order
 from numbakit.compiler.frame import NULL
-from numbakit.core.dtypes import addend_dtype, addend_size, computing_dtype, is_long_double
+from numbakit.core.dtypes import (
+    addend_dtype,
+    addend_size,
+    computing_dtype,
+    is_long_double,
+    is_widened,
+)
 from numbakit.core.host import Array, Kernel
-from numbakit.core.marks import procedure, python_only, remembered
+from numbakit.core.marks import procedure, remembered
 from numbakit.plans.axes import Axis, merge_axes
 from numbakit.plans.strided import SumPlan
 
@@ -41,10 +47,15 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> Any:
     if is_long_double(dtype):
         return _numpy_sum(plan)
     order = plan_order(plan, dtype.itemsize > addend_size(dtype))
-    source, fetcher = _access(plan.source_axes, dtype, True)
-    result, deliverer = _access(plan.result_axes, dtype, False)
+    segments, source_axes, result_axes = order.segments, plan.source_axes, plan.result_axes
+    if len(source_axes) > 1 and dtype.itemsize == addend_size(dtype) and not is_widened(dtype):
+        segments, turned = along_memory(order, plan.both, dtype.itemsize)
+        if turned:
+            source_axes, result_axes = turned[:0], turned
+    source, fetcher = _access(source_axes, dtype, True)
+    result, deliverer = _access(result_axes, dtype, False)
     job = summing.Job(
-        segments=order.segments,
+        segments=segments,
         row_summer=_routine(dtype, _ROW_SUMMER) if order.row_length else NULL,
         row_length=order.row_length,
         row_count=order.row_count,
@@ -69,7 +80,7 @@ def _access(axes: list[Axis], dtype: np.dtype, reads: bool) -> tuple[Grid, Any]:
     size = addend_size(dtype)
     reals = merge_axes(axes + [(dtype.itemsize // size, size, 0, 0)])
     is_dense = len(reals) == 1 and (reals[0][0] == 1 or reals[0][1] == size)
-    is_direct = is_dense and not _is_converted(dtype)
+    is_direct = is_dense and not is_widened(dtype)
     return grid_of(reals), NULL if is_direct else _converter(dtype, reads)
 
 
@@ -83,11 +94,6 @@ def _routine(dtype: np.dtype, number: int) -> Any:
 def _converter(dtype: np.dtype, reads: bool) -> Converter:
     stored = addend_dtype(dtype)
     return converter(computing_dtype(stored), stored.name, stored.isnative, reads)
-
-
-@python_only
-def _is_converted(dtype: np.dtype) -> bool:
-    return computing_dtype(dtype) != dtype
 
 
 def _numpy_sum(plan: SumPlan) -> Kernel:
