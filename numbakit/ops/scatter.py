@@ -6,12 +6,11 @@ import numpy as np
 
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import apart_from, as_broadcast
-from numbakit.backends.interface import Backend
 from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import check_foldable
 from numbakit.core.host import Array, mark_written
 from numbakit.core.marks import python_only
-from numbakit.indexmath import MIN, SET, SUM
+from numbakit.indexmath import MIN, SET
 from numbakit.ops.arguments import as_cast
 from numbakit.ops.indices import arrays_among, as_fold, as_indexing, as_indices, paired
 from numbakit.plans.lookups import Pairing, copies_for
@@ -57,7 +56,15 @@ def scatter(
     backend = backend_of(target, updates, arrays_among(indices))
     table, given = backend.as_writable(target, "target"), as_indices(backend, indices, axis)
     pairs, chosen = paired(table.shape, given, as_indexing(axis, indices, given), batch_dims, mode)
-    return _scatter(backend, pairs, target, table, chosen, updates, as_fold(reduce, SET, MIN))
+    fold = as_fold(reduce, SET, MIN)
+    check_foldable(table.dtype, "target", fold)
+    rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
+    chosen = [apart_from(backend, table, each) for each in chosen]
+    if not _is_folded_apart(pairs, target, fold):
+        backend.check_indices(pairs, chosen)
+    mark_written(target)
+    backend.fold_rows(pairs, table, chosen, rows, fold, False)
+    return target
 
 
 @overloaded_in("lookups")
@@ -91,29 +98,7 @@ def scatter_add(
     array
         `target`, with the same bits for any number of threads.
     """
-    backend = backend_of(target, updates, arrays_among(indices))
-    table, given = backend.as_writable(target, "target"), as_indices(backend, indices, axis)
-    pairs, chosen = paired(table.shape, given, as_indexing(axis, indices, given), batch_dims, mode)
-    return _scatter(backend, pairs, target, table, chosen, updates, SUM)
-
-
-def _scatter(
-    backend: Backend,
-    pairs: Pairing,
-    target: Any,
-    table: Array,
-    indices: list[Array],
-    updates: Any,
-    fold: int,
-) -> Array:
-    check_foldable(table.dtype, "target", fold)
-    rows = as_broadcast(as_cast(backend, updates, "updates", table), "updates", pairs.rows_shape)
-    indices = [apart_from(backend, table, each) for each in indices]
-    if not _is_folded_apart(pairs, target, fold):
-        backend.check_indices(pairs, indices)
-    mark_written(target)
-    backend.fold_rows(pairs, table, indices, rows, fold, False)
-    return target
+    return scatter(target, indices, updates, axis, reduce="sum", batch_dims=batch_dims, mode=mode)
 
 
 @python_only
