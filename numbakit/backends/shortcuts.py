@@ -28,6 +28,8 @@ _LOOP_NS, _ITEM_NS, _BYTE_NS = 5, 0.5, 0.01  # of NumPy's inner loops, strided i
 _NEAR_ROW_NS, _FAR_ROW_NS, _FAR_BYTES = 0.6, 8, 4 << 20
 _FEW_ITEMS, _SMALL_BYTES = 1024, 32 << 10
 _SHARED_BYTES = 512 << 10 if numba.config.NUMBA_NUM_THREADS > 1 else math.inf
+_FEW_ROWS = _LAUNCH_NS // _FAR_ROW_NS  # which no table makes worth a launch
+_ARRAY, _RAISE = np.ndarray, MODES[RAISE]
 _SHORT_LOOP, _MOST_AXES, _MOST_BYTES = 8, 32, 1 << 40
 # A program that repeats its calls has each planned and compiled the first time. Only where over a
 # fifth of the layouts are new does a layout wait until it has been seen a few times.
@@ -123,9 +125,9 @@ def parts(whole: Array, cuts: Cuts) -> tuple[np.ndarray, ...] | None:
     gain = _gain_by_layout(whole) + _gain_by_threads(whole.nbytes)
     if not _suits_numpy(gain + _LOOP_NS * count * math.prod(whole.shape[:axis]), cuts, count):
         return None
-    before, ends = (slice(None),) * axis, [shape[axis] for shape in cuts.shapes]
-    spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(ends, initial=0)))
-    return tuple([whole[*before, span].copy() for span in spans])
+    before, sizes = (slice(None),) * axis, [shape[axis] for shape in cuts.shapes]
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple([(whole[*before, a:b] if axis else whole[a:b]).copy() for a, b in spans])
 
 
 @python_only
@@ -152,23 +154,27 @@ def tiled(source: Array, multiples: Shape) -> np.ndarray | None:
 
 
 @python_only
-def taken(table: Array, given: list[Array], axis: Any, batch_dims: Any, mode: Any) -> Array | None:
-    if type(table) is not np.ndarray or mode is not MODES[RAISE] or type(batch_dims) is not int:
+def taken(
+    table: Any, indices: Any, axis: Any, batch_dims: Any, mode: Any, fill: Any, out: Any
+) -> np.ndarray | None:
+    """It has the arguments of `gather`, unchecked."""
+    if not (type(table) is type(indices) is _ARRAY and type(batch_dims) is type(fill) is int):
+        return None
+    if batch_dims or fill or out is not None or mode is not _RAISE:
         return None
     shape, size, axis = table.shape, table.nbytes, 0 if axis is None else axis
-    if batch_dims or not (type(axis) is int and size and -len(shape) <= axis < len(shape)):
+    if not (type(axis) is int and size and -len(shape) <= axis < len(shape)):
         return None
-    (indices,) = given
-    rows = indices.size * math.prod(shape[:axis]) if axis else indices.size
-    gain, moved = rows * _NEAR_ROW_NS, indices.size * size // shape[axis]
-    if size > _FAR_BYTES:  # then threads pay sooner too
-        gain, moved = max(rows * _FAR_ROW_NS, moved * _BYTE_NS), 3 * moved
-    gain += _gain_by_threads(moved)
-    if not _suits_numpy(gain, (shape, indices.shape)):
-        return None
+    count = indices.size
+    rows, moved = count * math.prod(shape[:axis]) if axis else count, count * size // shape[axis]
+    if forced is False or rows > _FEW_ROWS or moved > _SMALL_BYTES:
+        gain = rows * _NEAR_ROW_NS
+        if size > _FAR_BYTES:  # then threads pay sooner too
+            gain, moved = max(rows * _FAR_ROW_NS, moved * _BYTE_NS), 3 * moved
+        if not _suits_numpy(gain + _gain_by_threads(moved), (shape, indices.shape)):
+            return None
     # NumPy would copy a strided table, wrap unsigned indices, and give a scalar for a scalar.
-    flags = table.flags
-    is_ready = size < _SMALL_BYTES or (flags.c_contiguous and flags.aligned)
+    is_ready = size < _SMALL_BYTES or ((flags := table.flags).c_contiguous and flags.aligned)
     if not (is_ready and indices.dtype.kind == "i" and indices.ndim):
         return None
     try:

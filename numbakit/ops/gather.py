@@ -76,15 +76,18 @@ def gather(
         Of shape ``params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]``.
         With several axes, the shape of one coordinate takes the place of them all.
     """
+    taken = shortcuts.taken(params, indices, axis, batch_dims, mode, fill_value, out)
+    if taken is not None:
+        return taken
     backend = backend_of(params, out, arrays_among(indices))
     if traced.is_tracing(backend):
         return traced.gather(backend, params, indices, axis, batch_dims, mode, fill_value, out)
     table, given = backend.as_array(params, "params"), as_indices(backend, indices, axis)
+    if _were_converted(params, indices, given):
+        retaken = shortcuts.taken(table, given[0], axis, batch_dims, mode, fill_value, out)
+        if retaken is not None:
+            return retaken
     filling = _as_filling(fill_value)
-    if out is None and filling is None:
-        taken = shortcuts.taken(table, given, axis, batch_dims, mode)
-        if taken is not None:
-            return taken
     pairs, chosen = paired(table.shape, given, as_indexing(axis, indices, given), batch_dims, mode)
     if out is None and filling is None:
         columns = _as_slice(pairs, table, chosen[0])
@@ -109,6 +112,11 @@ def gather(
         mark_written(out)
         backend.copy_rows(pairs, table, chosen, rows, True)
     return out
+
+
+@python_only
+def _were_converted(params: Any, indices: Any, given: list[Array]) -> bool:
+    return type(params) is not np.ndarray or given[0] is not indices
 
 
 @by_type
