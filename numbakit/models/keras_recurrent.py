@@ -26,6 +26,7 @@ class _Cell(NamedTuple):
     """A step, without the product of its input, which is done for all steps at once."""
 
     kind: str
+    input_bias: Any  # added here, which spares a pass over all the steps
     kernel: Any
     bias: Any  # that a GRU's reset gate scales
     squash: Any
@@ -33,6 +34,7 @@ class _Cell(NamedTuple):
     resets_after: bool
 
     def after(self, from_input: Any, h: Any, c: Any = None) -> list[Any]:
+        from_input = from_input + self.input_bias
         if self.kind == "RNN":
             return [self.squash(from_input + h @ self.kernel)]
         if self.kind == "LSTM":
@@ -115,8 +117,8 @@ def _recurrent(
     call.along(x, [0] * time_major)
     kernel, bias, *own = _weights(call, kind, x.shape[2], units, use_bias, reset_after)
     squash, gate = (activation_of(call, each) for each in (activation, recurrent_activation))
-    cell = _Cell(kind, own[0], own[1], squash, gate, reset_after)
-    xs = [x @ kernel + bias]
+    cell = _Cell(kind, bias, own[0], own[1], squash, gate, reset_after)
+    xs = [x @ kernel]
     # Keras 3 finds an input's mask only for a call that has no other tensor.
     if call.mask is not None and (call.is_masked_by_hand or not given or call.run.release < (3,)):
         xs.append(call.lined_up(x, call.mask.reshape(*call.mask.shape[:2], 1))[1])

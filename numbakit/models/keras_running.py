@@ -84,9 +84,7 @@ class Masked(NamedTuple):
 class Run:
     """One pass through a model."""
 
-    release: tuple[
-        int, ...
-    ]  # of the Keras that wrote it, and so trained it with its rules for masks
+    release: tuple[int, ...]  # of the Keras that wrote it, whose rules for masks it follows
     length: int | None = None  # of the whole sequence
     state: dict[str, Any] = field(default_factory=dict)  # before a step, and then after it
     mixers: list[str] = field(default_factory=list)  # the layers that work across the batch
