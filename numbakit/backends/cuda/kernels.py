@@ -11,6 +11,7 @@ import inspect
 import re
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -89,8 +90,9 @@ class CudaKernel:
         path = cache_folder(capability) / f"{self.name}.bin"
         if (stored := cache.read(path)) is None:
             binary = self.compile(capability)
-            cache.write(path, stored := binary.entry.encode() + b"\0" + binary.cubin)
-        entry, _, cubin = stored.partition(b"\0")
+            stored = zlib.compress(binary.entry.encode() + b"\0" + binary.cubin)  # to be carried
+            cache.write(path, stored)
+        entry, _, cubin = zlib.decompress(stored).partition(b"\0")
         return entry.decode(), cubin
 
 
