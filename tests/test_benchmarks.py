@@ -154,6 +154,7 @@ def test_no_two_workloads_share_a_name():
 
 def test_asv_skips_the_recurrences_on_a_commit_without_them(monkeypatch):
     monkeypatch.delattr(nk, "stop_gradient")
+    monkeypatch.delitem(nk._MODULES, "stop_gradient")  # or it would be imported again
     for suite in ("narrow", "narrow-training", "tensor", "tensor-training"):
         with pytest.raises(NotImplementedError):
             speed.Workloads().setup(SUITES[suite][0].name)
