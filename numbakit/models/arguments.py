@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakit.backends import cpu
+from numbakit.core.host import as_array, device_kind
 from numbakit.models.source import Arrays, Source
 
 
@@ -32,7 +32,9 @@ def checked(source: Source, inputs: Sequence[Any]) -> Arrays:
 
 def as_input(value: Any, name: str, shape: Sequence[int | None] | None, dtype: np.dtype) -> Any:
     """It is not yet cast. Any integer will do for another that can hold it."""
-    array = cpu.as_array(value, name)
+    if kind := device_kind(value):
+        raise TypeError(f"{name} is on a {kind.upper()} device, but a model runs on the CPU")
+    array = as_array(value, name)
     are_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if not (are_integers or np.can_cast(array.dtype, dtype, "same_kind")):
         raise TypeError(f"{name} must hold {dtype}, to which {array.dtype} cannot be cast")
