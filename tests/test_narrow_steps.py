@@ -228,13 +228,13 @@ def test_no_batch_size_compiles_anew(monkeypatch):
     layer, taken = volatility_layer(), set()
     layer.vjp(np.ones((50, 1)), volatility_start(1))[1](None)
     monkeypatch.setattr(loading, "_load", None)
-    launch = packed.PackedEngine._launch
+    launch = packed.Bound.launch
 
-    def noting(engine, bound, *others):
+    def noting(bound, *others):
         taken.add(bound.planner.program.kernels[0].lanes)
-        launch(engine, bound, *others)
+        launch(bound, *others)
 
-    monkeypatch.setattr(packed.PackedEngine, "_launch", noting)
+    monkeypatch.setattr(packed.Bound, "launch", noting)
     for batch in (1, 7, 300):
         layer.vjp(np.ones((50, batch)), volatility_start(batch))[1](None)
     assert taken == {Across.UNITS, Across.ROWS}

@@ -243,10 +243,10 @@ def test_importing_numbakit_imports_no_format_library():
 @pytest.mark.parametrize("weight_dtype", ["int8", "float16"])
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_a_quantised_layer_is_stored_small(kind, weight_dtype, path, rng):
-    layer, x = (
-        kind(80, 90, **OPTIONS[kind] | {"reverse": False, "dtype": "f4"}),
-        rng.random((3, 80)),
-    )
+    options = OPTIONS[kind] | {"reverse": False, "dtype": "f4", "rng": 0}
+    if kind is nk.LSTM:  # with gates of tanh, errors grow, and so some matrices stay in float32
+        options["gate_activation"] = "sigmoid"
+    layer, x = kind(80, 90, **options), rng.random((3, 80))
     layer.save(path)
     whole = path.stat().st_size
     assert metadata_of(path)["numbakit.format_version"] == "1"

@@ -8,7 +8,7 @@ from tests.models.onnx_checks import assert_near, assert_runs_alike, session
 from tests.models.random_graph import RandomGraph
 
 
-@pytest.mark.parametrize("seed", [*range(6), *slow(range(6, 100))])
+@pytest.mark.parametrize("seed", [*range(3), *slow(range(3, 100))])
 def test_a_random_graph_matches_onnxruntime(seed, tmp_path):
     graph = RandomGraph(seed)
     (path := tmp_path / "model.onnx").write_bytes(graph.model(graph.outputs))
