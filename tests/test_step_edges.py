@@ -250,3 +250,14 @@ def test_the_gates_of_a_product_of_weights_alone_keep_their_order(rng):
     w, x = {key: rng.normal(size=shape) for key, shape in shapes.items()}, rng.normal(size=(3, 9))
     y, _ = nk.Recurrent(step, w, 9, dtype=np.float64)(x)
     np.testing.assert_allclose(y, step(x, (), w)[0], atol=1e-12)
+
+
+@pytest.mark.parametrize("engine", ["auto", "blas"])
+def test_a_step_without_a_state_skips_idle_rows(engine, rng):
+    layer = nk.Recurrent(lambda x, state, w: (2 * x, ()), {}, 20, engine=engine)
+    x, lengths = rng.random((4, 5, 20), np.float32), np.array([0, 3, 0, 3, 0])
+    exists = (np.arange(4)[:, None] < lengths)[..., None]
+    (y, _), pullback = layer.vjp(x, lengths=lengths)
+    streamed = layer.stream(5)(x, lengths=lengths)
+    for found in (y, pullback(x)[0], layer(x, lengths=lengths)[0], streamed):
+        assert_same(found, 2 * x * exists)

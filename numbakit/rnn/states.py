@@ -65,8 +65,10 @@ class States:
 
     def sorted(self, lengths: Lengths | None) -> Array:
         """The items, with the rows in the order that the engines take them."""
-        if lengths is None or not self.items.size:
+        if lengths is None:
             return self.items
+        if not self.items.size:  # even so, it tells the engines how many rows are active
+            return self.items[:, : len(lengths.order)]
         return self.items[:, lengths.order].astype(self.items.dtype, "C", copy=False)
 
     def unsort(self, ordered: Array, lengths: Lengths | None) -> None:
