@@ -22,7 +22,8 @@ from numbakit.models.source import Arrays, Source
 from numbakit.models.tracing import MOST_ITEMS, Traced, check_limit
 from numbakit.rnn.derived import Derived
 
-_LAYOUT = operator.attrgetter("shape", "dtype")
+_SHARED_TERMS, _CACHED_BYTES = 1 << 21, 5 << 18
+_LAYOUT = operator.attrgetter("shape", "strides", "dtype")
 _PLAIN = {np.ndarray, int, float, bool, np.int32, np.int64}  # of which no value needs a check
 
 
@@ -51,6 +52,11 @@ class Plan:
         planner = Planner(program, dtype, dtype.itemsize)
         self.bound = Bound(planner, kept((vectors, *self._forms.values())))
         self._forms[program.vectors] = vectors
+        # Threads share only these of one row's work. They gain on much of it, or by their caches.
+        shared = [each for stages in program.phases for own, _ in stages for each in own]
+        items = [each.depth * each.width for each in shared]
+        terms = sum(count * each.lines for count, each in zip(items, shared, strict=True))
+        self.shares_a_row = terms > _SHARED_TERMS or sum(items) * dtype.itemsize > _CACHED_BYTES
 
     def finished(self, ys: Arrays, rows: int) -> Arrays:
         """The model's outputs, from the step's."""
@@ -74,30 +80,32 @@ class Call:
         self._shapes = [(self._rows,) * plan.is_batched + shape for shape in plan.shapes]
         self._dtypes = [plan.dtype] * len(plan.shapes)
         self._state = np.zeros((self._rows, plan.step.state_width), plan.dtype)
-        self._frame: list[Any] = []
+        self._are_ready = len(plan.fed) == len(arrays) and all(
+            each is own and own.dtype == plan.dtype and own.flags.c_contiguous
+            for each, own in zip(inputs, arrays, strict=True)
+        )
+        self._frame_of: Any = None  # picks a frame from the sequences and the `_words`
 
     def repeated(self, inputs: Sequence[Any]) -> Arrays | None:
         """None unless they are like the first, which have been checked."""
         if [*map(type, inputs)] != self._types:
             return None
-        if [*map(_LAYOUT, arrays := [*map(np.asarray, inputs)])] != self._layouts:
+        arrays = inputs if self._are_ready else [*map(np.asarray, inputs)]
+        if [*map(_LAYOUT, arrays)] != self._layouts:
             return None
         for n, value in self._known:
             if arrays[n].tobytes() != value:
                 return None
         return self.results(arrays)
 
-    def results(self, arrays: Arrays) -> Arrays:
-        plan, sequences = self._plan, []
-        for n in plan.fed:
-            sequences.append(np.asarray(arrays[n], plan.dtype, "C"))
-        ys = [*map(np.empty, self._shapes, self._dtypes)]
-        if self._frame:
-            frame = self._frame.copy()
-            frame[1::2] = sequences + ys
-            self._run_alone(tuple(frame))
+    def results(self, arrays: Sequence[Any]) -> Arrays:
+        plan, ys = self._plan, [*map(np.empty, self._shapes, self._dtypes)]
+        if not self._are_ready:
+            arrays = [np.asarray(arrays[n], plan.dtype, "C") for n in plan.fed]
+        if self._frame_of:
+            self._run_alone(self._frame_of([*arrays, *ys, *self._words]))
         elif self._rows:
-            self._launch((sequences or [np.zeros(1, plan.dtype)]) + ys)
+            self._launch([*(arrays or [np.zeros(1, plan.dtype)]), *ys])
         if plan.step.faults and np.count_nonzero(self._state):
             self._raise_fault()
         return ys if plan.are_floats else plan.finished(ys, self._rows)
@@ -106,14 +114,17 @@ class Call:
         """In pieces, between which Ctrl-C is heeded. A small call makes a frame for the next."""
         bound, rows = self._plan.bound, self._rows
         run = Run([each.reshape(1, rows, -1) for each in sequences], self._state, 1)
-        planned = bound.plan(run, threads.MOST)
+        workers = threads.MOST if rows > 1 or self._plan.shares_a_row else 1
+        planned = bound.plan(run, workers)
         most = planned.piece_rows * threads.allowed() or rows
         for part in (slice(first, first + most) for first in range(0, rows, most)):
             piece = Run([each[:, part] for each in run.sequences], self._state[part], 1)
-            bound.launch(piece, bound.plan(piece, threads.MOST))
+            bound.launch(piece, bound.plan(piece, workers))
         if planned.teams.workers == 1 and most >= rows and self._plan.fed:
             job, *described = bound.job(planned, run)
-            self._frame = [job, *(each for _, *rest in described for each in (None, tuple(rest)))]
+            self._words, count = [job, *(tuple(rest) for _, *rest in described)], len(described)
+            pairs = (at for n in range(count) for at in (n, count + 1 + n))
+            self._frame_of = operator.itemgetter(count, *pairs)
             self._run_alone = bound.planner.run_alone
 
     def _raise_fault(self) -> None:
