@@ -276,11 +276,9 @@ def _looked_up(table: Node, index: Node, shape: tuple[int, ...], at: IndexMap) -
 
 
 def _product(node: Node) -> Product:
-    (base, at), (depth, width), is_inline = (
-        beneath(node.args[0]),
-        node.args[1].shape,
-        node.settings[1],
-    )
+    base, at = beneath(node.args[0])
+    depth, width = node.args[1].shape
+    is_inline = node.settings[1]
     lines = at.size // depth
     operand = _at_each_turn(base, at) if base.op == "turn" else Access(_holder(base), at)
     assert operand

@@ -195,7 +195,7 @@ class Function:
             slots = self.builder.ptrtoint(self.builder.alloca(WORD, len(fields)), WORD)
         first = Word(self.builder, slots)
         for n, field in enumerate(fields):
-            self.builder.store((self.word(0) + field).value, (first + 8 * n).pointer_to(WORD))
+            self.builder.store(as_ir(field), (first + 8 * n).pointer_to(WORD))
         return first
 
     def finish(self) -> Any:
