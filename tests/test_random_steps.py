@@ -144,7 +144,8 @@ def test_small_steps(seed):
 @pytest.mark.host_only
 @pytest.mark.parametrize("seed", [*range(100, 110), *slow(range(110, 170))])
 def test_large_steps_on_any_threads(seed, on_each_thread_count):
-    layer, *arguments = check(seed, [1, 17, 70, 200], 9, [1, 3, 12][seed % 3])
-    results = on_each_thread_count(lambda: trained(layer, *arguments), may_be_shared=seed % 3 > 0)
+    layer, *arguments = check(seed, [1, 17, 70, 200], 9, batch := [1, 3, 12][seed % 3])
+    rows = batch if (lengths := arguments[-1]) is None else np.count_nonzero(lengths)
+    results = on_each_thread_count(lambda: trained(layer, *arguments), may_be_shared=rows > 1)
     for one, many in zip(*results, strict=True):
         assert_same(one, many)
