@@ -62,11 +62,12 @@ def extreme(site: Site, a: Any, b: Any, is_greatest: Any) -> Any:
     """`np.maximum` or `np.minimum`, which both give NaN if they meet one."""
     builder, element = site.builder, site.result.dtype
     if isinstance(element, types.Float):
-        compare, is_nan = builder.fcmp_ordered, builder.fcmp_unordered("uno", a, a)
+        compare, is_nan = builder.fcmp_ordered, builder.fcmp_unordered("uno", b, b)
     else:
         compare, is_nan = builder.icmp_signed if element.signed else builder.icmp_unsigned, None
-    stays = builder.select(is_greatest, compare(">=", a, b), compare("<=", a, b))
-    return builder.select(builder.or_(stays, is_nan) if is_nan else stays, a, b)
+    # This is one instruction on x86. Joined with the test for NaN, a single lane would branch.
+    best = builder.select(builder.select(is_greatest, compare(">", b, a), compare("<", b, a)), b, a)
+    return builder.select(is_nan, b, best) if is_nan else best
 
 
 @primitive(_like_first)

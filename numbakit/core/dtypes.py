@@ -34,7 +34,7 @@ def check_foldable(dtype: np.dtype, name: str, fold: int) -> None:
 
 
 def can_fold(dtype: np.dtype, fold: int) -> bool:
-    kinds = {SUM: "iufc", MEAN: "fc"}.get(fold, "biuf")
+    kinds = "iufc" if fold == SUM else "fc" if fold == MEAN else "biuf"
     return fold == SET or dtype.kind in kinds or dtype.name == "bfloat16"
 
 
@@ -87,6 +87,7 @@ def computing_dtype(dtype: np.dtype) -> np.dtype:
 
 
 @python_only
+@functools.cache
 def is_widened(dtype: np.dtype) -> bool:
     return dtype != computing_dtype(dtype)
 

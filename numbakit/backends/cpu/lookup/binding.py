@@ -213,8 +213,7 @@ def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool
     if task.bags >= 0:
         return plan.sweeps == 1 and 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
     is_dense = plan.sweeps == 1 or abs(plan.lookup_axes[0][2]) <= plan.width
-    is_known = task.fold >= 0 or (task.fold == CHECK and not sources)
-    return is_dense and is_known and reach <= (_FAR_BYTES if sources else _TAKEN_BYTES)
+    return is_dense and task.fold >= CHECK and reach <= (_FAR_BYTES if sources else _TAKEN_BYTES)
 
 
 @remembered

@@ -42,10 +42,13 @@ def item_checker(index_dtype: np.dtype) -> Taker:
     kind = numba.from_dtype(index_dtype)
 
     def check(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
-        outside, indices, size = 0, pointer_to(kind, call.indices), call.job.size
-        for n in range(first, last):
-            row = types.int64(indices[n])
-            outside |= row | (size - 1 - row)
+        outside, coordinates = 0, call.job.sources.number
+        for c in range(coordinates or 1):
+            indices = pointer_to(kind, array_of(call, c))
+            size = job_of(call, c).size if coordinates else call.job.size
+            for n in range(first, last):
+                row = types.int64(indices[n])
+                outside |= row | (size - 1 - row)
         return last if outside >= 0 else first
 
     return check
