@@ -171,3 +171,41 @@ def test_split_refuses(options, error, message):
 def test_concat_refuses(arrays, error, message):
     with pytest.raises(error, match=message):
         nk.concat(arrays)
+
+
+def ragged(rng, row_shape, dtype, longest=5):
+    return [random_array(rng, (n, *row_shape), dtype) for n in rng.integers(longest, size=40)]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("dtype", MOVED_DTYPES, ids=str)
+@pytest.mark.parametrize("row_shape", [(), (3,), (2, 0), (1, 7)])
+def test_many_parts_end_to_end(rng, row_shape, dtype):
+    parts = ragged(rng, row_shape, dtype)
+    for axis in (0, -1 - len(row_shape)):
+        assert_same(whole := nk.concat(parts, axis), np.concatenate(parts))
+        assert_fresh(whole, *parts)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("at", [0, 17, 39])
+def test_one_unlike_part_among_many(rng, at):
+    parts, plain = ragged(rng, (3,), "f4"), random_array(rng, (4, 3), "f4")
+    unlike = plain.T.copy().T, plain[::-1], plain.astype("i4"), plain.astype(">f4"), plain.tolist()
+    for part in unlike:
+        parts[at] = part
+        assert_same(nk.concat(parts), np.concatenate(parts))
+    for part in plain.ravel(), plain.reshape(3, 4), plain[..., None], np.float32(1), None:
+        parts[at] = part
+        with pytest.raises((ValueError, AxisError), match=r"arrays\[|axis 0"):
+            nk.concat(parts)
+    parts[at] = np.ma.array(plain)
+    with pytest.raises(TypeError, match=rf"arrays\[{at}\] is a masked array"):
+        nk.concat(parts)
+
+
+@pytest.mark.host_only
+def test_threads_share_many_parts(rng, on_each_thread_count):
+    parts = ragged(rng, (5,), "i2", longest=300)
+    for whole in on_each_thread_count(lambda: nk.concat(parts)):
+        assert_same(whole, np.concatenate(parts))

@@ -15,6 +15,7 @@ import numbakit as nk
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.lookup import walker
+from numbakit.backends.cpu.strided import joining
 from numbakit.cli import gpu_warmup
 from numbakit.cli.examples import example_inputs
 from numbakit.compiler import cache
@@ -66,6 +67,7 @@ def copies() -> None:
 def joins() -> None:
     for dtype, parts in itertools.product(_FLOATS, (2, 3, 4, 8)):
         nk.concat(nk.split(np.zeros((5000, parts), dtype), parts, 1), 1)
+    nk.concat([np.zeros(1)] * joining.MANY_PARTS)
 
 
 def sums() -> None:

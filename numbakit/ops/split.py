@@ -8,6 +8,7 @@ import numpy as np
 from numbakit.backends import shortcuts
 from numbakit.backends.choice import backend_of
 from numbakit.backends.copying import copy_of, copy_rarely
+from numbakit.backends.cpu.strided.joining import end_to_end
 from numbakit.backends.interface import Backend
 from numbakit.compiler.overloads import overloaded_in
 from numbakit.core.dtypes import casts_surely, needs_numpy
@@ -123,6 +124,8 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     array
     """
     given = _as_sequence(arrays)
+    if out is None and (whole := end_to_end(given, axis)) is not None:
+        return whole
     by_numpy = shortcuts.joins(given, axis)
     if by_numpy and out is None and (whole := shortcuts.joined(given, axis)) is not None:
         return whole
