@@ -21,6 +21,7 @@ from asv_bench.benchmarks.workloads import Call, Workload
 from asv_bench.tracks import TRACKS, Cpu
 
 ROUNDS = 3
+HOPELESS = 4  # times the fastest peer's time in the first round: such a peer drops out
 OURS, CPU = "numbakit", Cpu()
 
 
@@ -76,8 +77,11 @@ def race(workload: Workload, rivals: dict[str, Any], track: Cpu = CPU) -> dict[s
     contenders, best = enter(workload, rivals, track), {}
     for _ in range(ROUNDS):
         for each in contenders:
-            best[each.name] = min(best.get(each.name, np.inf), median_seconds(each, track))
-    return best
+            best[each] = min(best.get(each, np.inf), median_seconds(each, track))
+        ours, *peers = contenders
+        slowest = HOPELESS * min(map(best.get, peers), default=0)
+        contenders = [ours, *(each for each in peers if best[each] <= slowest)]
+    return {each.name: best[each] for each in sorted(best, key=best.get, reverse=True)}
 
 
 def summary(rows: list[Row]) -> tuple[float, float, int]:

@@ -27,7 +27,7 @@ _STEP_JOBS = "cell", "cell_training", "recurrence", "recurrence_training"
 
 class Cpu:
     suites, peer_names = SUITES, list(peers.PEERS)
-    pause_seconds = 0.1  # until the last contender's idle threads stop spinning
+    pause_seconds = 0.1 * (numba.config.NUMBA_NUM_THREADS > 1)  # for idle threads to stop spinning
     turn_seconds = 0.15
 
     def rivals(self, names: list[str]) -> dict[str, Any]:
