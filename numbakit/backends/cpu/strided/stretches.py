@@ -12,6 +12,7 @@ from numbakit.backends.cpu.strided import summing
 from numbakit.backends.cpu.strided.conversion import Converter, converter
 from numbakit.backends.cpu.strided.segments import along_memory, plan_order
 from numbakit.compiler.frame import NULL
+from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import (
     addend_dtype,
     addend_size,
@@ -25,7 +26,7 @@ from numbakit.plans.axes import Axis, merge_axes
 from numbakit.plans.strided import SumPlan
 
 _WIDEST = 8  # bytes of a sum
-_SUMMER, _ROW_SUMMER, _FINISHER = range(3)
+_SUMMER, _FINISHER = range(2)
 
 
 class _Sum(NamedTuple):
@@ -54,9 +55,10 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> Any:
             source_axes, result_axes = turned[:0], turned
     source, fetcher = _access(source_axes, dtype, True)
     result, deliverer = _access(result_axes, dtype, False)
+    side = min(8 if order.row_length <= 8 else 16, CACHE_LINE // addend_size(dtype))
     job = summing.Job(
         segments=segments,
-        row_summer=_routine(dtype, _ROW_SUMMER) if order.row_length else NULL,
+        row_summer=_row_summer(dtype, side) if order.row_length else NULL,
         row_length=order.row_length,
         row_count=order.row_count,
         source=source,
@@ -86,8 +88,12 @@ def _access(axes: list[Axis], dtype: np.dtype, reads: bool) -> tuple[Grid, Any]:
 
 @remembered
 def _routine(dtype: np.dtype, number: int) -> Any:
-    routines = summing.summer, summing.row_summer, summing.finisher
-    return routines[number](computing_dtype(addend_dtype(dtype)))
+    return (summing.summer, summing.finisher)[number](computing_dtype(addend_dtype(dtype)))
+
+
+@remembered
+def _row_summer(dtype: np.dtype, side: int) -> Any:
+    return summing.row_summer(computing_dtype(addend_dtype(dtype)), side)
 
 
 @remembered

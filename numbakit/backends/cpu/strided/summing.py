@@ -89,9 +89,9 @@ def wide_for(element: np.dtype) -> np.dtype:
 
 
 @routine
-def row_summer(dtype: np.dtype) -> RowSummer:
-    """A segment of the sums of rows, a vector of them at a time."""
-    element, side = numba.from_dtype(dtype), min(CACHE_LINE // dtype.itemsize, 16)
+def row_summer(dtype: np.dtype, side: int) -> RowSummer:
+    """A segment of the sums of rows, a vector of `side` at a time."""
+    element = numba.from_dtype(dtype)
     square, room = Vector(element, side).times(side), side * LONGEST_ROW
 
     def sum_rows(call: Call, position: int, count: int, segment: Items) -> None:
