@@ -205,7 +205,7 @@ def pattern_mover(windows: int, has_gaps: bool) -> Mover:
                     for window in range(windows):
                         start = starts[window * vectors]
                         order = load(vector, orders + window * plane)
-                        if loop.lead:
+                        if loop.lead and window * size % CACHE_LINE == 0:
                             prefetch_far(ahead + start)
                         value = pick_bytes(instruction, load(vector, base + start), order, value)
                     prefetch(to + (at + 2 * loop.target_step))

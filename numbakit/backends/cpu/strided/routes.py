@@ -166,11 +166,11 @@ def _periodic(box: Box, outer_rank: int, width: int) -> list[Leg]:
     outer, period = merge_axes(box.axes[:outer_rank]), merge_axes(box.axes[outer_rank:])
     pattern, lanes = find_pattern(tuple(period), width), patterns.shuffle_width()
     loaded = pattern.windows * pattern.vectors * lanes
-    moves = 2 + loaded / 40 + pattern.vectors / 2
+    moves = 2 + loaded / min(lanes, 40) + pattern.vectors / 2  # a window costs at least an item
     if not patterns.masks_bytes() and (pattern.width % lanes or pattern.short_source):
         moves += 8  # for part of a vector, byte by byte
-    plain_moves = count_elements(period) * (1 if width == power_of_two_in(width) else 2)
-    if not pattern.windows or moves >= plain_moves:
+    is_two_moves = width != power_of_two_in(width) and patterns.masks_bytes()
+    if not pattern.windows or moves >= count_elements(period) * (2 if is_two_moves else 1):
         return []
     fresh = min(abs(outer[-1][2]), loaded)  # bytes of the source that each period adds
     lead = ceil_div(_LEAD_BYTES, fresh) if count_elements(outer) * fresh > _CACHED_BYTES else 0
