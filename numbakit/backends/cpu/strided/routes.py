@@ -136,13 +136,16 @@ def _by_squares(box: Box, width: int) -> list[Leg]:
     return legs
 
 
+def _is_cramped(axes: list[Axis]) -> bool:
+    """Whether a plain mover would be called for a few items at a time."""
+    return count_elements(axes[-2:]) <= 2 * _SHORT_LOOP
+
+
 @procedure
 def _by_pattern(box: Box, width: int) -> list[Leg]:
     axes, lanes = box.axes, patterns.shuffle_width()
     legs: list[Leg] = []
-    # Wide items gain only when a plain mover would be called for a few at a time.
-    is_cramped = count_elements(axes[-2:]) <= 2 * _SHORT_LOOP
-    if width * (1 if is_cramped else 2) > lanes:
+    if width * (1 if _is_cramped(axes) else 2) > lanes:  # only then do wide items gain
         return legs
     # A period is the axes that fit whole and some of the next, in whole vectors if possible.
     worthwhile = count_elements(axes) * width // _LEAST_PERIODS
@@ -169,8 +172,8 @@ def _periodic(box: Box, outer_rank: int, width: int) -> list[Leg]:
     moves = 2 + loaded / min(lanes, 40) + pattern.vectors / 2  # a window costs at least an item
     if not patterns.masks_bytes() and (pattern.width % lanes or pattern.short_source):
         moves += 8  # for part of a vector, byte by byte
-    is_two_moves = width != power_of_two_in(width) and patterns.masks_bytes()
-    if not pattern.windows or moves >= count_elements(period) * (2 if is_two_moves else 1):
+    is_dear = _is_cramped(period) or (width != power_of_two_in(width) and patterns.masks_bytes())
+    if not pattern.windows or moves >= count_elements(period) * (2 if is_dear else 1):
         return []
     fresh = min(abs(outer[-1][2]), loaded)  # bytes of the source that each period adds
     lead = ceil_div(_LEAD_BYTES, fresh) if count_elements(outer) * fresh > _CACHED_BYTES else 0
