@@ -186,14 +186,15 @@ def _compiled_parallel_form() -> Any:
         kernel: int, parts: int, workers: int, most: int, report_at: int, job: Any
     ) -> int:
         limit, start, report = pool.get_limit(), ticks(), pointer_to(types.int64, report_at)
-        parts = parts if parts else min(workers, limit)
-        workers = min(workers, limit, parts)
+        workers = workers if workers < limit else limit  # `min` would be compiled for each arity
+        parts = parts if parts else workers
+        workers = workers if workers < parts else parts
         counters = stack(types.int64, 2)
         counters[0], counters[1] = ALL_GOOD, workers
         task = found_at(KERNEL_ROUTINE, kernel), address_of(job)
         crew = _Crew(*task, parts, workers, current_mode(), counters, report + 2)
         crew_at = address_of(frame_of(crew))  # prange wants numbers
-        pool.set_limit(min(limit, most))  # OpenMP wakes that many, however few have work
+        pool.set_limit(limit if limit < most else most)  # OpenMP wakes that many, however few have work
         for worker in prange(workers):  # releases the GIL
             _work(found_at(_CREW, crew_at), types.int64(worker))
         pool.set_limit(limit)

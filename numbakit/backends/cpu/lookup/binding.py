@@ -196,7 +196,7 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
     routines = mover, taker, walker.owner_filter() if shares_rows else NULL
     job = _job(plan, reader, task, route, routines, blank, sources)
     parts = task.copies if task.copies > 1 else task.spares
-    return threads.bind(walker.walker(), job, workers, parts)
+    return threads.bind(walker.walker(int(task.bags >= 0)), job, workers, parts)
 
 
 def _is_run(plan: LookupPlan, dtype: np.dtype) -> bool:

@@ -133,7 +133,8 @@ def _cut(call: Call, part: int, parts: int) -> tuple[int, int]:
 
 
 @routine
-def walker() -> threads.KernelRoutine:
+def walker(has_bags: int) -> threads.KernelRoutine:
+    """Without the code for bags, a first gather compiles sooner."""
     room = 2 * ROOM
 
     def walk(call: Call, part: int, parts: int) -> int:
@@ -145,14 +146,13 @@ def walker() -> threads.KernelRoutine:
         sweep = stack(types.int64, ROOM), stack(types.int64, ROOM)
         bounds = stack(types.int64, 2)
         owns_rows = parts > 1 and route.split == jobs.BY_TABLE_ROWS
-        spare = address_of(call.spares) + part * job.bags.row_bytes - address_of(call.rows)
         spared = 0  # the lookups before this go to the part's spare row
-        if job.bags.number >= 0:
+        if has_bags:
             first, last = call.bounds[0], call.bounds[job.bags.number]
         if owns_rows and first < last:
             bounds[0], bounds[1] = first, last
             job.owner_filter(call, part, parts, bounds, 0, *lookups)
-        elif parts > 1 and route.split == jobs.BY_BAGS:
+        elif has_bags and parts > 1 and route.split == jobs.BY_BAGS:
             (bag, first), (_, last) = _cut(call, part, parts), _cut(call, part + 1, parts)
             spared = call.bounds[bag + 1] if call.bounds[bag] < first < last else 0
             if job.bags.has_spares:
@@ -182,8 +182,10 @@ def walker() -> threads.KernelRoutine:
                 status = job.reader(call, block, count, *lookups)
                 if status != ALL_GOOD:
                     return status
-                for n in range(count if block + count < spared else spared - block):
-                    lookups[1][n] = spare
+                if has_bags:
+                    spare = address_of(call.spares + part * job.bags.row_bytes)
+                    for n in range(count if block + count < spared else spared - block):
+                        lookups[1][n] = spare - address_of(call.rows)
                 block, begun, latest = block + count, latest, lookups[1][count - 1]
                 if owns_rows:
                     count = job.owner_filter(call, part, parts, bounds, count, *lookups)
