@@ -194,7 +194,8 @@ def _compiled_parallel_form() -> Any:
         task = found_at(KERNEL_ROUTINE, kernel), address_of(job)
         crew = _Crew(*task, parts, workers, current_mode(), counters, report + 2)
         crew_at = address_of(frame_of(crew))  # prange wants numbers
-        pool.set_limit(limit if limit < most else most)  # OpenMP wakes that many, however few have work
+        # OpenMP wakes that many, however few have work.
+        pool.set_limit(limit if limit < most else most)
         for worker in prange(workers):  # releases the GIL
             _work(found_at(_CREW, crew_at), types.int64(worker))
         pool.set_limit(limit)
