@@ -56,6 +56,12 @@ class LongSequences:
         self.layer.vjp(self.x)[1](self.dy)
 
 
+def echo(x: Any, state: Any, w: Any) -> Any:
+    (line,) = state
+    y = x + 0.5 * line[:, :1]
+    return y, (np.concatenate([line[:, 1:], y], axis=1),)
+
+
 class DelayLine:
     """An echo's time should not depend on its delay."""
 
@@ -63,11 +69,6 @@ class DelayLine:
     param_names: ClassVar = ["delay"]
 
     def setup(self, delay: int) -> None:
-        def echo(x: Any, state: Any, w: Any) -> Any:
-            (line,) = state
-            y = x + 0.5 * line[:, :1]
-            return y, (np.concatenate([line[:, 1:], y], axis=1),)
-
         skip_unless(exists("stop_gradient"))  # which came with steps of any shape
         self.layer, self.x = nk.Recurrent(echo, {}, 1, (delay,)), random_floats(64 * 256, 1, 1)
         self.stream, self.chunks = self.layer.stream(1), np.split(self.x, 256)
