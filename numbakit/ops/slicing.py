@@ -89,7 +89,7 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
     dtype = values.dtype
     size = check_addressable(shape, dtype.itemsize)
     is_one_pass = _CACHED_BYTES <= size < _FRESH_BYTES and not shortcuts.pads(values, shape, size)
-    is_zeroed = out is None and not is_one_pass
+    is_zeroed = out is None and not (is_one_pass and _has_runs(backend, key, shape, dtype))
     result = backend.zeros(shape, dtype) if is_zeroed else as_result(backend, out, shape, dtype)
     view = select(result, key)
     if values.shape != view.shape:
@@ -107,6 +107,12 @@ def strided_slice_grad(grad: Any, key: Any, shape: Any, *, out: Any = None) -> A
     else:
         _write_once(backend, key, result, view, values)
     return backend.result(result) if out is None else out
+
+
+def _has_runs(backend: Backend, key: Key, shape: Shape, dtype: np.dtype) -> bool:
+    """Otherwise zeros lie between single items, and are slow to write one by one."""
+    strides = select(backend.empty(shape, dtype), key).strides
+    return len(strides) > 0 and abs(strides[-1]) == dtype.itemsize
 
 
 @deferred
