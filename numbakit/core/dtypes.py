@@ -87,7 +87,6 @@ def computing_dtype(dtype: np.dtype) -> np.dtype:
 
 
 @python_only
-@functools.cache
 def is_widened(dtype: np.dtype) -> bool:
     return dtype != computing_dtype(dtype)
 

@@ -124,8 +124,10 @@ def concat(arrays: Any, axis: int = 0, *, out: Any = None) -> Array:
     array
     """
     given = _as_sequence(arrays)
-    if out is None and (whole := end_to_end(given, axis)) is not None:
-        return whole
+    if out is None:
+        unplanned = end_to_end(given, axis)
+        if unplanned is not None:
+            return unplanned
     by_numpy = shortcuts.joins(given, axis)
     if by_numpy and out is None and (whole := shortcuts.joined(given, axis)) is not None:
         return whole
