@@ -279,3 +279,13 @@ def test_inside_njit(rng):
             indices,
             axis,
         )
+
+
+@pytest.mark.parametrize("coordinate", [0, 1, 2])
+def test_each_coordinate_of_many_points_is_checked_before_any_write(rng, coordinate):
+    table = np.zeros(shape := (40, 7, 30), np.float32)
+    points = tuple(rng.integers(size, size=1000) for size in shape)
+    points[coordinate][900] = size = shape[coordinate]
+    with pytest.raises(IndexError, match=rf"indices\[{coordinate}\]\[900\] = {size} is not"):
+        nk.scatter(table, points, 1, (0, 1, 2))
+    assert not table.any()
