@@ -26,6 +26,8 @@ FUNCTIONS = {
     np.log2: 2,
     np.log10: 3,
     log_expit: 4,
+    **dict.fromkeys([np.arcsin, np.arccos, np.arctan, np.arcsinh, np.arccosh, np.arctanh], 4),
+    **dict.fromkeys([np.tan, np.sinh, np.cosh], 8),
     np.floor: 0,
     np.rint: 0,
 }
@@ -47,6 +49,8 @@ def samples(dtype, rng):
     spans = [rng.uniform(-limit, limit, 50_000) for limit in (1, 2, 20, info.maxexp, 5000)]
     quarter_turns = np.arange(1, 6000) * np.pi / 2
     edge = np.log(info.max) - rng.uniform(-0.01, 1, 1000)
+    edge = np.concatenate([edge, edge + np.log(2), 1 + np.geomspace(info.eps, 1, 500)])
+    edge = np.concatenate([edge, 1 - np.geomspace(info.eps / 2, 1, 500)])
     return np.concatenate([magnitudes, -magnitudes, *spans, quarter_turns, edge]).astype(dtype)
 
 
@@ -122,6 +126,37 @@ def test_powers_by_a_value(dtype, rng):
     np.testing.assert_array_equal(np.signbit(ours[is_number]), np.signbit(rounded[is_number]))
 
 
+@pytest.mark.parametrize("function", [np.arctan2, np.hypot])
+def test_functions_of_two_legs(function, dtype, rng):
+    special = [0, 1, 3, np.finfo(dtype).max, np.inf, np.nan]
+    pairs = list(itertools.product([*special, *np.negative(special)], repeat=2))
+    sizes = np.exp(rng.uniform(-80, 80, (50_000, 1)) + rng.normal(0, 1, (50_000, 2)))
+    pairs = np.concatenate([pairs, sizes * rng.choice([-1, 1], sizes.shape)])
+    x = np.resize(pairs, (len(pairs) // WIDTH, WIDTH, 2)).swapaxes(1, 2).astype(dtype)
+    layer = nk.Recurrent(
+        lambda x, state, w: (function(x[:, 0], x[:, 1]), ()), {}, (2, WIDTH), dtype=dtype
+    )
+    with np.errstate(all="ignore"):
+        ours, exact = layer(x)[0], function(x[:, 0].astype(np.longdouble), x[:, 1])
+        rounded, tiny = exact.astype(dtype), np.finfo(dtype).tiny
+        is_plain = np.isfinite(rounded) & (abs(rounded) > 4 * tiny)
+        assert (abs(ours - exact) <= 4 * np.spacing(abs(rounded)))[is_plain].all()
+    np.testing.assert_allclose(ours[~is_plain], rounded[~is_plain], 0, 4 * tiny)
+    is_number = ~np.isnan(exact)
+    np.testing.assert_array_equal(np.signbit(ours[is_number]), np.signbit(exact[is_number]))
+
+
+def test_gradients_at_zero(dtype):
+    odd = np.tan, np.arcsin, np.arctan, np.sinh, np.arcsinh, np.arctanh
+    flat = np.cosh, lambda v: np.hypot(v, v), lambda v: np.arctan2(v, 2 * v)
+
+    def step(x, state, w):
+        return np.stack([f(x[:, n]) for n, f in enumerate(odd + flat)], axis=1), ()
+
+    (y, _), pullback = nk.Recurrent(step, {}, 9, dtype=dtype).vjp(np.zeros((1, 9)))
+    assert pullback(np.ones_like(y))[0].tolist() == [[1] * len(odd) + [0] * len(flat)]
+
+
 def test_accuracy_of_softplus(dtype, rng):
     assert errors_in_ulp(lambda x: np.logaddexp(x, 0), samples(dtype, rng)).max() <= 4
 
@@ -147,5 +182,17 @@ def test_extremes(function, dtype):
     np.testing.assert_allclose(compiled(function, x), expected, rtol=rounding)
 
 
-def test_tanh_keeps_the_sign_of_zero(dtype):
-    assert np.signbit(compiled(np.tanh, np.array([-0.0, 0.0], dtype))).tolist() == [True, False]
+def test_the_signs_of_zeros(dtype):
+    """`arctan2` and a division show them."""
+    unary = np.tanh, np.sinh, np.arcsin, np.arctan, np.arcsinh, np.arctanh, np.negative, np.sign
+    unary += np.trunc, np.ceil, np.floor, np.rint, lambda v: v.astype(int)
+    unary += np.sin, np.tan, np.expm1, np.log1p, np.sqrt
+
+    def step(x, state, w):
+        return np.stack([function(x) for function in unary], axis=1), ()
+
+    x = np.array([-0.0, 0.0, -0.25, 0.25], dtype)
+    with np.errstate(invalid="ignore"):
+        ours, expected = nk.Recurrent(step, {}, (), dtype=dtype)(x)[0], step(x, (), {})[0]
+    is_zero = expected == 0
+    np.testing.assert_array_equal(np.signbit(ours) & is_zero, np.signbit(expected) & is_zero)

@@ -38,6 +38,8 @@ GROUPS = {
         sum(np.pad(x, ((0, 0), (5, 2)), k) for k in ("edge", "wrap", "reflect", "symmetric"))
         np.diagonal(m, 1, 1, 2) + np.diagonal(q, -1, -1, -2) + np.diag(W, 1)
         q + np.diag(v) + np.diag(v[:3], -1) + np.pad(W[:2, :2], 1)
+        np.tril(m) + np.triu(q, 1)[:, 1:] * np.tril(K, k=-1)[1] + np.triu(v)[:3] + np.tril(m > 0, 9)
+        np.append(x[:, 1:], s[:, None], axis=1) + np.append(v[:3], c)
         np.zeros_like(m) + np.ones_like(x, bool)[:, None] + np.full_like(m, v) + np.ones_like(v)
         np.full_like(x, s[:, None]) + np.full_like(j, 2.7).sum(1, keepdims=True)
         np.lib.stride_tricks.sliding_window_view(q, (2, 3), (1, 2))
@@ -51,6 +53,11 @@ GROUPS = {
         np.log2(abs(x)) + np.log10(abs(x) * v**2)
         np.sign(x) * np.floor(3 * x) + np.rint(5 * x) * x + np.ceil(x) + np.trunc(3 * v)
         erf(x) + log_expit(3 * x) + erf(v) * log_expit(c)
+        np.tan(x / 3) + np.arcsin(np.sin(x) / 2) * np.arccos(np.cos(v * x) / 2) + np.arctan(3 * x)
+        np.arctan2(m, x[:, None]) + np.hypot(m, v) * np.arctan2(v, -2) + np.hypot(3, m)
+        np.sinh(x) + np.cosh(v * x) * np.arcsinh(x) + np.arccosh(2 + x * x) + np.arctanh(x / 9)
+        np.exp2(x) + np.fabs(x) * np.deg2rad(x) + np.degrees(v * x) + np.radians(np.rad2deg(x))
+        np.nan_to_num(np.log(x)) + np.nan_to_num(1 / np.trunc(x), posinf=3, neginf=v) + x * v
         np.isnan(np.log(x)) + 2 * np.isfinite(1 / np.floor(x)) + 4 * np.isinf(1 / np.floor(x))
         ((x > 0) & (v > 0) | ~(x < 1)) ^ (s > 0)[:, None] ^ True
         (3 * x).astype(int) * x + x.astype(bool) + (x > 0).astype(np.float32) - (x > 0).astype(int)
@@ -81,6 +88,15 @@ GROUPS = {
         x * K.sum() + K.max((0, 1)) * K.std(axis=(0, 1)) + W.min(0)
         (m > 0).mean(1) + (m > 0).sum(1)
         np.broadcast_to(x[:, None], (B, 3, 4)).sum(1) + np.ones_like(m).sum(1)
+    """,
+    "neighbours": """
+        m.prod(1) + np.prod(t, (1, 2, -1))[:, 0, :1] + np.prod(W) + m[:, :0].prod(1)
+        np.prod(m * (m > -1), -1, keepdims=True) + (m > -1).prod((1, 2), keepdims=True)
+        m.cumsum(1) + np.cumsum(m, axis=-1) + np.cumsum(K)[5:9] + (m > 0).cumsum(2)
+        np.cumsum(t.reshape(B, -1)[:, 1:], 1) * np.cumprod(t.reshape(B, -1)[:, :-1], 1)
+        np.hstack([x[:, :size].cumprod(1) for x in [x] for size in range(5)])
+        np.diff(m) + np.diff(m, 2, axis=1)[..., 1:] + np.diff(m > 0) + np.diff(v)
+        np.diff(x, 0) + np.diff(x, 5).sum(1, keepdims=True)
     """,
     "products": """
         m @ W + m @ q + K[0] @ q + (W @ m.mT).mT
@@ -179,7 +195,7 @@ def layer_of(function, size, weights=None, dtype="f8"):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_nan_infinities_and_ties(dtype):
-    names = "sum", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"
+    names = "sum", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin", "prod"
 
     def function(x, w):
         reduced = [getattr(x, name)(-1) for name in names]
@@ -189,6 +205,7 @@ def test_nan_infinities_and_ties(dtype):
             np.trace(x[:, None], 0, 1, 2),
         )
         pointwise = np.sign(x), np.isnan(x), np.isfinite(x), x.astype(bool), np.rint(x), np.ceil(x)
+        pointwise += np.nan_to_num(x), x.cumsum(1), x.cumprod(1), np.diff(x)
         return np.concatenate([np.stack(reduced, 1), *pointwise, (x > 0) * -(10**9) + x], 1)
 
     x = np.array(list(itertools.product([0, 2.5, -1.5, np.inf, -np.inf, np.nan], repeat=3)), dtype)

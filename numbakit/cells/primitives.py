@@ -69,6 +69,11 @@ def _power_gradient(g: Node, y: Node, x: Node, c: Node) -> tuple[Node, Node | No
     return of_x, where(x, g * (y * pointwise("log", x)), 0)
 
 
+def _angle_gradient(g: Node, angle: Node, y: Node, x: Node) -> list[Node]:
+    radius = pointwise("hypot", y, x)
+    return [where(radius, g * (leg / radius / radius), 0) for leg in (x, -y)]
+
+
 def _max_gradient(g: Node, y: Node, x: Node, axes: Shape) -> tuple[Node]:
     is_largest = pointwise("equal", x, y)
     return (where(is_largest, g / folded("sum", is_largest, axes), 0),)
@@ -223,6 +228,17 @@ PRIMITIVES.update(
     erf=_scaling(_erf, lambda g, y, x: (g * (pointwise("exp", -x * x) * (2 / math.pi**0.5)),)),
     sin=_scaling(np.sin, lambda g, y, x: (g * pointwise("cos", x),)),
     cos=_scaling(np.cos, lambda g, y, x: (-g * pointwise("sin", x),)),
+    tan=_scaling(np.tan, lambda g, y, x: (g * (1 + y * y),)),
+    arcsin=_scaling(np.arcsin, lambda g, y, x: (g / power((1 - x) * (1 + x), 0.5),)),
+    arccos=_scaling(np.arccos, lambda g, y, x: (-g / power((1 - x) * (1 + x), 0.5),)),
+    arctan=_scaling(np.arctan, lambda g, y, x: (g / (1 + x * x),)),
+    arctan2=_scaling(np.arctan2, _angle_gradient),
+    hypot=_scaling(np.hypot, lambda g, y, *legs: [where(y, g * (leg / y), 0) for leg in legs]),
+    sinh=_scaling(np.sinh, lambda g, y, x: (g * pointwise("cosh", x),)),
+    cosh=_scaling(np.cosh, lambda g, y, x: (g * pointwise("sinh", x),)),
+    arcsinh=_scaling(np.arcsinh, lambda g, y, x: (g / pointwise("hypot", x, 1),)),
+    arccosh=_scaling(np.arccosh, lambda g, y, x: (g / (power(x - 1, 0.5) * power(x + 1, 0.5)),)),
+    arctanh=_scaling(np.arctanh, lambda g, y, x: (g / ((1 - x) * (1 + x)),)),
     sum=_fold(np.sum, lambda g, y, x, axes: (broadcast(g, x.shape),), "add", 0.0),
     max=_fold(np.max, _max_gradient, "maximum", -math.inf),
     product=Primitive(Kind.PRODUCT, lambda node, a, b: a @ b, _product_gradient),

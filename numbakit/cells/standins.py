@@ -44,6 +44,7 @@ _CONVERSION_ADVICE = (
 _METHODS = {
     *("all", "any", "argmax", "argmin", "clip", "copy", "diagonal", "dot", "max", "mean", "min"),
     *("ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
+    *("cumprod", "cumsum", "prod"),
 }
 
 

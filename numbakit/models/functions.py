@@ -10,6 +10,7 @@ import numpy as np
 from numbakit.cells.equations import sigmoid
 from numbakit.cells.graph import pointwise
 from numbakit.cells.maps import IndexMap, resized, whole
+from numbakit.cells.spellings.moves import part
 from numbakit.cells.standins import Value, check_size
 
 _MOST_RUNS = 4  # of constant indices, that are slices and not a lookup
@@ -39,10 +40,6 @@ class Axis(NamedTuple):
         total = max((size - 1) // self.stride * self.stride + self.span - size, 0)
         before = (total + is_more_before) // 2
         return self._replace(before=before, after=total - before)
-
-
-def part(x: Any, axis: int, key: Any) -> Any:
-    return x[(slice(None),) * (axis % x.ndim) + (key,)]
 
 
 def padded(x: Any, widths: Any, fill: Any = 0) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 
 from numbakit.cells import equations
 from numbakit.cells.loops import scan
+from numbakit.cells.spellings.moves import part
 from numbakit.formats.keras_cells import GATES, from_cudnn
-from numbakit.models.functions import part
 from numbakit.models.keras_layers import activation_of
 from numbakit.models.keras_running import Call, Masked, Time, runs
 

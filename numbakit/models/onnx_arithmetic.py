@@ -44,16 +44,6 @@ def _is_infinite(x: Any, detect_negative: int = 1, detect_positive: int = 1) -> 
     return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
 
 
-def _sinh(x: Any) -> Any:
-    return 0.5 * (np.expm1(x) - np.expm1(-x))
-
-
-def _asinh(x: Any) -> Any:
-    size = abs(x)
-    small = np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
-    return np.sign(x) * np.where(size < 1e9, small, np.log(size) + math.log(2))
-
-
 @operator("Cast")
 def _cast(x: Any, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> Any:
     """The last two concern only floats of 8 bits."""
@@ -93,6 +83,8 @@ OPERATORS.update(
     {name: getattr(np, name.lower()) for name in ("Abs", "Add", "Ceil", "Cos", "Equal", "Exp")},
     **{name: getattr(np, name.lower()) for name in ("Expm1", "Floor", "Greater", "IsNaN", "Less")},
     **{name: getattr(np, name.lower()) for name in ("Log", "Log1p", "Sign", "Sin", "Sqrt", "Tanh")},
+    **{name: getattr(np, name.lower()) for name in ("Cosh", "Sinh", "Tan")},
+    **{f"A{n}": getattr(np, f"arc{n}") for n in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     **{name: getattr(np, f"logical_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},
     **{f"Bitwise{n}": getattr(np, f"bitwise_{n.lower()}") for n in ("And", "Or", "Xor", "Not")},
     Sub=np.subtract,
@@ -106,12 +98,6 @@ OPERATORS.update(
     IsInf=_is_infinite,
     Pow=_power,
     Reciprocal=lambda x: 1 / x,
-    Tan=lambda x: np.sin(x) / np.cos(x),
-    Sinh=_sinh,
-    Cosh=lambda x: 0.5 * (np.exp(x) + np.exp(-x)),
-    Asinh=_asinh,
-    Acosh=lambda x: _asinh(np.sqrt(x - 1) * np.sqrt(x + 1)),
-    Atanh=lambda x: 0.5 * (np.log1p(x) - np.log1p(-x)),
     Where=lambda condition, a, b: np.where(condition, a, b),
     Max=_folding(np.maximum),
     Min=_folding(np.minimum),
@@ -161,19 +147,6 @@ def _softmax(x: Any, *, axis: Any = None, site: Site) -> Any:
     return function(x.reshape(lines, -1), 1).reshape(x.shape)
 
 
-def _product(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-    if not isinstance(x, Value):
-        return x.prod(axes, keepdims=keepdims)
-    for axis in axes:
-        while (half := x.shape[axis] // 2) or not x.shape[axis]:
-            a, b, rest = (
-                f.part(x, axis, slice(n * half, n * half + size))
-                for n, size in enumerate([half, half, 1])
-            )
-            x = np.concatenate([a * b, rest], axis) if half else x.sum(axis, keepdims=True) + 1
-    return x if keepdims else x.squeeze(axes)
-
-
 def _extreme(function: Any, of_nothing: float) -> Callable[..., Any]:
     def reduce(x: Any, axes: Any, keepdims: bool) -> Any:
         if x.size:
@@ -189,7 +162,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceMean": np.mean,
     "ReduceMax": _extreme(np.max, -math.inf),
     "ReduceMin": _extreme(np.min, math.inf),
-    "ReduceProd": _product,
+    "ReduceProd": np.prod,
     "ReduceL1": lambda x, axes, **kept: abs(x).sum(axes, **kept),
     "ReduceL2": lambda x, axes, **kept: np.sqrt((x * x).sum(axes, **kept)),
     "ReduceSumSquare": lambda x, axes, **kept: (x * x).sum(axes, **kept),
@@ -218,6 +191,8 @@ def _position(
 
 @operator("CumSum")
 def _running_sum(x: Any, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
+    """A loop, since `np.cumsum`'s tree of sums is slower to compile for each new length."""
+
     def add(total: list[Any], item: list[Any]) -> Any:
         after = [total[0] + item[0]]
         return after, total if exclusive else after

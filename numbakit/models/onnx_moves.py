@@ -8,8 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from numbakit.cells.maps import resized
 from numbakit.cells.spellings.indexing import looked_up, overwritten
+from numbakit.cells.spellings.moves import part
 from numbakit.cells.standins import Value, check_size
-from numbakit.models.functions import padded, part, picked
+from numbakit.models.functions import padded, picked
 from numbakit.models.onnx_running import OPERATORS, Site, choice, operator
 
 _ZERO = np.zeros(1, np.float32)
@@ -179,9 +180,7 @@ def _one_hot(index: Any, depth: Any, given_values: Any, axis: int = -1) -> Any:
 
 @operator("Trilu")
 def _triangle(x: Any, k: Any = 0, upper: int = 1) -> Any:
-    line, column = np.indices(x.shape[-2:], sparse=True)
-    is_kept = column - line >= k if upper else column - line <= k
-    return np.where(is_kept, x, np.zeros((), x.dtype))
+    return (np.triu if upper else np.tril)(x, np.clip(k, -x.shape[-2], x.shape[-1]).item())
 
 
 @operator("DepthToSpace")

@@ -30,6 +30,8 @@ def _every_function(x, state, w):
     """But the waves."""
     unary = np.sqrt, np.exp, np.expm1, np.log, np.log2, np.log1p, np.abs, np.floor, np.rint
     unary += np.log10, np.tanh, expit, erf, nk.stop_gradient
+    unary += np.arcsin, np.arccos, np.arctan, np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh
+    unary += (lambda v: np.arctan2(v, w["b"]) + np.hypot(v, w["b"]),)
     total = sum(function(x) for function in unary) + np.logaddexp(x, w["b"]) * x ** w["b"]
     total = np.maximum(np.clip(total, -x, 3) / x, (x < 2) - total)
     return np.where(x == 1, np.minimum(total, x.max(axis=1, keepdims=True)), x <= 2), ()
@@ -255,7 +257,7 @@ def compiled_nests(kernels):
 
 def test_a_nest_with_waves(compiled_nests):
     """Apart, since NVIDIA's sine keeps a stack frame for very large arguments."""
-    (binary,) = compiled_nests(lambda x, state, w: (np.sin(x) + np.cos(x), ()), 3)
+    (binary,) = compiled_nests(lambda x, state, w: (np.sin(x) + np.cos(x) * np.tan(x), ()), 3)
     assert "0 bytes spill stores" in binary.log
 
 

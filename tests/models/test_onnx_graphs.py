@@ -90,7 +90,7 @@ def test_local_functions_and_lists(rng, tmp_path):
 
 def test_one_error_lists_all_that_is_not_supported(tmp_path):
     text = """g (float[2] x, string[2] words) => (float[2] y) {
-        a = Acos(x)
+        a = RandomUniformLike(x)
         b = own.Secret(a)
         c = Relu<slope = 2.0>(b)
         d = Gather(c)
@@ -99,10 +99,9 @@ def test_one_error_lists_all_that_is_not_supported(tmp_path):
     }"""
     with pytest.raises(ValueError, match=r"cannot load .*model\.onnx") as refusal:
         loaded(tmp_path, text)
-    causes = "Acos", "own.Secret", "Relu with the attribute slope", "Bernoulli", "attribute site"
-    assert all(
-        cause in str(refusal.value) for cause in (*causes, "STRING, in words", "its input indices")
-    )
+    causes = "RandomUniformLike", "own.Secret", "Relu with the attribute slope", "Bernoulli"
+    causes += "attribute site", "STRING, in words", "its input indices"
+    assert all(cause in str(refusal.value) for cause in causes)
 
 
 @pytest.mark.parametrize("opset", [8, 1000])

@@ -69,7 +69,7 @@ class _Libdevice:
     """The functions that the primitives' code asks of a backend."""
 
     def __getattr__(self, name: str) -> Callable[..., Lanes]:
-        symbol = "__nv_" + ("pow" if name == "power" else name)
+        symbol = "__nv_" + ("pow" if name == "power" else name.replace("arc", "a"))
         return lambda x, *more: x.external(symbol + "f" * (x.dtype == np.float32), *more)
 
     def sigmoid(self, x: Lanes) -> Lanes:

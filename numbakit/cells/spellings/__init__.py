@@ -6,7 +6,16 @@ from numbakit.cells.spellings import (
     indexing,
     matrices,
     moves,
+    neighbours,
     reductions,
 )
 
-__all__ = ["contractions", "elementwise", "indexing", "matrices", "moves", "reductions"]
+__all__ = [
+    "contractions",
+    "elementwise",
+    "indexing",
+    "matrices",
+    "moves",
+    "neighbours",
+    "reductions",
+]

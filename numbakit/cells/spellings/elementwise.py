@@ -104,7 +104,7 @@ def _floor(x: Node) -> Node:
 
 
 def _truncated(x: Node) -> Node:
-    return where(x < 0, 0 - _floor(-x), _floor(x))
+    return where(x < 0, -_floor(-x), _floor(x))
 
 
 def _truth(x: Node) -> Node:
@@ -133,13 +133,17 @@ _UFUNCS: dict[str, Callable[..., Node]] = {
     "isnan": lambda x: 1 - _equal(x, x),
     "isinf": lambda x: _equal(pointwise("absolute", x), math.inf),
     "isfinite": lambda x: pointwise("absolute", x) < math.inf,
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, pointwise("stop_gradient", x))),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, pointwise("stop_gradient", x * x))),
     "ceil": lambda x: -_floor(-x),
     "trunc": _truncated,
     "negative": operator.neg,
     "positive": lambda x: x,
     "square": lambda x: x * x,
     "power": _power,
+    "exp2": functools.partial(pointwise, "power", 2),
+    "fabs": functools.partial(pointwise, "absolute"),
+    **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
     "expit": functools.partial(pointwise, "sigmoid"),
     "log_expit": lambda x: -pointwise("logaddexp", -x, 0),
     "floor_divide": _quotient,
@@ -225,6 +229,15 @@ def _clip(
     return trace.result(pointwise("clip", *lined_up(list(map(trace.value_of, operands)))), dtype)
 
 
+@spells(np.nan_to_num)
+def _nan_to_num(
+    trace: Trace, x: Value, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    largest, result = np.finfo(trace.dtype).max, np.where(np.isnan(x), nan, x)
+    result = np.where(x == math.inf, largest if posinf is None else posinf, result)
+    return np.where(x == -math.inf, -largest if neginf is None else neginf, result).astype(x.dtype)
+
+
 @spells(np.round, np.around)
 def _round(trace: Trace, a: Value, decimals: int = 0) -> Value:
     if decimals:
@@ -242,9 +255,10 @@ def cast(trace: Trace, x: Any, dtype: Any, *, copy: bool = True) -> Value:
         return x if result.dtype == x.dtype and not copy else result
     if dtype.kind == "b":
         return trace.result(_truth(x.node), dtype)
+    whole = _truncated(x.node) + 0  # an integer has no negative zero
     if dtype.kind == "u" or dtype.itemsize < 4:
-        return arithmetic_result(trace, _truncated(x.node), dtype)
-    return trace.result(_truncated(x.node), dtype)
+        return arithmetic_result(trace, whole, dtype)
+    return trace.result(whole, dtype)
 
 
 @spells(np.full_like)

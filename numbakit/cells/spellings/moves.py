@@ -68,7 +68,11 @@ def row_axes(name: str, a: Value, axis: Any) -> tuple[int, ...]:
     return tuple(each - a.has_rows for each in axes)
 
 
-def _one_axis(name: str, a: Value, axis: Any) -> tuple[Value, int]:
+def part(x: Any, axis: int, key: Any) -> Any:
+    return x[(slice(None),) * (axis % x.ndim) + (key,)]
+
+
+def one_axis(name: str, a: Value, axis: Any) -> tuple[Value, int]:
     if axis is None and not a.has_rows:
         return _ravel(a.owner, a), 0
     return a, row_axes(name, a, axis)[0]
@@ -149,6 +153,11 @@ def _concatenate(trace: Trace, arrays: Any, axis: Any = 0) -> Value:
     return trace.result(joined(parts, own), np.result_type(*(value.dtype for value in values)))
 
 
+@spells(np.append)
+def _append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Value:
+    return _concatenate(trace, [arr, values], axis)
+
+
 @spells(np.stack)
 def _stack(trace: Trace, arrays: Any, axis: int = 0) -> Value:
     values = list(map(trace.value_of, arrays))
@@ -171,8 +180,7 @@ def _column_stack(trace: Trace, tup: Any) -> Value:
 
 
 def _cut(a: Value, axis: int, bounds: Any) -> list[Value]:
-    before = (slice(None),) * (axis + a.has_rows)
-    return [a[*before, start:stop] for start, stop in itertools.pairwise(bounds)]
+    return [part(a, axis + a.has_rows, slice(*ends)) for ends in itertools.pairwise(bounds)]
 
 
 @spells(np.split)
@@ -191,7 +199,7 @@ def _split(trace: Trace, ary: Value, indices_or_sections: Any, axis: int = 0) ->
 def _unstack(trace: Trace, x: Value, axis: int = 0) -> tuple[Value, ...]:
     (axis,) = row_axes("unstack", x, operator.index(axis))
     trace.check_room(x.row_shape[axis])
-    return tuple(x[(slice(None),) * (axis + x.has_rows) + (n,)] for n in range(x.row_shape[axis]))
+    return tuple(part(x, axis + x.has_rows, n) for n in range(x.row_shape[axis]))
 
 
 def _repeated(node: Node, counts: Sequence[int], is_each_item: bool) -> Node:
@@ -218,7 +226,7 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Value:
 
 @spells(np.repeat)
 def _repeat(trace: Trace, a: Value, repeats: Any, axis: Any = None) -> Any:
-    a, own = _one_axis("repeat", a, axis)
+    a, own = one_axis("repeat", a, axis)
     if np.iterable(repeats):
         size = sum(np.broadcast_to(np.asarray(repeats), a.row_shape[own]).tolist())
         check_size(math.prod(resized(a.row_shape, own, size)), a.has_rows)
@@ -280,6 +288,12 @@ def _diag(trace: Trace, v: Value, k: int = 0) -> Any:
     return np.where(np.eye(len(line), k=k, dtype=bool), line, False)
 
 
+def _triangle(function: Any, trace: Trace, m: Value, k: int = 0) -> Any:
+    row_axes(function.__name__, m, range(m.ndim)[-2:])
+    return np.where(function(np.ones(m.shape[-2:], bool), k), m, False)
+
+
+SPELLINGS.update({each: functools.partial(_triangle, each) for each in (np.tril, np.triu)})
 spells(np.shape)(lambda trace, a: a.shape)
 spells(np.ndim)(lambda trace, a: a.ndim)
 spells(np.size)(lambda trace, a, axis=None: a.size if axis is None else a.shape[axis])

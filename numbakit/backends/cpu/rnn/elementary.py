@@ -26,6 +26,7 @@ _EXP2: Series = lambda n: _LN2 ** (n + 1) / math.factorial(n + 1), (-0.5, 0.5), 
 _LOG2: Series = lambda n: -((-1) ** n) / ((n + 2) * _LN2), (-0.293, 0.415), (9, 20)
 _ROUGH_LOG2: Series = *_LOG2[:2], (4, 6)
 _ATANH: Series = lambda n: 2 / (2 * n + 3), (0, 0.03), (3, 7)
+_ATAN: Series = lambda n: -((-1) ** n) / (2 * n + 3), (0, 0.172), (5, 12)
 _SIN: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 3), (0, 0.62), (3, 6)
 _COS: Series = lambda n: -((-1) ** n) / math.factorial(2 * n + 2), (0, 0.62), (4, 7)
 _ERF: Series = (
@@ -110,7 +111,7 @@ def exp(x: Lanes) -> Lanes:
 
 
 def expm1(x: Lanes) -> Lanes:
-    return _exp_minus(x, 1)
+    return _exp_minus(x, 1).intrinsic("copysign", x)
 
 
 def sigmoid(x: Lanes) -> Lanes:
@@ -123,6 +124,19 @@ def tanh(x: Lanes) -> Lanes:
     power, small = _split_exp(_at_most(abs(x + x), 2 * _TANH_IS_ONE))
     less_one = power.times_plus(small, power - 1)  # keeps its relative accuracy near 0
     return (less_one / (less_one + 2)).intrinsic("copysign", x)
+
+
+def sinh(x: Lanes) -> Lanes:
+    """From the root of exp(x), which itself overflows sooner than the result."""
+    small = expm1(_at_most(abs(x) * 0.5, 0.75 * np.finfo(x.dtype).maxexp * _LN2))
+    gap = small + small / (small + 1)
+    return (gap * (small + 1 - gap * 0.5)).intrinsic("copysign", x)
+
+
+def cosh(x: Lanes) -> Lanes:
+    root = exp(abs(x) * 0.5)
+    half = root * 0.5 * root
+    return half + 0.25 / half
 
 
 def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
@@ -160,7 +174,21 @@ def log10(x: Lanes) -> Lanes:
 def log1p(x: Lanes) -> Lanes:
     rounded = x + 1
     correction = (x - (rounded - 1)) / rounded
-    return log(rounded) + correction.is_nan().select(0, correction)
+    return (log(rounded) + correction.is_nan().select(0, correction)).intrinsic("copysign", x)
+
+
+def arcsinh(x: Lanes) -> Lanes:
+    size, is_large = abs(x), abs(x) > 2.0**60  # so that its square might overflow
+    rest = is_large.select(0, x * x / (sqrt(x.times_plus(x, 1)) + 1))
+    return (log1p(size + rest) + is_large.select(_LN2, 0)).intrinsic("copysign", x)
+
+
+def arccosh(x: Lanes) -> Lanes:
+    return arcsinh(sqrt(x - 1) * sqrt(x + 1))
+
+
+def arctanh(x: Lanes) -> Lanes:
+    return (log1p(abs(x + x) / (1 - abs(x))) * 0.5).intrinsic("copysign", x)
 
 
 def power(x: Lanes, exponent: Lanes) -> Lanes:
@@ -250,8 +278,47 @@ def _wave(x: Lanes, name: str, quarter_turns: int) -> Lanes:
 
 
 def sin(x: Lanes) -> Lanes:
-    return _wave(x, "sin", 0)
+    return x.equals(0).select(x, _wave(x, "sin", 0))
 
 
 def cos(x: Lanes) -> Lanes:
     return _wave(x, "cos", 1)
+
+
+def tan(x: Lanes) -> Lanes:
+    return sin(x) / cos(x)
+
+
+def _longer_and_ratio(y: Lanes, x: Lanes) -> tuple[Lanes, Lanes]:
+    """Of a right triangle's legs. The ratio is in [0, 1], for two zeros or infinities too."""
+    is_steep = abs(y) > abs(x)
+    short, long = abs(is_steep.select(x, y)), abs(is_steep.select(y, x))
+    return long, short.equals(long).select((long > 0).select(1, 0), short / long)
+
+
+def hypot(y: Lanes, x: Lanes) -> Lanes:
+    long, ratio = _longer_and_ratio(y, x)
+    is_infinite = abs(y).equals(math.inf) | abs(x).equals(math.inf)  # even beside a NaN
+    return is_infinite.select(math.inf, long * sqrt(ratio.times_plus(ratio, 1)))
+
+
+def arctan2(y: Lanes, x: Lanes) -> Lanes:
+    _, ratio = _longer_and_ratio(y, x)
+    is_high = ratio > math.tan(math.pi / 8)
+    t = is_high.select((ratio - 1) / (ratio + 1), ratio)
+    angle = (t * t * t).times_plus(_sum_of(_ATAN, t * t), t) + is_high.select(math.pi / 4, 0)
+    angle = (abs(y) > abs(x)).select(math.pi / 2 - angle, angle)
+    is_left = x.filled(1).intrinsic("copysign", x) < 0
+    return is_left.select(math.pi - angle, angle).intrinsic("copysign", y)
+
+
+def arctan(x: Lanes) -> Lanes:
+    return arctan2(x, x.filled(1))
+
+
+def arcsin(x: Lanes) -> Lanes:
+    return arctan2(x, sqrt((1 - x) * (1 + x)))
+
+
+def arccos(x: Lanes) -> Lanes:
+    return arctan2(sqrt((1 - x) * (1 + x)), x)
