@@ -15,6 +15,7 @@ import numbakit as nk
 from numbakit.backends import shortcuts
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.lookup import walker
+from numbakit.backends.cpu.lookup.binding import MANY_WIDE_ITEMS
 from numbakit.backends.cpu.strided import joining
 from numbakit.cli import gpu_warmup
 from numbakit.cli.examples import example_inputs
@@ -29,16 +30,16 @@ Job = Callable[[], object]
 
 
 def gathers() -> None:
-    for index_dtype, width in itertools.product(_INDICES, _ROW_BYTES):
-        table, indices = np.zeros(2, f"V{width}"), np.zeros(1000, index_dtype)
+    for index_dtype, width in itertools.product(_INDICES, {*_ROW_BYTES, *range(20, 64, 4)}):
+        table, indices = np.zeros(2, f"V{width}"), np.zeros(MANY_WIDE_ITEMS, index_dtype)
         nk.gather(table, indices, out=table[indices])
 
 
 def scatters() -> None:
     walker.owner_filter()  # the image may be built on one core, and run on many
     for index_dtype, dtype in itertools.product(_INDICES, (*_FLOATS, *_INDICES)):
-        for width in (1, 2, 32):
-            nk.scatter_add(np.zeros((2, width), dtype), np.zeros(1000, index_dtype), 1)
+        for width in (1, 2, 8, 16, 32):
+            nk.scatter_add(np.zeros((2, width), dtype), np.zeros(MANY_WIDE_ITEMS, index_dtype), 1)
 
 
 def reductions() -> None:

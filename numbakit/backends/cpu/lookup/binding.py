@@ -38,7 +38,8 @@ _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a 
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 _TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items
 _CACHED_WIDE_BYTES = _TAKEN_BYTES if needs_led_stores() else _CACHED_BYTES
-_MANY_ITEMS, _WIDEST_ITEM = 256, 16  # fewer do not repay compiling one
+_MANY_ITEMS, MANY_WIDE_ITEMS = 256, 1 << 14  # fewer do not repay compiling one
+_NARROW_ITEM = 16  # bytes; a wide one has whole words, up to a cache line
 _MOST_SPARES, _MOST_SPARE_BYTES = 64, 4 << 20
 
 
@@ -208,7 +209,10 @@ def _is_run(plan: LookupPlan, dtype: np.dtype) -> bool:
 @procedure
 def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool:
     """The plan is that of the last coordinate."""
-    if plan.lookups * plan.sweeps < _MANY_ITEMS or not plan.stride == plan.width <= _WIDEST_ITEM:
+    count, width = plan.lookups * plan.sweeps, plan.width
+    may_be_wide = count >= MANY_WIDE_ITEMS and reach <= _FAR_BYTES and width % 4 == 0
+    widest = CACHE_LINE if may_be_wide else _NARROW_ITEM
+    if count < _MANY_ITEMS or not plan.stride == width <= widest:
         return False
     if task.bags >= 0:
         return plan.sweeps == 1 and 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
