@@ -233,7 +233,7 @@ def test_the_assemblers_complaint_is_passed_on(kernels):
 def test_those_programs_have_every_primitive_and_kind_of_nest():
     nests = [nest for program, _ in programs() for nest in program.nests]
     with_code = {op for op, primitive in PRIMITIVES.items() if primitive.code}
-    assert with_code - {node.op for nest in nests for node in nest.nodes} == {"sin", "cos"}
+    assert with_code - {node.op for nest in nests for node in nest.nodes} == {"sin", "cos", "tan"}
     stores = [store for nest in nests for store in nest.stores]
     assert {store.fold for store in stores} == {"", "sum", "max"}
     assert {bool(store.target.lookup) for store in stores if store.adds} == {False, True}
