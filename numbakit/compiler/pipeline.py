@@ -1,6 +1,7 @@
 """Numba's compiler, without the work that kernels do not need. A first call waits for all of it."""
 
 import functools
+import importlib
 import operator
 from typing import Any
 
@@ -8,8 +9,10 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.registry import cpu_target
 
-# For `with`, closures, `raise`, inlining and array expressions, none of which kernels have.
+# For `with`, closures, `raise`, inlining, array expressions and reference counts, none of which
+# kernels have, and for reports that nobody reads.
 _NEEDLESS_PASSES = {
+    "ir_processing",
     "with_lifting",
     "inline_closure_likes",
     "rewrite_semantic_constants",
@@ -21,6 +24,9 @@ _NEEDLESS_PASSES = {
     "LiteralPropagation",
     "inline_overloads",
     "nopython_rewrites",
+    "nopython_supported_feature_validation",
+    "ir_legalization",
+    "annotate_types",
 }
 _OPERATORS = {bool, *filter(callable, vars(operator).values())}
 
@@ -28,6 +34,23 @@ _OPERATORS = {bool, *filter(callable, vars(operator).values())}
 @functools.cache
 def _signature_of(function: Any, args: tuple[Any, ...]) -> Any:
     return cpu_target.typing_context.resolve_function_type(function, args, {})
+
+
+@functools.cache
+def _size_of(kind: Any) -> int:
+    """LLVM parses a module to answer, and Numba asks for every variable."""
+    return cpu_target.target_context.get_abi_sizeof(kind)
+
+
+@functools.cache
+def _import_without_scipy() -> None:
+    """Numba would import SciPy's linear algebra, only to learn that it is installed."""
+    linalg: Any = importlib.import_module("numba.np.linalg")
+    usual, linalg.ensure_blas = linalg.ensure_blas, lambda: None
+    try:
+        importlib.import_module("numba.np.arraymath")
+    finally:
+        linalg.ensure_blas = usual
 
 
 class _Typing:
@@ -77,8 +100,13 @@ class _LinkedOnly(_OptimisedOnce):
 class RoutineCompiler(CompilerBase):
     _library = _OptimisedOnce
 
+    def __init__(self, *arguments: Any) -> None:
+        _import_without_scipy()
+        super().__init__(*arguments)
+
     def define_pipelines(self) -> list[Any]:
         state = self.state
+        state.targetctx.get_abi_sizeof = _size_of
         if not state.flags.auto_parallel.enabled:
             state.typingctx = _Typing()
         state.library = self._library(state.targetctx.codegen(), state.func_id.func_qualname)
