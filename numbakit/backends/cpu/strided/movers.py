@@ -30,6 +30,7 @@ from numbakit.compiler.pointer import (
 from numbakit.compiler.target import byte_shuffle, needs_led_stores, vector_unit
 from numbakit.compiler.vector import (
     Vector,
+    filled,
     load,
     load_each,
     load_interleaved,
@@ -148,6 +149,24 @@ def run_mover() -> Mover:
                     store(target + at, load(line, source + at))
                     at += CACHE_LINE
                 store(target + last, load(line, source + last))
+            target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
+
+    return move
+
+
+@routine
+def filling_mover(width: int) -> Mover:
+    """Rows of at least a cache line that repeat one item."""
+    item = numba.from_dtype(np.dtype(f"u{width}"))
+    line = Vector(item, CACHE_LINE // width)
+
+    def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        while rows:
+            value, at, size = filled(line, load(item, source)), 0, columns * width
+            while at + CACHE_LINE <= size:
+                store(target + at, value)
+                at += CACHE_LINE
+            store_each(target + at, 0, (value,), (size - at) // width)
             target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
 
     return move

@@ -56,7 +56,7 @@ def most_joined(axes: list[Axis], width: int) -> int:
 
     One at a time, each would come back to every line of the target.
     """
-    is_narrow = width < CACHE_LINE and abs(axes[-1][2]) < CACHE_LINE
+    is_narrow = width < _RUN_BYTES and abs(axes[-1][2]) < _RUN_BYTES
     return 8 if is_narrow and count_elements(axes) >= _FEW_ITEMS // 4 else 1
 
 
@@ -65,11 +65,14 @@ def _with_axes(box: Box, axes: list[Axis]) -> Box:
 
 
 @procedure
-def _cut(box: Box, axis: int, length: int) -> list[Box]:
-    """Make one axis into two: blocks, and `length` within each. Any rest is a second box."""
+def _cut(box: Box, axis: int, length: int, overlaps: bool = False) -> list[Box]:
+    """Make one axis into two: blocks, and `length` within each.
+
+    Any rest is a second box, which may be a whole block that overlaps the one before.
+    """
     size, target, source, _ = box.axes[axis]
     blocks, rest = divmod(size, length)
-    boxes = []
+    boxes, rest = [], length if rest and overlaps else rest
     for count, inside, start in [(blocks, length, 0), (1, rest, size - rest)]:
         if count and inside:
             both = [(count, inside * target, inside * source, 0), (inside, target, source, 0)]
@@ -80,12 +83,14 @@ def _cut(box: Box, axis: int, length: int) -> list[Box]:
 
 @deferred
 def _specially(whole: Box, width: int) -> list[Leg]:
-    legs = []
+    legs, is_number = [], width <= 8 and width == power_of_two_in(width)
     for block in _blocks(whole, width):
         box = _with_axes(block, merge_axes(block.axes))
         if count_elements(box.axes) < _FEW_ITEMS:
             legs.append(_plainly(box, width))
-        elif _has_squares(box.axes, width):
+        elif is_number and _is_filled(box.axes, width):
+            legs.append(_leg(movers.filling_mover(width), box, width))
+        elif is_number and _has_squares(box.axes, width):
             legs.extend(_by_squares(box, width))
         else:
             legs.extend(_by_pattern(box, width) or _by_long_loops(box, width))
@@ -113,26 +118,25 @@ def _blocks(box: Box, width: int) -> list[Box]:
     return strips
 
 
+def _is_filled(axes: list[Axis], width: int) -> bool:
+    size, target, source, _ = axes[-1]
+    return target == width and source == 0 and size * width >= _RUN_BYTES
+
+
 def _has_squares(axes: list[Axis], width: int) -> bool:
-    if len(axes) < 2 or width > 8 or width != power_of_two_in(width):
-        return False
-    down, along = axes[-2], axes[-1]
-    return down[2] == along[1] == width and min(down[0], along[0]) >= movers.square_side(width)
+    down, along = axes[-2:][0], axes[-1]
+    is_turned = len(axes) > 1 and down[2] == along[1] == width and along[2] != 0
+    return is_turned and min(down[0], along[0]) >= movers.square_side(width)
 
 
 @deferred
 def _by_squares(box: Box, width: int) -> list[Leg]:
     side, mover, legs = movers.square_side(width), movers.square_mover(width), []
     target_line, source_line = box.axes[-2][1], box.axes[-1][2]
-    for strip in _cut(box, len(box.axes) - 1, side):
-        for block in _cut(strip, len(box.axes) - 2, side):
-            rows, height = block.axes[-4], block.axes[-3]
-            columns, breadth = block.axes[-2], block.axes[-1]
-            if height[0] == breadth[0] == side:
-                squares = _with_axes(block, block.axes[:-4] + [rows, columns])
-                legs.append(_leg(mover, squares, side * side * width, target_line, source_line))
-            else:
-                legs.extend(_by_long_loops(block, width))
+    for strip in _cut(box, len(box.axes) - 1, side, True):
+        for block in _cut(strip, len(box.axes) - 2, side, True):
+            squares = _with_axes(block, block.axes[:-3] + [block.axes[-2]])
+            legs.append(_leg(mover, squares, side * side * width, target_line, source_line))
     return legs
 
 
