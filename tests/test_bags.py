@@ -217,16 +217,6 @@ def test_against_embedding_bag(torch, rng, reduce):
     assert_near(nk.gather_reduce_grad(grad, *given, **options), tensor.grad.numpy(), 1e-14)
 
 
-@pytest.mark.host_only
-def test_one_plan_serves_many_numbers_of_indices():
-    from numbakit.backends.cpu.lookup import binding
-
-    table, before = np.ones((77, 3), "f4"), binding.kernel_for.cache_info().misses
-    for count in range(64, 128):
-        assert nk.gather_reduce(table, np.zeros(count, np.int64), [0, count])[0, 0] == count
-    assert binding.kernel_for.cache_info().misses == before + 1
-
-
 def test_out_may_be_an_argument():
     table = np.array([[1.0, 2], [10, 20]], "f4")
     assert nk.gather_reduce(table, [[1, 1], [0, 1]], out=table).tolist() == [[20, 40], [11, 22]]

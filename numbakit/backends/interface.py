@@ -70,7 +70,7 @@ class Backend(Protocol):
     def reduce_bags(
         self, pairs: Pairing, table: Array, indices: Array, rows: Array, bags: Bags, fold: int, /
     ) -> None:
-        """Fold each bag into its row of a matrix of the computing dtype: of zeros, for a sum."""
+        """Fold each bag into its row of a matrix of the computing dtype. An empty sum is 0."""
 
     def finish_bags(self, rows: Array, sizes: Array, fold: int, /) -> None:
         """Clear the rows of empty bags, and divide means. `sizes` may be bounds instead."""

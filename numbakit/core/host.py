@@ -190,6 +190,10 @@ def reshaped(contiguous: Array, shape: Shape) -> Array:
     return contiguous.reshape(shape)
 
 
+def one_integer(value: int) -> np.ndarray:
+    return np.array([value], np.int64)
+
+
 def integer_at(contiguous: np.ndarray, position: int) -> int:
     return int(contiguous[position])
 

@@ -18,7 +18,7 @@ from numbakit.compiler.views import DType, View, kept_in_arena
 from numbakit.core import dtypes, host
 from numbakit.core.marks import procedure
 from numbakit.core.scalars import Shape
-from numbakit.ops import arguments, bags
+from numbakit.ops import arguments
 from numbakit.plans import axes, parts
 from numbakit.plans.axes import Axis
 from numbakit.plans.strided import own_axes
@@ -107,8 +107,8 @@ def _float64() -> DType:
     return DType(_FLOAT, 8)
 
 
-@stand_in(bags.one_integer)
-def _one_integer(backend: Any, value: int) -> View:
+@stand_in(host.one_integer)
+def _one_integer(value: int) -> View:
     one = _empty((1,), _int64())
     pointer_to(types.int64, one.address)[0] = value
     return one

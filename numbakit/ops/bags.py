@@ -19,6 +19,7 @@ from numbakit.core.host import (
     device_kind,
     is_c_contiguous,
     mark_written,
+    one_integer,
     reshaped,
 )
 from numbakit.core.marks import by_type, deferred, procedure, python_only
@@ -83,13 +84,9 @@ def gather_reduce(
     given = None if indices is None else _as_indices(backend, indices)
     call = _read(backend, table, given, offsets, weights, table.dtype, fold, as_mode(mode))
     target = None if out is None else as_result(backend, out, call.shape, table.dtype)
-    wide = dtypes.computing_dtype(table.dtype)
-    is_sum = fold in (SUM, MEAN)
-    result = backend.zeros(call.shape, wide) if is_sum else backend.empty(call.shape, wide)
-    rows = reshaped(result, call.flat_shape)
-    backend.reduce_bags(
-        call.pairs, call.table, call.indices, rows, call.bags, SUM if is_sum else fold
-    )
+    result = backend.empty(call.shape, dtypes.computing_dtype(table.dtype))
+    rows, first_fold = reshaped(result, call.flat_shape), SUM if fold == MEAN else fold
+    backend.reduce_bags(call.pairs, call.table, call.indices, rows, call.bags, first_fold)
     if fold != SUM:
         backend.finish_bags(rows, _sizes(backend, call), fold)
     return _delivered(backend, result, table.dtype, out, target)
@@ -178,7 +175,7 @@ def _read(
     if given is None:  # each row is a table of one row, which its own lookup names
         check_has_offsets(offsets is not None)
         table, batch, number = as_column(params), 1, CLIP
-        indices = as_broadcast(one_integer(backend, 0), "indices", params.shape[:1])
+        indices = as_broadcast(backend.from_host(one_integer(0)), "indices", params.shape[:1])
     else:
         table, batch, number, indices = params, 0, mode, given
     if offsets is None:
@@ -263,10 +260,6 @@ def check_gradient_dtypes(grad: np.dtype, params: np.dtype, fold: int) -> None:
         check_reducible(params, "params", fold)
 
 
-def one_integer(backend: Backend, value: int) -> Array:
-    return backend.from_host(np.full(1, value, np.int64))
-
-
 def _sizes(backend: Backend, call: _Call) -> Array:
     """For `finish_bags`."""
     return _counted(backend, call) if call.pairs.mode == FILL else call.bags.bounds
@@ -275,12 +268,10 @@ def _sizes(backend: Backend, call: _Call) -> Array:
 @deferred
 def _counted(backend: Backend, call: _Call) -> Array:
     """How many of each bag's indices name a row."""
-    table = as_broadcast(one_integer(backend, 1), "params", call.table.shape[:1])
+    table = as_broadcast(backend.from_host(one_integer(1)), "params", call.table.shape[:1])
     pairs = plan_pairing(table.shape, call.indices.shape, along(0), 0, FILL)
-    counts, bags = (
-        backend.zeros(call.flat_shape[:1], table.dtype),
-        Bags(call.bags.bounds, table, False),
-    )
+    counts = backend.empty(call.flat_shape[:1], table.dtype)
+    bags = Bags(call.bags.bounds, table, False)
     backend.reduce_bags(pairs, table, call.indices, as_column(counts), bags, SUM)
     return counts
 
@@ -288,7 +279,7 @@ def _counted(backend: Backend, call: _Call) -> Array:
 @deferred
 def _add_to_best(backend: Backend, call: _Call, result: Array, rows: Array, fold: int) -> Array:
     best, table = backend.empty(rows.shape, dtypes.int64()), _contiguous(backend, call.table, False)
-    copy_rarely(backend, best, one_integer(backend, NO_ROW))
+    copy_rarely(backend, best, backend.from_host(one_integer(NO_ROW)))
     backend.find_best(call.pairs, table, call.indices, best, call.bags, fold)
     items = reshaped(result, tuple([math.prod(result.shape)]))
     pairs = plan_pairing(items.shape, best.shape, along(0), 0, FILL)

@@ -16,18 +16,10 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from numbakit.core.errors import BadValueError
-from numbakit.core.host import Array, Kernel
+from numbakit.core.host import Array
 from numbakit.core.marks import by_identity, planner, procedure
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import (
-    ALL_GOOD,
-    MODES,
-    REDUCTIONS,
-    SET,
-    lowest_index,
-    may_refuse,
-    power_of_two_in,
-)
+from numbakit.indexmath import MODES, REDUCTIONS, SET, lowest_index, may_refuse, power_of_two_in
 from numbakit.plans.axes import (
     Axis,
     c_strides,
@@ -136,17 +128,8 @@ def plan_pairing(
     )
 
 
-def run_lookup(kernel: Kernel, pairs: Pairing, arrays: list[Array], indices: list[Array]) -> None:
-    """Run a backend's kernel, and refuse the first bad index that it reports.
-
-    That status is its position times the number of coordinates, plus its coordinate.
-    """
-    status = kernel(arrays + indices)
-    if status != ALL_GOOD:
-        refuse_index(pairs, indices[status % len(indices)], status)
-
-
 def refuse_index(pairs: Pairing, indices: Array, status: int) -> NoReturn:
+    """A kernel's status is a position times the number of coordinates, plus a coordinate."""
     where = np.unravel_index(status // len(pairs.sizes), indices.shape)
     form, _, ranks = pairs.indexing
     index = indices[tuple(map(int, where))].item()

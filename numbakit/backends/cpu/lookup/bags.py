@@ -19,11 +19,13 @@ from numbakit.compiler.pointer import Bytes, Ints, pointer_to, swap_bytes
 from numbakit.compiler.vector import load
 from numbakit.core.dtypes import computing_dtype, float64, int64, is_widened, lane_dtype
 from numbakit.core.errors import BadValueError
-from numbakit.core.host import Array, Kernel, integer_at, longest_step, reshaped
+from numbakit.core.host import Array, Kernel, integer_at, longest_step, reshaped, set_to_zero
 from numbakit.core.marks import deferred, planner, procedure, remembered
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, power_of_two_in, share
+from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, share
 from numbakit.plans.lookups import Bags, Pairing, along, in_bags, plan_pairing, refuse_index
+
+_FEW_ITEMS = 1 << 15  # are cleared sooner than the empty bags among them are found
 
 
 class _Bounding(NamedTuple):
@@ -87,7 +89,7 @@ class _FinishingCall(NamedTuple):
 
 
 @routine
-def finisher(lane: np.dtype, fold: int) -> threads.KernelRoutine:
+def finisher(lane: np.dtype, divides: bool) -> threads.KernelRoutine:
     """Clear the rows of empty bags, and divide means."""
     kind, size = numba.from_dtype(lane), lane.itemsize
 
@@ -97,7 +99,7 @@ def finisher(lane: np.dtype, fold: int) -> threads.KernelRoutine:
         for bag in range(first, last):
             count = sizes[bag + 1] - sizes[bag] if job.has_bounds else sizes[bag]
             row = items + bag * lanes
-            for n in range(lanes if fold == MEAN or count == 0 else 0):
+            for n in range(lanes if divides or count == 0 else 0):
                 row[n] = row[n] / kind(count) if count else kind(0)
         return ALL_GOOD
 
@@ -106,7 +108,7 @@ def finisher(lane: np.dtype, fold: int) -> threads.KernelRoutine:
 
 @remembered
 def _finisher_for(dtype: np.dtype, fold: int) -> threads.KernelRoutine:
-    return finisher(lane_dtype(dtype, fold), fold)
+    return finisher(lane_dtype(dtype, fold), fold == MEAN)
 
 
 @planner
@@ -119,15 +121,6 @@ def _finish(dtype: np.dtype, fold: int, job: _Finishing) -> Kernel:
 def finish_bags(rows: Array, sizes: Array, fold: int) -> None:
     job = _Finishing(rows.shape[0], rows.shape[1] * rows.itemsize, sizes.shape[0] > rows.shape[0])
     _finish(rows.dtype, fold, job)((rows, sizes))
-
-
-@planner
-def _like(pairs: Pairing) -> Pairing:
-    """The bounds say which lookups are read, so one plan serves flat indices of many lengths."""
-    if len(pairs.index_shape) > 1 or pairs.batch:
-        return pairs
-    rounded = tuple([2 * power_of_two_in(pairs.index_shape[0])])
-    return plan_pairing(pairs.table_shape, rounded, pairs.indexing, 0, pairs.mode)
 
 
 @planner
@@ -157,9 +150,7 @@ def _run(
     """`memory` is `table`, or else float64 sums that take its place."""
     read = [indices, bags.weights] if bags.is_weighted else [indices]
     layout = layout_of(table.strides, table.strides, table.dtype, read)
-    kernel, parts = _bound(
-        _like(pairs), layout, rows.shape, fold, way | WEIGHTED * bags.is_weighted
-    )
+    kernel, parts = _bound(pairs, layout, rows.shape, fold, way | WEIGHTED * bags.is_weighted)
     spares = shared = rows
     if parts:
         shape, shared = (parts, rows.shape[1]), np.empty((parts,), int64())
@@ -188,7 +179,12 @@ def reduce_bags(
     if is_many and longest_step(bags.bounds) > long_sums.MOST_TERMS:
         _reduce_widened(pairs, table, indices, rows, bags)
     else:
+        is_small = fold == SUM and rows.shape[0] * rows.shape[1] < _FEW_ITEMS
+        if is_small:
+            set_to_zero(rows)
         _run(pairs, table, indices, rows, bags, fold, INTO_ROWS, table)
+        if fold == SUM and not is_small:
+            finish_bags(rows, bags.bounds, SUM)
 
 
 @deferred

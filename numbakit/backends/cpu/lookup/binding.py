@@ -25,11 +25,19 @@ from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.compiler.target import needs_led_stores
 from numbakit.compiler.unboxing import kept
 from numbakit.core.dtypes import is_swapped, lane_dtype, neutral_word
-from numbakit.core.host import Array, Kernel
-from numbakit.core.marks import planner, procedure, remembered
+from numbakit.core.host import Array, Kernel, one_integer
+from numbakit.core.marks import planner, procedure, python_only, remembered
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import SET, SUM, power_of_two_in
-from numbakit.plans.lookups import LookupPlan, Pairing, plan_check, plan_lookups
+from numbakit.indexmath import ALL_GOOD, SET, SUM, ceil_div, power_of_two_in
+from numbakit.plans.axes import merge_axes
+from numbakit.plans.lookups import (
+    LookupPlan,
+    Pairing,
+    plan_check,
+    plan_lookups,
+    plan_pairing,
+    refuse_index,
+)
 
 _NEAR_NS, _FAR_NS = (1.5, 0.04), (16.0, 0.1)  # of a row, and of each of its bytes
 _FAR_BYTES = 4 << 20  # rows of a larger table miss the caches
@@ -113,7 +121,7 @@ def _work(plan: LookupPlan) -> float:
 
 def spares_for(pairs: Pairing, bag_bytes: int) -> int:
     """Into how many parts to cut bags' lookups, or 0. The bits depend on it, and it on shapes."""
-    lookups = math.prod(pairs.index_shape)
+    lookups = 2 * power_of_two_in(math.prod(pairs.index_shape))
     worthwhile = min(lookups * max(bag_bytes, CACHE_LINE) >> 20, lookups // jobs.BLOCK)
     parts = min(worthwhile, _MOST_SPARES, _MOST_SPARE_BYTES // max(bag_bytes, 1))
     return power_of_two_in(parts) if parts > 1 and bag_bytes else 0
@@ -157,8 +165,31 @@ def _plan(pairs: Pairing, layout: Layout, task: Task, n: int) -> LookupPlan:
     return plan_lookups(pairs, (layout.table, layout.rows, own), layout.dtype.itemsize, coordinate)
 
 
+@python_only
+def _shared_kernel(pairs: Pairing, layout: Layout, task: Task) -> Kernel | None:
+    """A call says how many lookups it has, so one job serves a run of about that many."""
+    if pairs.batch or len(pairs.sizes) > 1 or not pairs.index_shape:
+        return None
+    first, end, strides = pairs.axis, pairs.axis + len(pairs.index_shape), layout.indices
+    steps = layout.rows[first:end] or strides[0]  # a check has no rows
+    axes = zip(pairs.index_shape, steps, strides[0], strides[-1], strict=True)
+    (count, in_rows, *in_indices), *inner = merge_axes(list(axes))
+    grain = 1 << max(count.bit_length() - 3, 0)
+    shape = (ceil_div(count, grain) * grain,)
+    if inner or shape == pairs.index_shape:
+        return None
+    rows = layout.rows and (*layout.rows[:first], in_rows, *layout.rows[end:])
+    flat = layout._replace(rows=rows, indices=tuple(zip(in_indices[: len(strides)])))
+    return kernel_for(
+        plan_pairing(pairs.table_shape, shape, pairs.indexing, 0, pairs.mode), flat, task
+    )
+
+
 @planner
 def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
+    shared = _shared_kernel(pairs, layout, task)
+    if shared is not None:
+        return shared
     plan, index_dtype = _plan(pairs, layout, task, 0), layout.index_dtypes[0]
     if not plan.sweeps:  # nothing moves, but the indices are still checked
         task = Task(CHECK, bags=task.bags)
@@ -200,6 +231,18 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
     return threads.bind(walker.walker(int(task.bags >= 0)), job, workers, parts)
 
 
+@planner
+def _count(pairs: Pairing) -> Array:
+    return one_integer(math.prod(pairs.index_shape))
+
+
+def run(kernel: Kernel, pairs: Pairing, table: Array, indices: list[Array], rows: Array) -> None:
+    """One that has no bags, and so no spare rows."""
+    status = kernel([table, rows, _count(pairs), rows, rows] + indices)
+    if status != ALL_GOOD:
+        refuse_index(pairs, indices[status % len(indices)], status)
+
+
 def _is_run(plan: LookupPlan, dtype: np.dtype) -> bool:
     _, table_step, _, step = plan.lookup_axes[0]
     is_flat = len(plan.lookup_axes) == 1 and not table_step
@@ -210,12 +253,15 @@ def _is_run(plan: LookupPlan, dtype: np.dtype) -> bool:
 def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool:
     """The plan is that of the last coordinate."""
     count, width = plan.lookups * plan.sweeps, plan.width
-    may_be_wide = count >= MANY_WIDE_ITEMS and reach <= _FAR_BYTES and width % 4 == 0
-    widest = CACHE_LINE if may_be_wide else _NARROW_ITEM
-    if count < _MANY_ITEMS or not plan.stride == width <= widest:
+    if count < _MANY_ITEMS or plan.stride != width:
         return False
     if task.bags >= 0:
-        return plan.sweeps == 1 and 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
+        is_folded = 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
+        widest = jobs.STRIP if count >= MANY_WIDE_ITEMS // 4 else _NARROW_ITEM
+        return is_folded and plan.sweeps == 1 and width <= widest
+    may_be_wide = count >= MANY_WIDE_ITEMS and reach <= _FAR_BYTES and width % 4 == 0
+    if width > (CACHE_LINE if may_be_wide else _NARROW_ITEM):
+        return False
     is_dense = plan.sweeps == 1 or abs(plan.lookup_axes[0][2]) <= plan.width
     return is_dense and task.fold >= CHECK and reach <= (_FAR_BYTES if sources else _TAKEN_BYTES)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 
 from numbakit.backends.cpu.grids import point_at, steps_of
-from numbakit.backends.cpu.lookup.jobs import GROUP, Call, Taker, array_of, job_of
+from numbakit.backends.cpu.lookup.jobs import GROUP, LINES_AHEAD, Call, Taker, array_of, job_of
 from numbakit.backends.cpu.lookup.row_movers import (
     WIDENED,
     bag_vectors,
@@ -130,6 +130,7 @@ def bag_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way:
     """Fold bags as `bag_mover` does. It stops at the start of one. Any weights are contiguous."""
     kind, element = numba.from_dtype(index_dtype), numba.from_dtype(dtype)
     stored, held, blank = bag_vectors(dtype, size, fold)
+    lead = min(LINES_AHEAD // (size // CACHE_LINE + 1), _ROW_LEAD)
 
     def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
         job, indices = call.job, pointer_to(kind, call.indices)
@@ -143,9 +144,12 @@ def bag_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way:
                 index = types.int64(indices[n])
                 if types.uint64(index) >= types.uint64(limit):
                     return start
-                if job.route.head and n + _ROW_LEAD < last:
-                    prefetch_far(table + types.int64(indices[n + _ROW_LEAD]) * size)
-                    prefetch_far(table + (types.int64(indices[n + _ROW_LEAD]) * size + size - 1))
+                if job.route.head and n + lead < last:
+                    upcoming = table + types.int64(indices[n + lead]) * size
+                    for line in range(0, size, CACHE_LINE):
+                        prefetch_far(upcoming + line)
+                    if size > 8:
+                        prefetch_far(upcoming + (size - 1))
                 value = resized(held, load(stored, table + index * size))
                 total = folded(total, scaled(value, weights + n) if way else value, fold)
                 n += 1

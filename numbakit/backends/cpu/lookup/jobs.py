@@ -105,7 +105,7 @@ class Call(NamedTuple):
     job: Kept[Job]
     table: Bytes
     rows: Bytes
-    bounds: Ints
+    bounds: Ints  # of the bags, or else how many lookups there are
     spares: Bytes  # for each part, a row for the rest of a bag that another has begun
     shared: Ints  # and that bag's number
     indices: Bytes

@@ -13,7 +13,7 @@ from numbakit.core.host import Array
 from numbakit.core.marks import python_only
 from numbakit.indexmath import FILL, MAX, MIN, SET, SUM
 from numbakit.plans.axes import c_strides
-from numbakit.plans.lookups import Pairing, along, plan_pairing, run_lookup
+from numbakit.plans.lookups import Pairing, along, plan_pairing
 
 _SMALL_TABLE = 16 << 10  # items, which are converted sooner than picked
 _UFUNCS: dict[int, Any] = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}
@@ -101,7 +101,7 @@ def _row_numbers(pairs: Pairing, indices: list[Array]) -> np.ndarray:
     strides = tuple(c_strides(pairs.sizes, 1))
     layout = binding.layout_of(strides, numbers.strides, numbers.dtype, indices)
     write = binding.kernel_for(in_bytes, layout, binding.Task(binding.WRITE_OFFSETS))
-    run_lookup(write, pairs, [numbers] * 5, indices)
+    binding.run(write, pairs, numbers, indices, numbers)
     return numbers
 
 

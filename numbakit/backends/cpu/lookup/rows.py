@@ -14,19 +14,16 @@ from numbakit.core.host import Array, Kernel, set_to_zero
 from numbakit.core.marks import deferred, procedure, uninterrupted
 from numbakit.indexmath import RAISE, SET, SUM, ceil_div
 from numbakit.plans.axes import c_strides
-from numbakit.plans.lookups import Pairing, along, copies_for, plan_pairing, run_lookup
-
-
-def _run(kernel: Kernel, pairs: Pairing, table: Array, indices: list[Array], rows: Array) -> None:
-    run_lookup(kernel, pairs, [table, rows, rows, rows, rows], indices)  # it has no bags
+from numbakit.plans.lookups import Pairing, along, copies_for, plan_pairing
 
 
 @procedure
 def check_indices(pairs: Pairing, indices: list[Array]) -> None:
     if pairs.may_refuse:
-        unused = indices[0]
-        layout = layout_of(unused.strides, unused.strides, unused.dtype, indices)
-        _run(binding.kernel_for(pairs, layout, Task(binding.CHECK)), pairs, unused, indices, unused)
+        unused, none = indices[0], pairs.sizes[:0]
+        layout = layout_of(none, none, unused.dtype, indices)
+        check = binding.kernel_for(pairs, layout, Task(binding.CHECK))
+        binding.run(check, pairs, unused, indices, unused)
 
 
 @procedure
@@ -38,7 +35,7 @@ def copy_rows(
     else:
         layout = layout_of(table.strides, rows.strides, table.dtype, indices)
         copy = binding.kernel_for(pairs, layout, Task(SET, INTO_ROWS, int(clears)))
-        _run(copy, pairs, table, indices, rows)
+        binding.run(copy, pairs, table, indices, rows)
 
 
 @procedure
@@ -65,7 +62,7 @@ def fold_rows(
     if replaces:
         _overwrite(kernel, pairs, table, indices, rows)
     else:
-        _run(kernel, pairs, table, indices, rows)
+        binding.run(kernel, pairs, table, indices, rows)
 
 
 @uninterrupted
@@ -73,7 +70,7 @@ def _overwrite(
     add: Kernel, pairs: Pairing, table: Array, indices: list[Array], rows: Array
 ) -> None:
     set_to_zero(table)
-    _run(add, pairs, table, indices, rows)
+    binding.run(add, pairs, table, indices, rows)
 
 
 @deferred
@@ -86,7 +83,7 @@ def _folded_in_copies(
     tables = aligned_empty((copies, copy_bytes // size), rows.dtype)
     layout = layout_of(tuple(c_strides(shape, size)), rows.strides, rows.dtype, indices)
     task = Task(fold, INTO_TABLE, copies=copies, copy_bytes=copy_bytes)
-    _run(binding.kernel_for(pairs, layout, task), pairs, tables, indices, rows)
+    binding.run(binding.kernel_for(pairs, layout, task), pairs, tables, indices, rows)
     return tables
 
 
@@ -99,6 +96,6 @@ def _add_widened(
     layout = layout_of(tuple(c_strides(table.shape, size)), rows.strides, rows.dtype, indices)
     copy_bytes = sums.strides[0] if copies > 1 else 0
     task = Task(SUM, INTO_TABLE | WIDENED, copies=copies, copy_bytes=copy_bytes)
-    _run(binding.kernel_for(pairs, layout, task), pairs, sums, indices, rows)
+    binding.run(binding.kernel_for(pairs, layout, task), pairs, sums, indices, rows)
     long_sums.round_into(table, sums, replaces)
     return table

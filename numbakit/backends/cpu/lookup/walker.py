@@ -140,7 +140,7 @@ def walker(has_bags: int) -> threads.KernelRoutine:
     def walk(call: Call, part: int, parts: int) -> int:
         job, route = call.job, call.job.route
         table_step, rows_step, _ = steps_of(job.sweep)
-        first, last, point, last_point = 0, job.lookups.points, 0, job.sweep.points
+        first, last, point, last_point = 0, call.bounds[0], 0, job.sweep.points
         byte, last_byte, table = 0, job.width, call.table + part * job.copies.bytes
         lookups = stack(types.int64, room), stack(types.int64, room)
         sweep = stack(types.int64, ROOM), stack(types.int64, ROOM)
