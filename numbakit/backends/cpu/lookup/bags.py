@@ -22,7 +22,7 @@ from numbakit.core.errors import BadValueError
 from numbakit.core.host import Array, Kernel, integer_at, longest_step, reshaped, set_to_zero
 from numbakit.core.marks import deferred, planner, procedure, remembered
 from numbakit.core.scalars import Shape
-from numbakit.indexmath import ALL_GOOD, FILL, MEAN, SUM, share
+from numbakit.indexmath import ALL_GOOD, FILL, MEAN, NO_ROW, SUM, share
 from numbakit.plans.lookups import Bags, Pairing, along, in_bags, plan_pairing, refuse_index
 
 _FEW_ITEMS = 1 << 15  # are cleared sooner than the empty bags among them are found
@@ -158,7 +158,7 @@ def _run(
     status = kernel([memory, rows, bags.bounds, spares, shared] + read)
     if status != ALL_GOOD:
         refuse_index(pairs, indices, status)
-    if parts:
+    if [part for part in range(parts) if integer_at(shared, part) != NO_ROW]:
         _fold_spares(rows, shared, spares, fold)
 
 

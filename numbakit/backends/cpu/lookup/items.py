@@ -132,8 +132,8 @@ def bag_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way:
     stored, held, blank = bag_vectors(dtype, size, fold)
     lead = min(LINES_AHEAD // (size // CACHE_LINE + 1), _ROW_LEAD)
 
-    def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
-        job, indices = call.job, pointer_to(kind, call.indices)
+    def take(call: Call, spare: Bytes, first: int, last: int, point: int, last_point: int) -> int:
+        job, table, indices = call.job, call.table, pointer_to(kind, call.indices)
         weights, limit = pointer_to(element, array_of(call, 1 if way else 0)), job.size
         bag, n = bag_at(call.bounds, job.bags.number, first), first
         while n < last:
@@ -154,7 +154,8 @@ def bag_taker(dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way:
                 total = folded(total, scaled(value, weights + n) if way else value, fold)
                 n += 1
             if start < end:
-                store(call.rows + bag * size, resized(stored, total))
+                row = spare if start > call.bounds[bag] else call.rows + bag * size
+                store(row, resized(stored, total))
             bag += 1
         return last
 

@@ -57,6 +57,7 @@ class Pass(NamedTuple):
 
 Mover = Callable[[Pass], None]
 Reader = Callable[["Call", int, int, Ints, Ints], int]
+# Its bytes are those of its part: a copy of the table, or with bags a spare row.
 Taker = Callable[["Call", Bytes, int, int, int, int], int]
 OwnerFilter = Callable[["Call", int, int, Ints, int, Ints, Ints], int]
 

@@ -165,8 +165,9 @@ def walker(has_bags: int) -> threads.KernelRoutine:
             byte, last_byte = share(last_byte, jobs.STRIP, part, parts)
         for word in range(job.copies.bytes // 8):
             pointer_to(types.int64, table)[word] = job.copies.blank
-        if job.taker and not owns_rows and not spared:
-            first = job.taker(call, table, first, last, point, last_point)
+        spare = call.spares + part * job.bags.row_bytes
+        if job.taker and not owns_rows:
+            first = job.taker(call, spare if has_bags else table, first, last, point, last_point)
 
         while point < last_point and first < last:
             points = run = in_table = in_rows = 0
@@ -183,9 +184,8 @@ def walker(has_bags: int) -> threads.KernelRoutine:
                 if status != ALL_GOOD:
                     return status
                 if has_bags:
-                    spare = address_of(call.spares + part * job.bags.row_bytes)
                     for n in range(count if block + count < spared else spared - block):
-                        lookups[1][n] = spare - address_of(call.rows)
+                        lookups[1][n] = address_of(spare) - address_of(call.rows)
                 block, begun, latest = block + count, latest, lookups[1][count - 1]
                 if owns_rows:
                     count = job.owner_filter(call, part, parts, bounds, count, *lookups)
