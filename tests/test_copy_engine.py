@@ -88,6 +88,38 @@ def test_wide_items_on_short_axes(rng, width):
         out.assert_intact()
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_rows_that_repeat_an_item(rng, dtype, on_each_thread_count):
+    column = random_bits(rng, (1001, 1), dtype)
+    for length in (128, 131, 211):
+        out = Guarded(np.zeros((1001, length), dtype), "unaligned")
+        for tiled in on_each_thread_count(
+            functools.partial(nk.tile, column, (1, length), out=out.array)
+        ):
+            assert_same(tiled, np.tile(column, length))
+        out.assert_intact()
+    out.array[...] = 0
+    with without_mover("filling_mover"):
+        nk.strided_slice_assign(out.array, ..., column)
+    assert not out.array.any()
+
+
+@pytest.mark.parametrize("shape", [(17, 400), (400, 31), (37, 111), (65, 65)])
+def test_the_last_squares_overlap_the_others(rng, shape):
+    x = random_bits(rng, (3, *shape), "u4").transpose(0, 2, 1)
+    out = Guarded(np.zeros_like(x, order="C"), "unaligned")
+    assert_same(nk.strided_slice(x, ..., out=out.array), x)
+    out.assert_intact()
+
+
+@pytest.mark.parametrize("width", [64, 108, 127])
+def test_joining_parts_of_up_to_two_lines(rng, width):
+    parts = list(random_bits(rng, (10, 1100, width), "u1"))
+    out = Guarded(np.zeros((1100, 10 * width), "u1"), "unaligned")
+    assert_same(nk.concat(parts, 1, out=out.array), np.concatenate(parts, 1))
+    out.assert_intact()
+
+
 def random_view(rng, shape):
     """The shape of a base array, and a function from that to a view of `shape`."""
     order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))

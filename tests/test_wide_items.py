@@ -1,4 +1,6 @@
-"""Many lookups of rows of 20 to 64 bytes, which have kernels of their own."""
+"""Many lookups of rows of 20 to 64 bytes, or to 256 in bags, which have kernels of their own."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_columns(rng, dtype, width):
     assert_same(nk.gather_grad(found, at, table.shape, 1), expected)
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("f4", 5), ("f8", 7), ("f4", 16)])
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 5), ("f8", 7), ("f4", 37), ("f4", 64)])
 def test_bags(rng, dtype, width):
     table, at = whole_numbers(rng, (300, width), dtype), rng.integers(300, size=COUNT)
     starts, weights = np.unique([0, *rng.integers(COUNT, size=4000)]), (at % 5).astype(dtype)
@@ -59,6 +61,19 @@ def test_bags(rng, dtype, width):
     assert_same(nk.gather_reduce(table, at, offsets, weights=weights), sums)
     largest = np.maximum.reduceat(table[at], starts)
     assert_same(nk.gather_reduce(table, at, offsets, reduce="max"), largest)
+
+
+@pytest.mark.parametrize("width", [3, 37])
+def test_long_bags_have_the_same_bits_by_every_route(rng, width, on_each_thread_count):
+    table, at = rng.random((300, width), np.float32), rng.integers(300, size=4 * COUNT)
+    offsets = np.array([5, 40, 40, 30_000, 30_001, 60_000, len(at) - 3])
+    exact = [table[at[a:b]].sum(0, float) for a, b in itertools.pairwise(offsets)]
+    one, shared = on_each_thread_count(lambda: nk.gather_reduce(table, at, offsets))
+    np.testing.assert_allclose(one, exact, 1e-5)
+    assert_same(shared, one)
+    assert_same(nk.gather_reduce(table, at.repeat(2)[::2], offsets), one)  # by the general kernel
+    at[::7001] -= 300  # from each of these on
+    assert_same(nk.gather_reduce(table, at, offsets), one)
 
 
 def test_long_sums(rng):

@@ -45,7 +45,7 @@ def scatters() -> None:
 def reductions() -> None:
     """A bag's kernel is compiled for its row's bytes modulo 256, so these are the round widths."""
     for index_dtype, dtype in itertools.product(_INDICES, _FLOATS):
-        indices, offsets = np.zeros(1000, index_dtype), np.array([0, 1000], index_dtype)
+        indices, offsets = np.zeros(5000, index_dtype), np.array([0, 5000], index_dtype)
         for width in (1, 64):
             table = np.zeros((2, width), dtype)
             nk.scatter(table, indices, 1, reduce="max")
@@ -59,6 +59,7 @@ def copies() -> None:
     for width in _ROW_BYTES:
         rows = np.zeros((5000, 3, width), np.uint8)
         nk.strided_slice(rows, np.s_[:2, 0])
+        nk.tile(rows[:50, :1], (1, 200, 1))
         for key in (np.s_[::-1], np.s_[::2], np.s_[:, 0], np.s_[:, ::-1]):
             nk.strided_slice_assign(rows, key, nk.strided_slice(rows, key))
     for dtype in _FLOATS:

@@ -158,7 +158,8 @@ def _run(
     status = kernel([memory, rows, bags.bounds, spares, shared] + read)
     if status != ALL_GOOD:
         refuse_index(pairs, indices, status)
-    if [part for part in range(parts) if integer_at(shared, part) != NO_ROW]:
+    cut = [part for part in range(parts) if integer_at(shared, part) != NO_ROW]
+    if cut:
         _fold_spares(rows, shared, spares, fold)
 
 

@@ -156,17 +156,20 @@ def run_mover() -> Mover:
 
 @routine
 def filling_mover(width: int) -> Mover:
-    """Rows of at least a cache line that repeat one item."""
+    """Long rows that repeat one item."""
     item = numba.from_dtype(np.dtype(f"u{width}"))
     line = Vector(item, CACHE_LINE // width)
 
     def move(loop: Loop, target: Bytes, source: Bytes, rows: int, columns: int, _: Ints) -> None:
+        last = columns * width - CACHE_LINE
         while rows:
-            value, at, size = filled(line, load(item, source)), 0, columns * width
-            while at + CACHE_LINE <= size:
-                store(target + at, value)
-                at += CACHE_LINE
-            store_each(target + at, 0, (value,), (size - at) // width)
+            value = load(item, source)
+            for at in range(0, last, CACHE_LINE):
+                store(target + at, filled(line, value))
+            if last >= 0:
+                store(target + last, filled(line, value))
+            for n in range(columns if last < 0 else 0):  # the end of a row that blocks share
+                store(target + n * width, value)
             target, source, rows = target + loop.target_row, source + loop.source_row, rows - 1
 
     return move

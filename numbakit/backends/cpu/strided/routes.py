@@ -124,8 +124,10 @@ def _is_filled(axes: list[Axis], width: int) -> bool:
 
 
 def _has_squares(axes: list[Axis], width: int) -> bool:
-    down, along = axes[-2:][0], axes[-1]
-    is_turned = len(axes) > 1 and down[2] == along[1] == width and along[2] != 0
+    if len(axes) < 2:
+        return False
+    down, along = axes[-2], axes[-1]
+    is_turned = down[2] == along[1] == width and along[2] != 0  # rather than repeated
     return is_turned and min(down[0], along[0]) >= movers.square_side(width)
 
 
@@ -173,7 +175,7 @@ def _periodic(box: Box, outer_rank: int, width: int) -> list[Leg]:
     outer, period = merge_axes(box.axes[:outer_rank]), merge_axes(box.axes[outer_rank:])
     pattern, lanes = find_pattern(tuple(period), width), patterns.shuffle_width()
     loaded = pattern.windows * pattern.vectors * lanes
-    moves = 2 + loaded / min(lanes, 40) + pattern.vectors / 2  # a window costs at least an item
+    moves = 2 + loaded / min(lanes, 32) + pattern.vectors / 2  # a window costs at least an item
     if not patterns.masks_bytes() and (pattern.width % lanes or pattern.short_source):
         moves += 8  # for part of a vector, byte by byte
     is_dear = _is_cramped(period) or (width != power_of_two_in(width) and patterns.masks_bytes())
