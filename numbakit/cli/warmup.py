@@ -39,7 +39,9 @@ def scatters() -> None:
     walker.owner_filter()  # the image may be built on one core, and run on many
     for index_dtype, dtype in itertools.product(_INDICES, (*_FLOATS, *_INDICES)):
         for width in (1, 2, 8, 16, 32):
-            nk.scatter_add(np.zeros((2, width), dtype), np.zeros(MANY_WIDE_ITEMS, index_dtype), 1)
+            table, indices = np.zeros((2, width), dtype), np.zeros(MANY_WIDE_ITEMS, index_dtype)
+            for updates in (1, table[indices]):
+                nk.scatter_add(table, indices, updates)
 
 
 def reductions() -> None:
@@ -48,8 +50,8 @@ def reductions() -> None:
         indices, offsets = np.zeros(5000, index_dtype), np.array([0, 5000], index_dtype)
         for width in (1, 64):
             table = np.zeros((2, width), dtype)
-            nk.scatter(table, indices, 1, reduce="max")
-            nk.scatter(table, (indices, indices), 1, (0, 1))
+            nk.scatter(table, indices, table[indices], reduce="max")
+            nk.scatter(table, (indices, indices), table[indices, 0], (0, 1))
             for reduce in ("mean", "max"):
                 rows = nk.gather_reduce(table, indices, offsets, reduce=reduce)
                 nk.gather_reduce_grad(rows, table, indices, offsets, reduce=reduce)

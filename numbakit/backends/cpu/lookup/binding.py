@@ -220,7 +220,8 @@ def kernel_for(pairs: Pairing, layout: Layout, task: Task) -> Kernel:
         mover = _mover(layout.dtype, width, task.fold, task.way)
     if are_runs and _takes_items(last, plan.size * abs(plan.stride), task, len(sources)):
         outer = _BAGS if task.bags >= 0 else len(layout.indices) - 1
-        taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way, outer)
+        dense = int(plan.lookup_axes[0][2] == plan.width)
+        taker = _taker(layout.dtype, plan.width, index_dtype, task.fold, task.way, outer, dense)
     if task.copies > 1 and not task.way & WIDENED:
         blank = neutral_word(layout.dtype, task.fold)
     workers = threads.most_workers(_work(plan) * len(pairs.sizes))
@@ -276,12 +277,12 @@ def _weight_reader(dtype: np.dtype, weight_dtype: np.dtype) -> Reader:
 
 @remembered
 def _taker(
-    dtype: np.dtype, width: int, indices: np.dtype, fold: int, way: int, outer: int
+    dtype: np.dtype, width: int, indices: np.dtype, fold: int, way: int, outer: int, dense: int
 ) -> Taker:
     if fold == CHECK:
         return items.item_checker(indices)
     variant = lane_dtype(dtype, fold), width, indices, fold, way
-    return items.bag_taker(*variant) if outer == _BAGS else items.item_taker(*variant, outer)
+    return items.bag_taker(*variant) if outer == _BAGS else items.item_taker(*variant, outer, dense)
 
 
 @remembered

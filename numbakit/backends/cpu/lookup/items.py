@@ -56,9 +56,18 @@ def item_checker(index_dtype: np.dtype) -> Taker:
 
 @routine
 def item_taker(
-    dtype: np.dtype, size: int, index_dtype: np.dtype, fold: int, way: int, outer: int
+    dtype: np.dtype,
+    size: int,
+    index_dtype: np.dtype,
+    fold: int,
+    way: int,
+    outer: int,
+    is_dense: int,
 ) -> Taker:
-    """Fold items of `size` bytes, one way or the other. `outer` coordinates precede the last."""
+    """Fold items of `size` bytes, one way or the other. `outer` coordinates precede the last.
+
+    If the rows follow each other with no gap, their step is a constant, which frees registers.
+    """
     kind = numba.from_dtype(index_dtype)
     item = Vector(numba.from_dtype(dtype), size // dtype.itemsize)
     group = types.UniTuple(kind, GROUP)
@@ -67,7 +76,7 @@ def item_taker(
 
     def take(call: Call, table: Bytes, first: int, last: int, point: int, last_point: int) -> int:
         job, indices = call.job, pointer_to(kind, array_of(call, outer))
-        limit, step = types.uint64(job.size), steps_of(job.lookups)[1]
+        limit, step = types.uint64(job.size), size if is_dense else steps_of(job.lookups)[1]
         offsets = stack(types.int64, GROUP)
         if outer:
             limit, last = types.uint64(job_of(call, outer).size), last - (last - first) % GROUP
