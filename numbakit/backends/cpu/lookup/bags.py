@@ -158,9 +158,10 @@ def _run(
     status = kernel([memory, rows, bags.bounds, spares, shared] + read)
     if status != ALL_GOOD:
         refuse_index(pairs, indices, status)
-    cut = [part for part in range(parts) if integer_at(shared, part) != NO_ROW]
-    if cut:
-        _fold_spares(rows, shared, spares, fold)
+    for part in range(parts):
+        if integer_at(shared, part) != NO_ROW:  # or no bag was long enough to cut
+            _fold_spares(rows, shared, spares, fold)
+            break
 
 
 @deferred
