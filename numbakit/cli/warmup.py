@@ -47,7 +47,7 @@ def scatters() -> None:
 def reductions() -> None:
     """A bag's kernel is compiled for its row's bytes modulo 256, so these are the round widths."""
     for index_dtype, dtype in itertools.product(_INDICES, _FLOATS):
-        indices, offsets = np.zeros(5000, index_dtype), np.array([0, 5000], index_dtype)
+        indices, offsets = np.zeros(1000, index_dtype), np.array([0, 1000], index_dtype)
         for width in (1, 64):
             table = np.zeros((2, width), dtype)
             nk.scatter(table, indices, table[indices], reduce="max")

@@ -46,11 +46,7 @@ _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a 
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 _TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items
 _CACHED_WIDE_BYTES = _TAKEN_BYTES if needs_led_stores() else _CACHED_BYTES
-_MANY_ITEMS, _MANY_IN_BAGS, MANY_WIDE_ITEMS = (
-    256,
-    1 << 12,
-    1 << 14,
-)  # fewer do not repay compiling one
+_MANY_ITEMS, MANY_WIDE_ITEMS = 256, 1 << 14  # fewer do not repay compiling one
 _NARROW_ITEM = 16  # bytes; a wide one has whole words, up to a cache line
 _MOST_SPARES, _MOST_SPARE_BYTES = 64, 4 << 20
 
@@ -261,8 +257,7 @@ def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool
         return False
     if task.bags >= 0:
         is_folded = 0 <= task.fold < FIND_BEST and task.way in (INTO_ROWS, WEIGHTED)
-        widest = jobs.STRIP if count >= _MANY_IN_BAGS else _NARROW_ITEM
-        return is_folded and plan.sweeps == 1 and width <= widest
+        return is_folded and plan.sweeps == 1 and width <= jobs.STRIP
     may_be_wide = count >= MANY_WIDE_ITEMS and reach <= _FAR_BYTES and width % 4 == 0
     if width > (CACHE_LINE if may_be_wide else _NARROW_ITEM):
         return False
