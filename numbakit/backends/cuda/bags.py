@@ -50,8 +50,11 @@ def _fold(
 def reduce_bags(
     backend: Gpu, pairs: Pairing, table: Any, indices: Any, rows: Any, bags: Bags, fold: int
 ) -> None:
-    blank = np.zeros(1, rows.dtype) if fold == SUM else neutral(rows.dtype, fold)
-    rows.at(0, rows.shape, rows.strides, blank.dtype)[...] = blank
+    if fold == SUM:
+        backend.fill(rows, 0)
+    else:
+        blank = neutral(rows.dtype, fold)
+        rows.at(0, rows.shape, rows.strides, blank.dtype)[...] = blank
     table = table if table.dtype == rows.dtype else table.astype(rows.dtype)
     _fold(backend, pairs, (table, indices, rows), bags, Folding(fold, True, into_bags=True))
 

@@ -81,19 +81,19 @@ class Gpu(DeviceBackend):
         block = self.queue.pool.take(math.prod(shape) * dtype.itemsize)
         return DeviceArray(self, block, block.address, shape, dtype)
 
-    def _fill(self, array: DeviceArray, byte: int) -> DeviceArray:
+    def fill(self, array: DeviceArray, byte: int) -> DeviceArray:
         if array.size:
             with self:
                 self.queue.fill(array.address, array.nbytes, byte)
         return array
 
     def filled(self, shape: Shape, dtype: np.dtype, byte: int = 0) -> DeviceArray:
-        return self._fill(self.aligned_empty(shape, dtype), byte)
+        return self.fill(self.aligned_empty(shape, dtype), byte)
 
     aligned_zeros = filled
 
     def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
-        return self._fill(self.empty(shape, dtype), 0)
+        return self.fill(self.empty(shape, dtype), 0)
 
     def upload(self, array: np.ndarray) -> DeviceArray:
         if not array.size:
