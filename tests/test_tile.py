@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import ml_dtypes
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import numbakit as nk
+from numbakit.backends import copying
 from tests.arrays import (
     LAYOUTS,
     MOVED_DTYPES,
@@ -104,12 +106,10 @@ def test_the_gradient_is_the_adjoint(shape, multiples):
 
 @pytest.mark.parametrize(("shape", "multiples"), LARGE, ids=str)
 @pytest.mark.large
-def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_each_thread_count):
+def test_bits_depend_on_neither_threads_nor_gaps(rng, shape, multiples, on_each_thread_count):
     grad = rng.standard_normal(np.multiply(shape, multiples))
     results = on_each_thread_count(lambda: nk.tile_grad(grad, multiples, shape))
-    results += [
-        nk.tile_grad(laid_out(grad, way), multiples, shape) for way in ("fortran", "stepped")
-    ]
+    results.append(nk.tile_grad(laid_out(grad, "stepped"), multiples, shape))
     assert len({result.tobytes() for result in results}) == 1
 
 
@@ -123,19 +123,39 @@ def test_bits_depend_on_neither_threads_nor_layout(rng, shape, multiples, on_eac
         ((3_001, 3), (4, 9)),
         ((3_001, 3), (9, 12)),
         ((1, 700, 40), (3, 2, 5)),
+        ((1, 3), (100_003, 1)),
     ],
     ids=str,
 )
 @pytest.mark.large
-def test_a_gradient_that_is_read_along_its_memory_keeps_its_bits(rng, shape, multiples):
+def test_a_large_gradient_is_added_in_the_order_of_its_memory(rng, shape, multiples):
     grad = rng.standard_normal(np.multiply(shape, multiples), np.float32)
     expected = nk.tile_grad(grad, multiples, shape)
     np.testing.assert_allclose(expected, sum_of_tiles(grad, multiples, shape), atol=1e-4)
     padded, flipped = np.pad(grad, 1)[(slice(1, -1),) * grad.ndim], grad[::-1].copy()[::-1]
-    for view in (np.asfortranarray(grad), padded, flipped):
-        out = Guarded(np.ones_like(expected), "stepped")
-        assert nk.tile_grad(view, multiples, shape, out=out.array).tobytes() == expected.tobytes()
-        out.assert_intact()
+    for view in (grad, padded, flipped):
+        for axes in itertools.permutations(range(grad.ndim)):
+            out = Guarded(np.ones_like(expected.transpose(axes)), "stepped")
+            turned = view.transpose(axes), [multiples[n] for n in axes], out.array.shape
+            nk.tile_grad(*turned, out=out.array)
+            assert out.array.tobytes() == expected.transpose(axes).tobytes()
+            out.assert_intact()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8", ">f8", np.longdouble])
+def test_gradients_whose_axes_are_turned_or_broadcast(rng, monkeypatch, dtype):
+    monkeypatch.setattr(copying, "STAGED_BYTES", 0)  # so that a small one is read where it lies
+    shape, multiples = (5, 7), (3, 4, 2)
+    block = random_array(rng, (14, 3, 20), dtype).transpose(1, 2, 0)
+    for kept in (np.s_[:], np.s_[:1], np.s_[:, :1], np.s_[..., :1], np.s_[::-1, ::-1]):
+        grad = np.broadcast_to(block[kept], block.shape)
+        assert_same(nk.tile_grad(grad, multiples, shape), sum_of_tiles(grad, multiples, shape))
+
+
+def test_a_small_gradient_has_the_same_bits_in_any_layout(rng):
+    grad = rng.standard_normal((90, 40))
+    results = [nk.tile_grad(laid_out(grad, way), (30, 8), (3, 5)) for way in LAYOUTS]
+    assert len({result.tobytes() for result in results}) == 1
 
 
 @pytest.mark.parametrize("width", [1, 3])

@@ -25,13 +25,12 @@ class CopyPlan(NamedTuple):
 
 
 class SumPlan(NamedTuple):
-    """Sum a source, read in C order as if its shape were `sizes`, over every other axis."""
+    """Sum a source, read along its axes as if its shape were `sizes`, over every other axis."""
 
     sizes: list[int]
     first_is_summed: bool
-    source_axes: list[Axis]  # each array's own sizes and strides
+    source_axes: list[Axis]  # each array's own sizes and strides, outermost first
     result_axes: list[Axis]
-    both: list[Axis]  # if known: sizes over 1, strides in the source and result, and 1 if summed
 
 
 class Range(NamedTuple):
@@ -111,4 +110,4 @@ def plan_sum(
             else:
                 merged.append(1)
         merged[-1] *= size
-    return SumPlan(merged, first_is_summed, source, result, source[:0])
+    return SumPlan(merged, first_is_summed, source, result)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from numbakit.core.errors import BadValueError
 from numbakit.core.marks import planner
 from numbakit.core.scalars import Shape
-from numbakit.plans.axes import Axis, check_addressable
-from numbakit.plans.strided import STAGED_BYTES, SumPlan, own_axes, plan_sum
+from numbakit.plans.axes import Axis, check_addressable, merge_axes
+from numbakit.plans.strided import STAGED_BYTES, SumPlan, plan_sum
 
 _LONG_RUN = 512
 
@@ -75,13 +75,14 @@ def tile_axes(shape: Shape, strides: Shape, multiples: Shape, tiled_strides: Sha
 def plan_tile_sum(
     tiled: Shape, tiled_strides: Shape, multiples: Shape, shape: Shape, strides: Shape
 ) -> SumPlan:
-    """For a tiling that is not empty."""
-    rank, axes = len(tiled), []
-    for n, stride in enumerate(tiled_strides):
+    """For a tiling that is not empty. Its axes are taken in the order of its memory."""
+    # A broadcast axis counts as the outermost.
+    outer_first = sorted([(-abs(step or sys.maxsize), n) for n, step in enumerate(tiled_strides)])
+    rank, sizes, source, result = len(tiled), [], [], []
+    for _, n in outer_first:
         size = _padded(shape, rank, n)
-        axes.append((_padded(multiples, rank, n), size * stride, 0, 1))
-        axes.append((size, stride, _padded(strides, rank, n), 0))
-    source, result = own_axes(tiled, tiled_strides), own_axes(shape, strides)
-    plan = plan_sum([axis[0] for axis in axes], [axis[3] > 0 for axis in axes], source, result)
-    both = [axis for axis in axes if axis[0] > 1]
-    return SumPlan(plan.sizes, plan.first_is_summed, source, result, both)
+        sizes.extend([_padded(multiples, rank, n), size])
+        source.append((tiled[n], tiled_strides[n], 0, 0))
+        result.append((size, _padded(strides, rank, n), 0, 0))
+    is_summed = [n % 2 == 0 for n in range(2 * rank)]
+    return plan_sum(sizes, is_summed, merge_axes(source), merge_axes(result))

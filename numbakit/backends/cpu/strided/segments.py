@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 from numbakit.backends.cpu.grids import grid_of
-from numbakit.backends.cpu.strided.summing import GROUP, LONGEST_ROW, SEGMENT, Segments
-from numbakit.compiler.frame import NULL
+from numbakit.backends.cpu.strided.summing import LONGEST_ROW, SEGMENT, Segments
 from numbakit.core.marks import procedure
 from numbakit.indexmath import ceil_div
-from numbakit.plans.axes import Axis, all_offsets, count_elements, merge_axes
+from numbakit.plans.axes import all_offsets, count_elements, merge_axes
 from numbakit.plans.strided import SumPlan
 
 # Few results are summed in several stretches, so that threads can share them and chains stay short.
@@ -24,7 +23,6 @@ class Order(NamedTuple):
     stretches: int
     results: int
     work: float
-    last_summed: int  # the size of the innermost axis that is summed
 
 
 @procedure
@@ -45,8 +43,7 @@ def plan_order(plan: SumPlan, is_complex: bool) -> Order:
     worthwhile = segments.terms.points * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
     most = min(_ENOUGH_TASKS // segments.items.points, segments.terms.points)
     stretches = max(min(most, worthwhile), 1)
-    summed = [1] + [size for n, size in enumerate(sizes) if is_summed[n]]
-    return Order(segments, row_length, count, stretches, results, work, summed[-1])
+    return Order(segments, row_length, count, stretches, results, work)
 
 
 @procedure
@@ -111,35 +108,3 @@ def _segments(
         fold_count=count_elements(folds),
     )
     return segments, results
-
-
-@procedure
-def along_memory(order: Order, both: list[Axis], size: int) -> tuple[Segments, list[Axis]]:
-    """Segments that count in the source's memory, and the axes of the results in their order.
-
-    There are no axes if that would change a sum, or if the source has no long runs of results.
-    """
-    terms = _same_terms(order, [(axis[0], axis[1] // size, 0, 0) for axis in both if axis[3]])
-    kept = sorted([(abs(axis[1]), axis[0], axis[1], axis[2]) for axis in both if not axis[3]])
-    is_uneven = len([axis for axis in both if axis[1] % size]) > 0
-    if is_uneven or not (terms and kept) or kept[0][2] != size or kept[0][1] < _SHORTEST_CUT:
-        return order.segments, terms[:0]
-    run, length = kept[0][1], min(kept[0][1], SEGMENT)
-    items, results = [(ceil_div(run, length), length, length, length)], run
-    for _, count, stride, _ in kept[1:]:
-        items = [(count, stride // size, results, 0)] + items
-        results *= count
-    segments = Segments(grid_of(items), grid_of(terms), length, run, NULL, length, NULL, 1)
-    return segments, [(axis[1], axis[3], 0, 0) for axis in sorted(kept, reverse=True)]
-
-
-def _same_terms(order: Order, summed: list[Axis]) -> list[Axis]:
-    """Axes of terms that form the same groups as in `order`, and need no folding. Or none."""
-    terms, folds = order.segments.terms.points, order.segments.fold_count
-    if order.row_length or not summed or terms * folds != count_elements(summed):
-        return summed[:0]
-    if folds == 1:
-        return summed if summed[-1][0] == order.last_summed else summed[:0]
-    if order.stretches > 1 or terms > GROUP or (terms > 1 and terms != summed[0][0]):
-        return summed[:0]
-    return summed[1:] + summed[:1] if terms > 1 else summed + [(1, 0, 0, 0)]  # a lane is a group

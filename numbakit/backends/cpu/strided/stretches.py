@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import Grid, grid_of
 from numbakit.backends.cpu.memory import aligned_bytes
 from numbakit.backends.cpu.strided import summing
 from numbakit.backends.cpu.strided.conversion import Converter, converter
-from numbakit.backends.cpu.strided.segments import along_memory, plan_order
+from numbakit.backends.cpu.strided.segments import plan_order
 from numbakit.compiler.frame import NULL
 from numbakit.compiler.pointer import CACHE_LINE
 from numbakit.core.dtypes import (
@@ -48,16 +49,11 @@ def strided_sum(plan: SumPlan, dtype: np.dtype) -> Any:
     if is_long_double(dtype):
         return _numpy_sum(plan)
     order = plan_order(plan, dtype.itemsize > addend_size(dtype))
-    segments, source_axes, result_axes = order.segments, plan.source_axes, plan.result_axes
-    if len(source_axes) > 1 and dtype.itemsize == addend_size(dtype) and not is_widened(dtype):
-        segments, turned = along_memory(order, plan.both, dtype.itemsize)
-        if turned:
-            source_axes, result_axes = turned[:0], turned
-    source, fetcher = _access(source_axes, dtype, True)
-    result, deliverer = _access(result_axes, dtype, False)
+    source, fetcher = _access(plan.source_axes, dtype, True)
+    result, deliverer = _access(plan.result_axes, dtype, False)
     side = min(8 if order.row_length <= 8 else 16, CACHE_LINE // addend_size(dtype))
     job = summing.Job(
-        segments=segments,
+        segments=order.segments,
         row_summer=_row_summer(dtype, side) if order.row_length else NULL,
         row_length=order.row_length,
         row_count=order.row_count,
@@ -106,7 +102,11 @@ def _numpy_sum(plan: SumPlan) -> Kernel:
     summed_axes = tuple(range(not plan.first_is_summed, len(plan.sizes), 2))
 
     def add(arrays: Sequence[np.ndarray]) -> None:
-        result, source = arrays
+        result, source = _along(arrays[0], plan.result_axes), _along(arrays[1], plan.source_axes)
         result[...] = source.reshape(plan.sizes).sum(summed_axes).reshape(result.shape)
 
     return add
+
+
+def _along(array: np.ndarray, axes: list[Axis]) -> np.ndarray:
+    return as_strided(array, [axis[0] for axis in axes], [axis[1] for axis in axes])

@@ -1,9 +1,9 @@
 """The kernel of a strided sum.
 
-It counts in elements of the source, as a rule read in C order. The order of its sums never depends
-on the layout. A *segment* is a short range of those. For each *item*, the kernel adds several
-segments (its *terms*) lane by lane, then *folds* the lanes that belong to one result. If the
-innermost axis is summed and short, its sums take the place of the elements.
+It counts in elements of the source, along the plan's axes. A *segment* is a short range of those.
+For each *item*, the kernel adds several segments (its *terms*) lane by lane, then *folds* the lanes
+that belong to one result. If the innermost axis is summed and short, its sums take the place of the
+elements.
 
 Floats are added in float64, after a few additions in their own dtype: the error does not grow with
 the number of terms.
