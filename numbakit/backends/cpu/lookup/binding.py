@@ -45,6 +45,7 @@ _CACHED_BYTES = 1 << 20  # a table this small is not worth prefetching
 _ROW_HEAD = 64 * CACHE_LINE  # the farthest that a prefetch runs ahead within a row
 _WIDE_SHARE = 1024  # bytes of one row that are worth a thread
 _TAKEN_BYTES = 16 << 20  # a larger one needs it even for a taker's items
+_POINT_BYTES = 8 << 20  # the same with several coordinates, since fewer reads then overlap
 _CACHED_WIDE_BYTES = _TAKEN_BYTES if needs_led_stores() else _CACHED_BYTES
 _MANY_ITEMS, MANY_WIDE_ITEMS = 256, 1 << 14  # fewer do not repay compiling one
 _NARROW_ITEM = 16  # bytes; a wide one has whole words, up to a cache line
@@ -262,7 +263,7 @@ def _takes_items(plan: LookupPlan, reach: int, task: Task, sources: int) -> bool
     if width > (CACHE_LINE if may_be_wide else _NARROW_ITEM):
         return False
     is_dense = plan.sweeps == 1 or abs(plan.lookup_axes[0][2]) <= plan.width
-    return is_dense and task.fold >= CHECK and reach <= (_FAR_BYTES if sources else _TAKEN_BYTES)
+    return is_dense and task.fold >= CHECK and reach <= (_POINT_BYTES if sources else _TAKEN_BYTES)
 
 
 @remembered

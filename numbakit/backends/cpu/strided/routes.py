@@ -17,7 +17,7 @@ _RUN_BYTES = 2 * CACHE_LINE  # a narrower item is moved in one or two moves
 _FEW_ITEMS = 4096  # do not repay the planning, or the compiling, of anything special
 _SHORT_LOOP, _LONG_LOOP = 8, 256
 _BLOCK_LINES, _BLOCK_BYTES = 64, 16 << 10  # of the source, that the caches keep for another pass
-_LEAD_BYTES, _CACHED_BYTES = 2048, 1 << 20
+_LEAD_BYTES, _CACHED_BYTES = 4096, 1 << 20
 _LEAST_PERIODS = 32  # that repay the making of one's tables
 _ITEM_NS, _BYTE_NS = 0.5, 0.04
 

@@ -12,6 +12,7 @@ from numbakit.plans.strided import SumPlan
 
 # Few results are summed in several stretches, so that threads can share them and chains stay short.
 _ENOUGH_TASKS, _STRETCH_ELEMENTS = 64, 1 << 15
+_STRETCH_TERMS = 128  # of each result, since one thread adds up the stretches
 _MANY_ROWS = 64
 _SHORTEST_CUT = 16
 
@@ -40,9 +41,10 @@ def plan_order(plan: SumPlan, is_complex: bool) -> Order:
     segments, results = _segments(sizes, is_summed, count, cut, length)
     if row_length:
         work += count * (1 + row_length / 16)
-    worthwhile = segments.terms.points * segments.length * (row_length or 1) // _STRETCH_ELEMENTS
-    most = min(_ENOUGH_TASKS // segments.items.points, segments.terms.points)
-    stretches = max(min(most, worthwhile), 1)
+    terms, row = segments.terms.points, row_length or 1
+    worthwhile = terms * segments.length * row // _STRETCH_ELEMENTS
+    most = min(_ENOUGH_TASKS // segments.items.points, terms)
+    stretches = max(min(most, worthwhile, count * row // results // _STRETCH_TERMS), 1)
     return Order(segments, row_length, count, stretches, results, work)
 
 
