@@ -21,8 +21,8 @@ from numpy.lib.array_utils import byte_bounds
 import numbakit as nk
 from numbakit import rnn
 from numbakit.backends.choice import backend_named
+from numbakit.rnn.device_streams import DeviceStream
 from numbakit.rnn.layer import Layer
-from numbakit.rnn.streams import DeviceStream
 
 IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 

@@ -15,6 +15,7 @@ from numbakit.backends.interface import Backend
 from numbakit.backends.schedules import Lengths
 from numbakit.core.host import Array
 from numbakit.core.scalars import Shape
+from numbakit.rnn.device_streams import DeviceStream
 from numbakit.rnn.inputs import (
     as_generator,
     as_inputs,
@@ -28,7 +29,7 @@ from numbakit.rnn.options import Options, as_size
 from numbakit.rnn.quantizing import Rounded, as_weight_dtype, is_small, widened
 from numbakit.rnn.stack import Stack
 from numbakit.rnn.states import States, UserState
-from numbakit.rnn.streams import DeviceStream, Stream
+from numbakit.rnn.streams import Stream
 from numbakit.rnn.training import Recording
 
 _SPARE_BLOCKS = 8  # of a direction's tapes, kept for the next training step
