@@ -134,9 +134,7 @@ def test_against_numpy_and_finite_differences(seed):
         assert np.vdot(ours, direction) == pytest.approx(measured, rel=1e-6, abs=1e-7)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), 100, 101, *slow(range(12, 48)), *slow(range(102, 108))]
-)
+@pytest.mark.parametrize("seed", [*range(7), 100, 101, *slow(range(7, 48)), *slow(range(102, 108))])
 def test_against_pytorch(torch, seed):
     problem = draw(seed, like_torch=True)
     options = {

@@ -136,13 +136,13 @@ def check(seed, widths, steps, batch):
     return layers[0], x, state, dy, d_state, lengths
 
 
-@pytest.mark.parametrize("seed", [*range(10), *slow(range(10, 30))])
+@pytest.mark.parametrize("seed", [*range(6), *slow(range(6, 30))])
 def test_small_steps(seed):
     check(seed, [1, 2, 5, 8], 4, 3)
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("seed", [*range(100, 110), *slow(range(110, 170))])
+@pytest.mark.parametrize("seed", [*range(100, 105), *slow(range(105, 170))])
 def test_large_steps_on_any_threads(seed, on_each_thread_count):
     layer, *arguments = check(seed, [1, 17, 70, 200], 9, batch := [1, 3, 12][seed % 3])
     rows = batch if (lengths := arguments[-1]) is None else np.count_nonzero(lengths)

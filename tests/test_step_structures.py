@@ -189,6 +189,7 @@ def advance(stream, tokens):
     return stream.step(tokens[0]), stream(tokens[1:]), stream.state
 
 
+@pytest.mark.slow
 def test_a_stream_in_compiled_code(rng):
     layer, (x, state) = layer_of(tokens_only, ()), drawn(rng)
     y, final = layer(x["token"], state)
