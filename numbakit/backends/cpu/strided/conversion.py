@@ -11,7 +11,7 @@ from numbakit.backends.cpu import threads
 from numbakit.backends.cpu.grids import Grid, grid_of, point_at, steps_of
 from numbakit.compiler.frame import Kept
 from numbakit.compiler.jit import helper, routine
-from numbakit.compiler.pointer import Bytes, Items, pointer_to, swap_bytes
+from numbakit.compiler.pointer import Bytes, Items, copy_items, pointer_to, swap_bytes
 from numbakit.compiler.target import converts_halves
 from numbakit.compiler.unboxing import kept
 from numbakit.compiler.vector import Vector, load, round_to_halves, store, widen_halves
@@ -64,6 +64,7 @@ def converter(element: np.dtype, stored: str, is_native: bool, reads: bool) -> C
     bits = numba.from_dtype(np.dtype(f"u{element.itemsize}"))
     stored_bits = types.uint16 if is_float16 or is_bfloat16 else bits
     is_wide = is_float16 and is_native and converts_halves()
+    is_plain, size = is_native and stored_bits == bits, element.itemsize
     halves, singles = Vector(types.uint16, _LANES), Vector(types.float32, _LANES)
 
     def convert(grid: Grid, data: Bytes, position: int, count: int, segment: Items) -> None:
@@ -78,6 +79,9 @@ def converter(element: np.dtype, stored: str, is_native: bool, reads: bool) -> C
                         store(words + n, widen_halves(load(halves, data + (at + 2 * n))))
                     else:
                         store(data + (at + 2 * n), round_to_halves(load(singles, words + n)))
+            if is_plain and reads and step == size and run >= _LANES:
+                copy_items(words, pointer_to(bits, data + at), run)
+                done = run
             for n in range(done, run):
                 place = data + (at + n * step)
                 if reads:
